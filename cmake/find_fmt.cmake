@@ -1,0 +1,14 @@
+# fmt's headers: from the cmeel-fmt wheel, or else, for an offline build, from torch or the system.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c [=[
+import os, sys
+folders = ("cmeel.prefix/include", "torch/include")
+print(";".join(os.path.join(root, folder) for folder in folders for root in sys.path if root))
+]=]
+  OUTPUT_VARIABLE fmt_hints
+  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_path(fmt_include fmt/format.h HINTS ${fmt_hints} NO_CACHE REQUIRED)
+
+add_library(fmt_headers INTERFACE)
+target_include_directories(fmt_headers SYSTEM INTERFACE "${fmt_include}")
+target_compile_definitions(fmt_headers INTERFACE FMT_HEADER_ONLY)

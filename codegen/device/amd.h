@@ -1,0 +1,111 @@
+// Primitives that every AMD GPU has. A "pair" is two 16-bit floats in a word.
+#pragma once
+
+#include "dtypes.h"
+
+#define FPX_KERNEL(threads) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+
+namespace fpx {
+
+using HalfPair = _Float16 __attribute__((ext_vector_type(2)));
+using ShortPair = short __attribute__((ext_vector_type(2)));
+
+FPX_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+FPX_INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+FPX_INLINE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+FPX_INLINE int block_count() {
+  return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();
+}
+
+// Moves a value that all lanes share to a scalar register, and address arithmetic with it.
+FPX_INLINE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+FPX_INLINE u8* shared_memory() {
+  extern __attribute__((shared, aligned(16))) u8 fpx_shared[];
+  return fpx_shared;
+}
+
+FPX_INLINE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+// A wave's LDS accesses run in order, so this only restrains the compiler.
+FPX_INLINE void sync_wave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// Stops the scheduler from sinking a prefetch down to its first use to save registers.
+FPX_INLINE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// Kernels of one stream never overlap.
+FPX_INLINE void let_next_kernel_start() {}
+FPX_INLINE void wait_for_previous_kernel() {}
+FPX_INLINE void prefetch_to_l2(const u8*, int) {}
+
+// For data that is read once, so that it does not push the activations out of the caches.
+template <int kCount>
+FPX_INLINE Words<kCount> load_streaming(const u8* address) {
+  using Vector = u32 __attribute__((ext_vector_type(kCount)));
+  return __builtin_bit_cast(Words<kCount>,
+                            __builtin_nontemporal_load(reinterpret_cast<const Vector*>(address)));
+}
+
+FPX_INLINE float to_float(Float16 value) { return __builtin_bit_cast(_Float16, value.bits); }
+
+template <class T>
+FPX_INLINE T round_to(float value) {
+  if constexpr (kSame<T, Float16>) {
+    return {__builtin_bit_cast(u16, static_cast<_Float16>(value))};
+  } else if constexpr (kSame<T, BFloat16>) {
+    return round_to_bfloat16(value);
+  } else {
+    return value;
+  }
+}
+
+FPX_INLINE float exponential(float value) { return __builtin_amdgcn_exp2f(value * 1.44269504F); }
+
+// The bits kMask of a and the rest of b, in one v_bfi_b32. The optimiser would split a mask whose
+// value it knew into two.
+template <u32 kMask>
+FPX_INLINE u32 select_bits(u32 a, u32 b) {
+  u32 mask = kMask;
+  asm("" : "+s"(mask));
+  return (a & mask) | (b & ~mask);
+}
+
+// Bytes kByte and kByte + 2, sign-extended to 16 bits and moved up by kShift. The bits under
+// kShift are junk.
+template <int kByte, int kShift>
+FPX_INLINE u32 spread_bytes(u32 quad) {
+  const ShortPair on_top = __builtin_bit_cast(ShortPair, kByte == 0 ? quad << 8 : quad);
+  return __builtin_bit_cast(u32, on_top >> static_cast<short>(8 - kShift));
+}
+
+// There is no packed bfloat16 multiply, so weights are scaled as float16 and then converted.
+constexpr bool kMultipliesBFloat16 = false;
+
+template <class T>
+FPX_INLINE u32 multiply_pairs(u32 a, u32 b) {
+  static_assert(kSame<T, Float16>);
+  return __builtin_bit_cast(u32, __builtin_bit_cast(HalfPair, a) * __builtin_bit_cast(HalfPair, b));
+}
+
+// Truncates, which is exact for a decoded weight: it has at most eight significant bits.
+FPX_INLINE u32 to_bfloat16_pair(Float16, u32 pair) {
+  const HalfPair halves = __builtin_bit_cast(HalfPair, pair);
+  return __builtin_amdgcn_perm(as_bits(halves[1]), as_bits(halves[0]), 0x07060302U);
+}
+
+template <int kHalf>
+FPX_INLINE u32 repeat_half(u32 pair) {
+  const HalfPair halves = __builtin_bit_cast(HalfPair, pair);
+  return __builtin_bit_cast(u32, HalfPair{halves[kHalf], halves[kHalf]});
+}
+
+}  // namespace fpx

@@ -1,0 +1,47 @@
+// What each kernel takes. Host and device compile these same structs, because neither driver
+// checks the types of a launch's arguments.
+#pragma once
+
+#include "prelude.h"
+
+namespace fpx {
+
+constexpr int kMaxSegments = 8;
+
+struct Segment {
+  const u8* codes;      // tiles, 16-byte aligned
+  const float* scales;  // [N]
+  const void* bias;     // [N] in the dtype of x, if the problem has one
+  void* out;            // [M, N], dense. A pair of segments writes to its first one's
+};
+
+// A kernel with fewer segments takes the start of the largest of these.
+template <int kSegments>
+struct LinearArguments {
+  const void* x;  // [M, K]. When 8 divides K, each row is 16-byte aligned
+  i64 x_stride;   // elements from row to row
+  i64 tokens;     // M
+  Segment segment[kSegments];
+};
+
+struct DequantizeArguments {
+  const u8* codes;
+  const float* scales;
+  void* out;  // [N, K], dense and 16-byte aligned
+};
+
+struct CastArguments {
+  const void* in;
+  void* out;
+  i64 count;
+};
+
+struct PackArguments {
+  const u8* codes;         // [N, K], one code a byte
+  const u8* block_scales;  // [N, ceil(K/16)], if the format has them
+  u8* tiles;
+  i64 rows;   // N
+  i64 depth;  // K
+};
+
+}  // namespace fpx

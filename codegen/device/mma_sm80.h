@@ -1,0 +1,56 @@
+// The matrix unit of sm_80 and later: mma.sync m16n8k16, with the weights as operand A.
+//
+// The instruction's rows g and g + 8 stand for the tile's rows 2g and 2g + 1, whose chunks are
+// neighbours in memory and come in one 16-byte load.
+#pragma once
+
+#include "layout.h"
+#include "nvidia.h"
+
+namespace fpx {
+
+struct Matrix {
+  static constexpr int kLanes = 32;
+  static constexpr int kTokens = 8;
+  static constexpr int kLaneRows = 2;
+  static constexpr int kLaneQuarters = 1;
+  static constexpr int kSums = 4;
+
+  using Sums = float[kSums];
+  using Operand = Words<2>;
+
+  FPX_INLINE static int first_row(int lane) { return lane / 4 * 2; }
+  FPX_INLINE static int first_quarter(int lane) { return lane % 4; }
+  FPX_INLINE static int sum_row(int lane, int sum) { return first_row(lane) + sum / 2; }
+  FPX_INLINE static int sum_token(int lane, int sum) { return lane % 4 * 2 + sum % 2; }
+  FPX_INLINE static int operand_token(int lane) { return lane % 8; }
+
+  FPX_INLINE static Operand load_tokens(const u8* step, int lane) {
+    const u32 address = __cvta_generic_to_shared(step + lane / 8 % 2 * 16);
+    Operand tokens;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(tokens.word[0]), "=r"(tokens.word[1])
+                 : "r"(address)
+                 : "memory");
+    return tokens;
+  }
+
+  template <class T>
+  FPX_INLINE static void multiply(const u32 (&pairs)[kLaneRows][kLaneQuarters][2],
+                                  const Operand& tokens, Sums& sums) {
+#define FPX_MMA(type)                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                           \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
+      : "r"(pairs[0][0][0]), "r"(pairs[1][0][0]), "r"(pairs[0][0][1]), "r"(pairs[1][0][1]), \
+        "r"(tokens.word[0]), "r"(tokens.word[1]))
+    if constexpr (kSame<T, Float16>) {
+      FPX_MMA("f16");
+    } else {
+      FPX_MMA("bf16");
+    }
+#undef FPX_MMA
+  }
+};
+
+}  // namespace fpx

@@ -1,0 +1,120 @@
+// Primitives of NVIDIA GPUs, with the names and meanings of those in amd.h.
+#pragma once
+
+#include "dtypes.h"
+
+#define FPX_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+
+namespace fpx {
+
+FPX_INLINE int thread_index() { return threadIdx.x; }
+FPX_INLINE int block_x() { return blockIdx.x; }
+FPX_INLINE int block_y() { return blockIdx.y; }
+FPX_INLINE int block_count() { return gridDim.x; }
+FPX_INLINE int wave_uniform(int value) { return value; }
+
+FPX_INLINE u8* shared_memory() {
+  extern __shared__ __align__(16) u8 fpx_shared[];
+  return fpx_shared;
+}
+
+FPX_INLINE void sync_block() { __syncthreads(); }
+FPX_INLINE void sync_wave() { __syncwarp(); }
+FPX_INLINE void keep_order() {}
+
+// From sm_90 a kernel may start while the previous one of its stream still runs. Until it has
+// waited it may only prefetch: even the weights may be the previous kernel's output.
+#if __CUDA_ARCH__ >= 900
+FPX_INLINE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+FPX_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+FPX_INLINE void prefetch_to_l2(const u8* address, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+#else
+FPX_INLINE void let_next_kernel_start() {}
+FPX_INLINE void wait_for_previous_kernel() {}
+FPX_INLINE void prefetch_to_l2(const u8*, int) {}
+#endif
+
+template <int kCount>
+FPX_INLINE Words<kCount> load_streaming(const u8* address) {
+  Words<kCount> loaded;
+  u32* const word = loaded.word;
+  if constexpr (kCount == 4) {
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "l"(address));
+  } else if constexpr (kCount == 2) {
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(word[0]), "=r"(word[1])
+                 : "l"(address));
+  } else {
+    asm volatile("ld.global.L1::no_allocate.u32 %0, [%1];" : "=r"(word[0]) : "l"(address));
+  }
+  return loaded;
+}
+
+FPX_INLINE float to_float(Float16 value) {
+  float widened;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(widened) : "h"(value.bits));
+  return widened;
+}
+
+template <class T>
+FPX_INLINE T round_to(float value) {
+  T rounded;
+  if constexpr (kSame<T, Float16>) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+  } else if constexpr (kSame<T, BFloat16>) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+#else
+    rounded = round_to_bfloat16(value);
+#endif
+  } else {
+    rounded = value;
+  }
+  return rounded;
+}
+
+FPX_INLINE float exponential(float value) { return __expf(value); }
+
+template <u32 kMask>
+FPX_INLINE u32 select_bits(u32 a, u32 b) {
+  u32 selected;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(selected) : "r"(a), "r"(b), "n"(kMask));
+  return selected;
+}
+
+template <int kByte, int kShift>
+FPX_INLINE u32 spread_bytes(u32 quad) {
+  if constexpr (kShift == 8) {
+    return kByte == 0 ? quad << 8 : quad;
+  } else {
+    // A selector with its top bit set gives that byte's sign, eight times.
+    u32 extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(quad), "n"(kByte == 0 ? 0xA280 : 0xB391));
+    return extended << kShift;
+  }
+}
+
+constexpr bool kMultipliesBFloat16 = true;
+
+template <class T>
+FPX_INLINE u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  if constexpr (kSame<T, Float16>) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    // sm_80 has no bfloat16 mul; adding -0 changes nothing.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+  }
+  return product;
+}
+
+template <int kHalf>
+FPX_INLINE u32 repeat_half(u32 pair) {
+  return __byte_perm(pair, 0, kHalf == 0 ? 0x1010 : 0x3232);
+}
+
+}  // namespace fpx

@@ -1,0 +1,38 @@
+// Writes a kernel's source: the headers that it needs, then a short instantiation.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "codegen/config.h"
+
+namespace fpx {
+
+using Properties = std::vector<std::pair<std::string, std::string>>;
+
+struct KernelSource {
+  std::string name;  // of its entry point
+  Target target;
+  std::string text;  // complete: it includes nothing
+  Properties properties;
+  int threads;
+  int shared_bytes;
+  i64 blocks;  // along x; 0 where the arguments decide
+  bool overlaps_launches;
+};
+
+KernelSource emit_small_m(const Problem& problem, const Config& config, const Target& target);
+
+KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 depth,
+                             const Target& target);
+
+enum class Conversion : std::uint8_t { encode, decode, pack };
+
+KernelSource emit_conversion(Conversion conversion, const Format& format, const Target& target);
+
+// Every kernel that the problem may use, at any M.
+std::vector<KernelSource> emit_all(const Problem& problem, const Target& target);
+
+}  // namespace fpx

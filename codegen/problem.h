@@ -1,0 +1,69 @@
+// What a linear kernel is specialised on. M is no part of it.
+#pragma once
+
+#include <array>
+#include <compare>
+#include <cstdint>
+#include <string_view>
+
+#include "codegen/device/arguments.h"
+#include "codegen/format.h"
+
+namespace fpx {
+
+enum class Epilogue : std::uint8_t { identity, swiglu };
+
+struct EpilogueInfo {
+  Epilogue epilogue;
+  std::string_view name;
+  std::string_view device_type;  // in device/epilogues.h
+  int operands;                  // consecutive segments that make one output
+};
+
+const EpilogueInfo& info(Epilogue epilogue);
+Epilogue find_epilogue(std::string_view name);
+
+struct SegmentShape {
+  i64 rows;  // N
+  bool has_bias;
+
+  auto operator<=>(const SegmentShape&) const = default;
+};
+
+// Held in place, so that a warm call can describe its problem without allocating.
+class SegmentShapes {
+ public:
+  SegmentShapes() = default;
+  explicit SegmentShapes(SegmentShape only) : size_(1), shapes_{only} {}
+
+  void push_back(SegmentShape shape);
+  std::size_t size() const { return size_; }
+  const SegmentShape& operator[](std::size_t index) const { return shapes_[index]; }
+  const SegmentShape* begin() const { return shapes_.data(); }
+  const SegmentShape* end() const { return begin() + size_; }
+
+  auto operator<=>(const SegmentShapes&) const = default;
+
+ private:
+  std::size_t size_ = 0;
+  std::array<SegmentShape, kMaxSegments> shapes_{};
+};
+
+// Weights that multiply the same activations.
+struct Problem {
+  const Format* format;
+  Dtype dtype;
+  i64 depth;  // K
+  SegmentShapes segments;
+  Epilogue epilogue = Epilogue::identity;
+
+  auto operator<=>(const Problem&) const = default;
+};
+
+// Throws std::invalid_argument unless a kernel can be generated.
+void validate(const Problem& problem);
+
+// The blocks that cover all outputs, at `row_tiles` tiles of rows each.
+i64 row_blocks(const Problem& problem, int row_tiles);
+
+}  // namespace fpx

@@ -1,0 +1,154 @@
+// torch_fpx_backend._core: the generator, the compilers and the cache. It does not use torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <stdexcept>
+
+#include "csrc/cpu/linear.h"
+#include "csrc/runtime/build.h"
+#include "csrc/runtime/compiler.h"
+#include "csrc/runtime/disk_cache.h"
+#include "csrc/runtime/gpu.h"
+#include "csrc/runtime/library_search.h"
+#include "csrc/runtime/log.h"
+
+namespace fpx {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using ReleasesGil = py::call_guard<py::gil_scoped_release>;
+
+void log_to_python(LogLevel level, std::string_view message) {
+  const py::gil_scoped_acquire gil;
+  // A path in the message need not be UTF-8.
+  const py::object text = py::bytes(message).attr("decode")("utf-8", "replace");
+  py::module_::import("logging")
+      .attr("getLogger")("torch_fpx_backend.kernels")
+      .attr("log")(static_cast<int>(level), "%s", text);
+}
+
+Problem make_problem(std::string_view format, std::string_view dtype, i64 depth,
+                     const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue) {
+  Problem problem{&find_format(format), find_dtype(dtype), depth, {}, find_epilogue(epilogue)};
+  for (const auto& [rows, has_bias] : segments) problem.segments.push_back({rows, has_bias});
+  validate(problem);
+  return problem;
+}
+
+// For tuning and for tests, which own the memory. A segment is the addresses in struct Segment.
+void launch_fused(Gpu& gpu, const Problem& problem, std::uintptr_t x, i64 x_stride, i64 tokens,
+                  const std::vector<std::array<std::uintptr_t, 4>>& segments, std::uintptr_t stream,
+                  std::optional<Config> config) {
+  if (segments.size() != problem.segments.size()) {
+    throw std::invalid_argument("the problem has another number of segments");
+  }
+  LinearArguments<kMaxSegments> arguments{std::bit_cast<const void*>(x), x_stride, tokens, {}};
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    arguments.segment[i] = std::bit_cast<Segment>(segments[i]);
+  }
+  gpu.linear(problem, arguments, std::bit_cast<Stream>(stream), config);
+}
+
+void bind_formats(py::module_& module) {
+  module.attr("LAYOUT_VERSION") = kLayoutVersion;
+  module.attr("TILE_ROWS") = kTileRows;
+  module.attr("TILE_DEPTH") = kTileDepth;
+
+  py::class_<Format>(module, "Format")
+      .def_readonly("name", &Format::name)
+      .def_property_readonly("bits", [](const Format& f) { return f.layout.element.bits(); })
+      .def_property_readonly("largest",
+                             [](const Format& f) { return largest_value(f.layout.element); })
+      .def_property_readonly("tile_bytes", [](const Format& f) { return f.layout.tile_bytes(); })
+      .def_property_readonly("block_size", [](const Format& f) {
+        return f.layout.has_block_scales() ? std::optional(kStepDepth) : std::nullopt;
+      });
+  module.def("find_format", find_format, py::return_value_policy::reference);
+  module.def("formats", [] { return kFormats; });
+}
+
+void bind_generator(py::module_& module) {
+  py::enum_<Vendor>(module, "Vendor").value("amd", Vendor::amd).value("nvidia", Vendor::nvidia);
+  py::enum_<Conversion>(module, "Conversion")
+      .value("encode", Conversion::encode)
+      .value("decode", Conversion::decode)
+      .value("pack", Conversion::pack);
+
+  py::class_<Target>(module, "Target")
+      .def(py::init(&parse_target))
+      .def_readonly("name", &Target::name)
+      .def_property_readonly("vendor", [](const Target& target) { return target.family->vendor; });
+  py::class_<Problem>(module, "Problem")
+      .def(py::init(&make_problem), "format"_a, "dtype"_a, "depth"_a, "segments"_a,
+           "epilogue"_a = "identity");
+  py::class_<Config>(module, "Config")
+      .def(py::init<int, int, int, int, int, int>(), "tokens"_a, "row_tiles"_a, "waves"_a,
+           "stages"_a, "overlap"_a, "prefetch"_a)
+      .def_readonly("tokens", &Config::tokens)
+      .def("__str__", py::overload_cast<const Config&>(describe));
+  py::class_<KernelSource>(module, "KernelSource")
+      .def_readonly("name", &KernelSource::name)
+      .def_readonly("text", &KernelSource::text)
+      .def_readonly("threads", &KernelSource::threads)
+      .def_readonly("shared_bytes", &KernelSource::shared_bytes)
+      .def_readonly("blocks", &KernelSource::blocks)
+      .def("__str__", py::overload_cast<const KernelSource&>(describe));
+
+  module.attr("MAX_FUSED_TOKENS") = kMaxFusedTokens;
+  module.def("fused_obstacle", fused_obstacle);
+  module.def("choose_config", [](const Problem& problem, const Target& target, i64 tokens) {
+    return choose_config(problem, target, block_tokens(tokens));
+  });
+  module.def("emit_small_m", emit_small_m);
+  module.def("emit_conversion", emit_conversion);
+  module.def("emit_all", emit_all);
+}
+
+void bind_cache(py::module_& module) {
+  py::register_exception<LibraryNotFound>(module, "LibraryNotFound", PyExc_RuntimeError);
+  py::class_<CacheEntry>(module, "CacheEntry")
+      .def_readonly("properties", &CacheEntry::properties)
+      .def_readonly("recipe", &CacheEntry::recipe)
+      .def_readonly("source", &CacheEntry::source)
+      .def_property_readonly("binary", [](const CacheEntry& e) { return py::bytes(e.binary); });
+  py::class_<BuiltKernel>(module, "BuiltKernel")
+      .def_readonly("key", &BuiltKernel::key)
+      .def_readonly("entry", &BuiltKernel::entry)
+      .def_readonly("was_cached", &BuiltKernel::was_cached)
+      .def_readonly("write_error", &BuiltKernel::write_error);
+
+  module.def("set_package_directories", set_package_directories);
+  module.def("compiler_path", [](Vendor vendor) { return compiler_for(vendor).path(); });
+  module.def("build", build, ReleasesGil());
+  module.def("cache_directory", cache_directory);
+  module.def("cached_keys", cached_keys);
+  module.def("read_entry", read_entry);
+  module.def("disassemble_amd", [](const Target& target, std::string_view code_object) {
+    return comgr().disassemble(target, code_object);
+  });
+}
+
+void bind_devices(py::module_& module) {
+  py::class_<Gpu>(module, "Gpu")
+      .def_static("get", Gpu::get, py::return_value_policy::reference, ReleasesGil())
+      .def_property_readonly("target", &Gpu::target)
+      .def("launch_fused", launch_fused, "problem"_a, "x"_a, "x_stride"_a, "tokens"_a, "segments"_a,
+           "stream"_a, "config"_a = std::nullopt, ReleasesGil());
+  module.def("cpu_instruction_set", cpu::instruction_set);
+}
+
+}  // namespace
+}  // namespace fpx
+
+PYBIND11_MODULE(_core, module) {
+  fpx::set_log_sink(fpx::log_to_python);
+  fpx::bind_formats(module);
+  fpx::bind_generator(module);
+  fpx::bind_cache(module);
+  fpx::bind_devices(module);
+}

@@ -1,0 +1,13 @@
+// Encode, decode and pack on the CPU, over a range of elements or of tiles.
+#pragma once
+
+#include "codegen/device/arguments.h"
+#include "codegen/format.h"
+
+namespace fpx::cpu {
+
+void encode(const Format& format, const CastArguments& arguments, i64 first, i64 end);
+void decode(const Format& format, const CastArguments& arguments, i64 first, i64 end);
+void pack(const Format& format, const PackArguments& arguments, i64 first_tile, i64 end_tile);
+
+}  // namespace fpx::cpu

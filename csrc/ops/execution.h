@@ -1,0 +1,26 @@
+// Where an op's work runs: on torch's CPU threads, or on its current GPU stream.
+#pragma once
+
+#include "csrc/ops/tensor.h"
+#include "csrc/runtime/gpu.h"
+
+namespace fpx::ops {
+
+int thread_count();
+
+// Calls body(first, end) on ranges that cover 0 to count, none smaller than the grain.
+template <class Body>
+void parallel_for(i64 count, i64 grain, Body body) {
+  const auto call = [](std::int64_t first, std::int64_t end, void* context) {
+    (*static_cast<Body*>(context))(first, end);
+  };
+  check(torch_parallel_for(0, count, grain, call, &body), "run a parallel loop");
+}
+
+Gpu& gpu_of(Device device);
+Stream current_stream(Device device);
+
+// out = left * right + bias, by the vendor's library. Neither autograd nor autocast sees it.
+void gpu_matmul(const Tensor& out, const Tensor& left, const Tensor& right, const Tensor* bias);
+
+}  // namespace fpx::ops

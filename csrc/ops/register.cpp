@@ -1,0 +1,108 @@
+// Gives torch the kernels of the ops, whose schemas are in torch_fpx_backend/_ops.py.
+//
+// A kernel owns what its stack holds. Each takes it all over before anything can throw, or an
+// error would leak the caller's tensors.
+#include <array>
+#include <bit>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "csrc/ops/conversions.h"
+#include "csrc/ops/linear.h"
+
+namespace fpx::ops {
+namespace {
+
+// The version of the stack's conventions.
+constexpr std::uint64_t kTorch210 = std::uint64_t{2} << 56 | std::uint64_t{10} << 48;
+
+Tensor take_tensor(StableIValue value) { return Tensor(std::bit_cast<AtenTensorHandle>(value)); }
+
+std::optional<Tensor> take_optional_tensor(StableIValue value) {
+  const std::unique_ptr<StableIValue> boxed(std::bit_cast<StableIValue*>(value));
+  if (!boxed) return std::nullopt;
+  return take_tensor(*boxed);
+}
+
+class String {
+ public:
+  explicit String(StableIValue value)
+      : handle_(std::bit_cast<StringHandle>(value), torch_delete_string) {}
+
+  operator std::string_view() const {
+    const char* text = nullptr;
+    std::size_t size = 0;
+    check(torch_string_c_str(handle_.get(), &text) | torch_string_length(handle_.get(), &size),
+          "read a string");
+    return {text, size};
+  }
+
+ private:
+  std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle_;
+};
+
+// Tensor codes, Tensor scales, str format, int in_features
+PackedWeight take_weight(const StableIValue* values) {
+  Tensor codes = take_tensor(values[0]);
+  Tensor scales = take_tensor(values[1]);
+  const String format(values[2]);
+  return {std::move(codes), std::move(scales), find_format(format), static_cast<i64>(values[3])};
+}
+
+StableIValue give(Tensor tensor) { return std::bit_cast<StableIValue>(tensor.release()); }
+
+void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor x = take_tensor(stack[0]);
+  std::optional<Tensor> bias = take_optional_tensor(stack[5]);
+  stack[0] = give(linear(std::move(x), take_weight(stack + 1), std::move(bias)));
+}
+
+void boxed_dequantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  const String dtype(stack[4]);
+  const PackedWeight weight = take_weight(stack);
+  stack[0] = give(weight.dequantize(find_dtype(dtype)));
+}
+
+template <Tensor (*kCast)(Tensor, const Format&)>
+void boxed_cast(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor in = take_tensor(stack[0]);
+  const String format(stack[1]);
+  stack[0] = give(kCast(std::move(in), find_format(format)));
+}
+
+void boxed_pack(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor codes = take_tensor(stack[0]);
+  std::optional<Tensor> block_scales = take_optional_tensor(stack[1]);
+  const String format(stack[2]);
+  stack[0] = give(pack(std::move(codes), std::move(block_scales), find_format(format)));
+}
+
+struct Kernel {
+  const char* name;
+  void (*function)(StableIValue*, std::uint64_t, std::uint64_t);
+};
+
+constexpr std::array kKernels{
+    Kernel{"linear", boxed_linear},         Kernel{"linear_no_grad", boxed_linear},
+    Kernel{"dequantize", boxed_dequantize}, Kernel{"encode", boxed_cast<encode>},
+    Kernel{"decode", boxed_cast<decode>},   Kernel{"pack", boxed_pack},
+};
+
+}  // namespace
+}  // namespace fpx::ops
+
+// Returns 0 on success. The registrations last as long as the process.
+extern "C" __attribute__((visibility("default"))) int fpx_register_kernels() {
+  for (const char* dispatch_key : {"CPU", "CUDA"}) {
+    TorchLibraryHandle library = nullptr;
+    if (aoti_torch_library_init_impl("fpx", dispatch_key, "csrc/ops/register.cpp", __LINE__,
+                                     &library) != 0) {
+      return 1;
+    }
+    for (const auto& [name, function] : fpx::ops::kKernels) {
+      if (torch_library_impl(library, name, function, fpx::ops::kTorch210) != 0) return 1;
+    }
+  }
+  return 0;
+}

@@ -1,0 +1,30 @@
+// AMD's code object manager, which lies under hipRTC. It knows the targets and can disassemble.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "codegen/target.h"
+#include "csrc/runtime/shared_library.h"
+
+namespace fpx {
+
+class Comgr {
+ public:
+  explicit Comgr(SharedLibrary library);
+
+  std::string identity() const { return library_.identity(); }
+
+  // Checks the target's features too.
+  bool knows(const Target& target) const;
+  std::vector<std::string> processors() const;
+
+  // One instruction a line, each with its offset.
+  std::string disassemble(const Target& target, std::string_view code_object) const;
+
+ private:
+  SharedLibrary library_;
+};
+
+}  // namespace fpx

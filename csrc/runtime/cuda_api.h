@@ -1,0 +1,52 @@
+// The parts of CUDA's driver interface that are used. It is opened at run time, so building needs
+// no toolkit.
+#pragma once
+
+#include <array>
+
+#include "csrc/runtime/driver.h"
+#include "csrc/runtime/shared_library.h"
+
+namespace fpx {
+
+struct CudaLaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct CudaLaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  Stream stream;
+  const CudaLaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+struct CudaApi {
+  using Context = struct OpaqueContext*;
+  using Module = struct OpaqueModule*;
+
+  static constexpr int kCapabilityMajor = 75;
+  static constexpr int kCapabilityMinor = 76;
+  static constexpr int kMaxDynamicSharedBytes = 8;
+  static constexpr int kProgrammaticStreamSerialization = 6;
+
+  SharedLibrary library;
+
+  int (*error_string)(int, const char**) = library["cuGetErrorString"];
+  int (*initialize)(unsigned) = library["cuInit"];
+  int (*get_device)(int*, int) = library["cuDeviceGet"];
+  int (*get_attribute)(int*, int, int) = library["cuDeviceGetAttribute"];
+  int (*retain_primary_context)(Context*, int) = library["cuDevicePrimaryCtxRetain"];
+  int (*current_context)(Context*) = library["cuCtxGetCurrent"];
+  int (*push_context)(Context) = library["cuCtxPushCurrent_v2"];
+  int (*pop_context)(Context*) = library["cuCtxPopCurrent_v2"];
+  int (*is_capturing)(Stream, int*) = library["cuStreamIsCapturing"];
+  int (*load_module)(Module*, const void*) = library["cuModuleLoadData"];
+  int (*get_function)(Function*, Module, const char*) = library["cuModuleGetFunction"];
+  int (*set_function_attribute)(Function, int, int) = library["cuFuncSetAttribute"];
+  int (*launch)(const CudaLaunchConfig*, Function, void**, void**) = library["cuLaunchKernelEx"];
+};
+
+}  // namespace fpx

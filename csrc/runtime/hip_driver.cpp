@@ -1,0 +1,97 @@
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <stdexcept>
+
+#include "csrc/runtime/driver.h"
+#include "csrc/runtime/hip_api.h"
+#include "csrc/runtime/library_search.h"
+
+namespace fpx {
+namespace {
+
+const HipApi& hip() {
+  static const HipApi api{open_library(
+      {"libamdhip64", "FPX_HIP", {}, "Install ROCm 6.3 or later, or set FPX_HIP to the file."})};
+  return api;
+}
+
+void check(int status, const char* action) {
+  if (status == 0) return;
+  // From ROCm 7 an error stays until it is read, and would surface in torch's next call.
+  hip().take_last_error();
+  const char* const text = hip().error_string(status);
+  throw std::runtime_error(
+      fmt::format("HIP failed to {}: {} (error {})", action, text ? text : "", status));
+}
+
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : device_(device) {
+    check(hip().get_device(&previous_), "tell the current device");
+    if (previous_ != device_) check(hip().set_device(device_), "select the device");
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope() {
+    if (previous_ != device_) hip().set_device(previous_);
+  }
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+class HipDriver final : public Driver {
+ public:
+  explicit HipDriver(int ordinal) : ordinal_(ordinal) {}
+
+  std::string target_name() const override {
+    HipDeviceProperties properties{};
+    check(hip().get_properties(&properties, ordinal_), "describe the device");
+    const auto& name = properties.gcn_arch_name;
+    return {name.data(), strnlen(name.data(), name.size())};
+  }
+
+  bool is_capturing(Stream stream) const override {
+    const DeviceScope scope(ordinal_);
+    int status = 0;
+    check(hip().is_capturing(stream, &status), "query the stream");
+    return status != 0;
+  }
+
+  Function load(const KernelSource& source, const std::string& binary) const override {
+    const DeviceScope scope(ordinal_);
+    HipApi::Module module = nullptr;
+    Function function = nullptr;
+    check(hip().load_module(&module, binary.data()), "load a kernel");
+    check(hip().get_function(&function, module, source.name.c_str()), "find a kernel");
+    return function;
+  }
+
+  void launch(const LoadedKernel& kernel, Grid grid, Stream stream,
+              const void* arguments) const override {
+    // ROCm 6 does not check this during a capture.
+    if (std::uint64_t{grid.x} * kernel.threads > std::numeric_limits<std::uint32_t>::max()) {
+      throw std::invalid_argument("the weight is too large for one HIP launch");
+    }
+    const DeviceScope scope(ordinal_);
+    void* parameter = const_cast<void*>(arguments);
+    check(hip().launch(kernel.function, grid.x, grid.y, 1, kernel.threads, 1, 1,
+                       kernel.shared_bytes, stream, &parameter, nullptr),
+          "launch a kernel");
+  }
+
+ private:
+  int ordinal_;
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> open_hip_device(int ordinal) {
+  return std::make_unique<HipDriver>(ordinal);
+}
+
+}  // namespace fpx

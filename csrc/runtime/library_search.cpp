@@ -1,0 +1,106 @@
+#include "csrc/runtime/library_search.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <link.h>
+
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "csrc/runtime/environment.h"
+
+namespace fpx {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kNewestSoname = 20;
+
+std::vector<fs::path>& package_directories() {
+  static std::vector<fs::path> directories;
+  return directories;
+}
+
+bool is_library(const fs::path& file, std::string_view stem) {
+  const std::string name = file.filename().string();
+  const std::string unversioned = fmt::format("{}.so", stem);
+  return name.starts_with(unversioned) &&
+         name.find_first_not_of(".0123456789", unversioned.size()) == std::string::npos;
+}
+
+std::vector<fs::path> search_directories(const LibraryQuery& query) {
+  std::vector<fs::path> directories;
+  for (const fs::path& directory : {query.nearest, loaded_directory(query.stem)}) {
+    if (!directory.empty()) directories.push_back(directory);
+  }
+  directories.insert(directories.end(), package_directories().begin(), package_directories().end());
+  for (const auto& [variable, folder] : {std::pair{"ROCM_PATH", "lib"},
+                                         {"CUDA_HOME", "lib64"},
+                                         {"CONDA_PREFIX", "lib"}}) {
+    const fs::path root = environment(variable);
+    if (!root.empty()) directories.push_back(root / folder);
+  }
+  directories.emplace_back("/opt/rocm/lib");
+  directories.emplace_back("/usr/local/cuda/lib64");
+  return directories;
+}
+
+}  // namespace
+
+void set_package_directories(std::vector<fs::path> directories) {
+  package_directories() = std::move(directories);
+}
+
+fs::path loaded_directory(std::string_view stem) {
+  struct Search {
+    std::string_view stem;
+    fs::path directory;
+  } search{stem, {}};
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t, void* data) {
+        auto& state = *static_cast<Search*>(data);
+        if (!is_library(library->dlpi_name, state.stem)) return 0;
+        state.directory = fs::path(library->dlpi_name).parent_path();
+        return 1;
+      },
+      &search);
+  return search.directory;
+}
+
+std::optional<fs::path> find_in(const fs::path& directory, std::string_view stem) {
+  std::optional<fs::path> newest;
+  std::error_code unreadable;
+  for (const fs::directory_entry& entry : fs::directory_iterator(directory, unreadable)) {
+    if (is_library(entry.path(), stem) &&
+        (!newest || strverscmp(entry.path().c_str(), newest->c_str()) > 0)) {
+      newest = entry.path();
+    }
+  }
+  return newest;
+}
+
+SharedLibrary open_library(const LibraryQuery& query) {
+  if (const std::string file = query.variable ? environment(query.variable) : ""; !file.empty()) {
+    try {
+      return SharedLibrary(file);
+    } catch (const std::runtime_error& error) {
+      throw std::runtime_error(fmt::format("{}: {}", query.variable, error.what()));
+    }
+  }
+  std::vector<std::string> searched;
+  for (const fs::path& directory : search_directories(query)) {
+    if (const auto file = find_in(directory, query.stem)) return SharedLibrary(file->string());
+    searched.push_back(directory.string());
+  }
+  for (int version = kNewestSoname; version >= 0; --version) {
+    const std::string suffix = version == 0 ? "" : fmt::format(".{}", version);
+    if (auto found = SharedLibrary::try_open(fmt::format("{}.so{}", query.stem, suffix))) {
+      return *std::move(found);
+    }
+  }
+  throw LibraryNotFound(fmt::format("{}.so was not found. {} Searched {} and the loader's path.",
+                                    query.stem, query.advice, fmt::join(searched, ", ")));
+}
+
+}  // namespace fpx

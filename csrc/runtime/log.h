@@ -1,0 +1,18 @@
+// Messages for the user. The Python package passes them on to `logging`.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace fpx {
+
+enum class LogLevel : std::uint8_t { debug = 10, info = 20, warning = 30 };
+
+using LogSink = void (*)(LogLevel, std::string_view);
+
+void set_log_sink(LogSink sink);
+
+// The sink may wait for Python's lock, so call this with none of ours held.
+void log(LogLevel level, std::string_view message);
+
+}  // namespace fpx

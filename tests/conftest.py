@@ -1,0 +1,64 @@
+import os
+import zlib
+
+import pytest
+import torch
+
+from torch_fpx_backend._native import core
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FPX_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    torch.manual_seed(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    """Every new tensor starts as NaN, so an output that a kernel does not write cannot pass."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def hiprtc():
+    try:
+        return core.compiler_path(core.Vendor.amd)
+    except core.LibraryNotFound:
+        if os.environ.get("FPX_REQUIRE_HIPRTC"):
+            raise
+        pytest.skip("needs hipRTC: install ROCm, or put micromamba, mamba or conda on PATH")
+
+
+@pytest.fixture
+def nvrtc():
+    try:
+        return core.compiler_path(core.Vendor.nvidia)
+    except core.LibraryNotFound:
+        pytest.skip("needs NVRTC")
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()

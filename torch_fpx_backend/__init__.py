@@ -1,0 +1,33 @@
+"""FP6 and other low-bit weights for PyTorch, on kernels generated at run time."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._casts import decode, encode
+    from ._compile.explain import explain
+    from ._linear import FpxLinear
+    from ._quantize import quantize_
+
+__all__ = ["FpxLinear", "decode", "encode", "explain", "quantize_"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line starts without torch.
+_MODULES = {
+    "FpxLinear": "._linear",
+    "decode": "._casts",
+    "encode": "._casts",
+    "explain": "._compile.explain",
+    "quantize_": "._quantize",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_MODULES[name], __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

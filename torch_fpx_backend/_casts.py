@@ -1,0 +1,49 @@
+"""Unscaled casts between floats and a format's codes."""
+
+import torch
+from torch import Tensor
+
+from ._native import core, find_format
+from ._ops import dtype_name
+
+_BITS = {format.name: format.bits for format in core.formats()}
+
+
+@torch.compiler.assume_constant_result
+def _full_name(format: str) -> str:
+    return find_format(format).name
+
+
+def encode(x: Tensor, format: str) -> Tensor:
+    """Round each value to the format's nearest, and return its code in a uint8.
+
+    Ties go to the even code, and overflow saturates. NaN has no code: it is an error in eager
+    mode, and saturates in compiled code, which cannot look at values.
+    """
+    name = _full_name(format)
+    dtype_name(x.dtype)
+    if _can_read(x) and x.isnan().any():
+        raise ValueError(f"the tensor holds NaN, which has no code in {name}")
+    codes: Tensor = torch.ops.fpx.encode(x.detach().float(), name)
+    return codes
+
+
+def decode(codes: Tensor, format: str) -> Tensor:
+    """Return the float32 value of each uint8 code."""
+    name = _full_name(format)
+    check_codes(codes, name)
+    values: Tensor = torch.ops.fpx.decode(codes, name)
+    return values
+
+
+def check_codes(codes: Tensor, format: str) -> None:
+    if codes.dtype != torch.uint8:
+        raise ValueError(f"codes must be uint8, not {codes.dtype}")
+    if _can_read(codes) and codes.numel() > 0 and (largest := int(codes.max())) >> _BITS[format]:
+        raise ValueError(f"{largest} is no code of {format}, which has {_BITS[format]} bits")
+
+
+def _can_read(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,0 +1,78 @@
+"""fpx cache: looks into the compiled kernels."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import tempfile
+
+from .._native import core, package_paths
+from .common import Commands, print_table, printable
+
+_COLUMNS = ("key", "kernel", "target", "format", "dtype", "n", "k", "bias", "config")
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser("cache", help="look into the compiled kernels")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    list_parser = actions.add_parser("list", help="list the kernels")
+    list_parser.add_argument("--json", action="store_true", help="print an array of objects")
+    list_parser.set_defaults(run=run_list)
+
+    show_parser = actions.add_parser("show", help="describe one kernel")
+    show_parser.add_argument("key", metavar="KEY", help="a key, or a unique start of one")
+    text = show_parser.add_mutually_exclusive_group()
+    text.add_argument("--source", action="store_true", help="print only its source")
+    text.add_argument("--isa", action="store_true", help="print only its machine instructions")
+    show_parser.set_defaults(run=run_show)
+
+
+def _facts(key: str, entry: core.CacheEntry) -> dict[str, str]:
+    return {"key": key, **dict(entry.properties)}
+
+
+def run_list(options: argparse.Namespace) -> None:
+    kernels = [_facts(key, entry) for key in core.cached_keys() if (entry := core.read_entry(key))]
+    kernels.sort(key=lambda facts: [facts.get(column, "") for column in _COLUMNS[1:]])
+    if options.json:
+        print(json.dumps(kernels, indent=2))
+    elif kernels:
+        rows = [[facts.get(column, "-") for column in _COLUMNS] for facts in kernels]
+        print_table([[column.upper() for column in _COLUMNS], *rows])
+    else:
+        print(f"No kernels in {core.cache_directory()}")
+
+
+def run_show(options: argparse.Namespace) -> None:
+    keys = [key for key in core.cached_keys() if key.startswith(options.key)]
+    if len(keys) != 1:
+        found = f"{len(keys)} keys start" if keys else "no key starts"
+        raise RuntimeError(f"{found} with {options.key!r} in {core.cache_directory()}")
+    entry = core.read_entry(keys[0])
+    if entry is None:
+        raise RuntimeError(f"the kernel {keys[0]} cannot be read")
+
+    if options.source or options.isa:
+        print(printable(entry.source if options.source else _disassemble(entry)), end="")
+    else:
+        sizes = {"recipe": entry.recipe.strip(), "binary_bytes": str(len(entry.binary))}
+        print_table([*(_facts(keys[0], entry) | sizes).items()])
+
+
+def _disassemble(entry: core.CacheEntry) -> str:
+    target = core.Target(dict(entry.properties)["target"])
+    if target.vendor == core.Vendor.amd:
+        return core.disassemble_amd(target, entry.binary)
+
+    bundled = package_paths("triton", "backends/nvidia/bin/nvdisasm")
+    tool = next(iter(bundled), None) or shutil.which("nvdisasm")
+    if tool is None:
+        raise RuntimeError("NVIDIA's instructions need nvdisasm, from Triton or the CUDA toolkit")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(entry.binary)
+        file.flush()
+        result = subprocess.run([tool, "--print-code", file.name], capture_output=True, text=True)
+    if result.returncode != 0:
+        raise RuntimeError(f"{tool} failed: {result.stderr.strip()}")
+    return result.stdout

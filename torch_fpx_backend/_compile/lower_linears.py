@@ -1,0 +1,53 @@
+"""Turns F.linear on a quantized weight into one fpx op, with the bias fused."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from .._ops import linear_no_grad_op, linear_op
+from .._weight import FpxWeight, linear_operands
+from .graphs import example, graph_modules, is_torch_linear
+
+
+def lower_linears(root: GraphModule) -> None:
+    for module in graph_modules(root):
+        for node in [*filter(is_torch_linear, module.graph.nodes)]:
+            _lower(module.graph, node)
+        for node in [*module.graph.nodes]:
+            if node.target is FpxWeight and not node.users:
+                module.graph.erase_node(node)
+        module.recompile()
+
+
+def _lower(graph: Graph, node: Node) -> None:
+    x, weight, bias = linear_operands(*node.args, **node.kwargs)
+    packed = example(weight)
+    if not isinstance(packed, FpxWeight) or isinstance(example(x), FpxWeight):
+        return
+    result = example(node)
+    with graph.inserting_before(node):
+        # The result's dtype says what autocast did.
+        x, bias = (_cast(graph, operand, result.dtype) for operand in (x, bias))
+        codes, scales = _inner_tensors(graph, weight)
+    node.target = linear_op if result.requires_grad else linear_no_grad_op
+    node.args = (x, codes, scales, packed.format, packed.depth, bias)
+    node.kwargs = {}
+
+
+def _cast(graph: Graph, operand: Node | None, dtype: torch.dtype) -> Node | None:
+    if operand is None or example(operand).dtype == dtype:
+        return operand
+    cast = graph.call_method("to", (operand, dtype))
+    cast.meta["example_value"] = example(operand).to(dtype)
+    return cast
+
+
+def _inner_tensors(graph: Graph, weight: Node) -> tuple[Any, ...]:
+    if weight.target is FpxWeight:
+        return weight.args[:2]
+    nodes = []
+    for name in ("codes", "scales"):
+        nodes.append(graph.call_function(getattr, (weight, name)))
+        nodes[-1].meta["example_value"] = getattr(example(weight), name)
+    return tuple(nodes)

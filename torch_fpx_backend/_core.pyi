@@ -1,0 +1,96 @@
+from collections.abc import Sequence
+from enum import Enum
+from pathlib import Path
+
+__file__: str
+LAYOUT_VERSION: int
+TILE_ROWS: int
+TILE_DEPTH: int
+MAX_FUSED_TOKENS: int
+
+class LibraryNotFound(RuntimeError): ...
+
+class Format:
+    name: str
+    bits: int
+    largest: float
+    tile_bytes: int
+    block_size: int | None
+
+class Vendor(Enum):
+    amd = ...
+    nvidia = ...
+
+class Conversion(Enum):
+    encode = ...
+    decode = ...
+    pack = ...
+
+class Target:
+    name: str
+    vendor: Vendor
+    def __init__(self, name: str, /) -> None: ...
+
+class Problem:
+    def __init__(
+        self,
+        format: str,
+        dtype: str,
+        depth: int,
+        segments: Sequence[tuple[int, bool]],
+        epilogue: str = ...,
+    ) -> None: ...
+
+class Config:
+    tokens: int
+    def __init__(self, tokens: int, row_tiles: int, waves: int, stages: int) -> None: ...
+
+class KernelSource:
+    name: str
+    text: str
+    threads: int
+    shared_bytes: int
+    blocks: int
+
+class CacheEntry:
+    properties: list[tuple[str, str]]
+    recipe: str
+    source: str
+    binary: bytes
+
+class BuiltKernel:
+    key: str
+    entry: CacheEntry
+    was_cached: bool
+    write_error: str
+
+class Gpu:
+    target: Target
+    @staticmethod
+    def get(vendor: Vendor, ordinal: int, /) -> Gpu: ...
+    def launch_fused(
+        self,
+        problem: Problem,
+        x: int,
+        x_stride: int,
+        tokens: int,
+        segments: Sequence[tuple[int, int, int, int]],
+        stream: int,
+        config: Config | None = ...,
+    ) -> None: ...
+
+def find_format(name: str, /) -> Format: ...
+def formats() -> list[Format]: ...
+def fused_obstacle(problem: Problem, target: Target, /) -> str: ...
+def choose_config(problem: Problem, target: Target, tokens: int, /) -> Config: ...
+def emit_small_m(problem: Problem, config: Config, target: Target, /) -> KernelSource: ...
+def emit_conversion(conversion: Conversion, format: Format, target: Target, /) -> KernelSource: ...
+def emit_all(problem: Problem, target: Target, /) -> list[KernelSource]: ...
+def set_package_directories(directories: Sequence[Path], /) -> None: ...
+def compiler_path(vendor: Vendor, /) -> str: ...
+def build(source: KernelSource, /) -> BuiltKernel: ...
+def cache_directory() -> Path: ...
+def cached_keys() -> list[str]: ...
+def read_entry(key: str, /) -> CacheEntry | None: ...
+def disassemble_amd(target: Target, code_object: bytes, /) -> str: ...
+def cpu_instruction_set() -> str: ...

@@ -1,0 +1,160 @@
+"""The quantized linear layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _ops
+from ._native import core, find_format
+from ._raw_codes import pack_raw_codes
+from ._weight import READ_ONLY, FpxWeight
+
+
+class FpxLinear(nn.Linear):
+    """A linear layer with a packed low-bit weight. `quantize_` makes these.
+
+    The constructor gives a zero weight, to load a state dict into.
+    """
+
+    format: str
+    # Integer parameters: accelerate leaves buffers on the GPU, and .half() would round floats.
+    codes: Tensor
+    scales: Tensor  # the bits of one float32 a row
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: str = "fp6_e3m2",
+    ) -> None:
+        nn.Module.__init__(self)
+        format = find_format(format).name
+        dtype = dtype or torch.get_default_dtype()
+        _ops.dtype_name(dtype)
+        self.in_features = in_features
+        self.out_features = out_features
+        shape = _ops.packed_shape(format, out_features, in_features)
+        codes = torch.zeros(shape, dtype=torch.uint8, device=device)
+        self._set_weight(codes, codes.new_zeros(out_features, dtype=torch.float32), format, dtype)
+        zeros = nn.Parameter(codes.new_zeros(out_features, dtype=dtype)) if bias else None
+        self.register_parameter("bias", zeros)
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        format: str,
+        *,
+        global_scale: Tensor | float | None = None,
+        bias: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> "FpxLinear":
+        """Make a layer from [N, K] uint8 codes, one a byte, with their values unchanged.
+
+        `scales` has one multiplier a row. For nvfp4 it is [N, ceil(K / 16)] E4M3 block scales,
+        and `global_scale` multiplies them. `dtype` defaults to the bias's, and then to torch's.
+        """
+        with torch.inference_mode(False), torch.no_grad():
+            packed, row_scales = pack_raw_codes(codes, scales, find_format(format), global_scale)
+            rows, depth = codes.shape
+            if bias is not None and (bias.shape != (rows,) or bias.device != codes.device):
+                raise ValueError(
+                    f"the bias must have shape [{rows}] and be on {codes.device}, "
+                    f"not {[*bias.shape]} on {bias.device}"
+                )
+            dtype = dtype or (None if bias is None else bias.dtype)
+            layer = cls(depth, rows, False, "meta", dtype, format=format)
+            layer._set_weight(packed, row_scales, layer.format, layer._dtype)
+            if bias is not None:
+                layer.bias = nn.Parameter(bias.to(layer._dtype, copy=True))
+        return layer
+
+    @classmethod
+    def _take_over(cls, layer: nn.Linear, codes: Tensor, scales: Tensor, format: str) -> None:
+        """Changes the object itself, so that its hooks and every reference to it stay good."""
+        dtype = layer.weight.dtype
+        layer.out_features, layer.in_features = layer.weight.shape
+        del layer.weight
+        layer.__class__ = cls
+        assert isinstance(layer, FpxLinear)
+        layer._set_weight(codes, scales, format, dtype)
+
+    def _set_weight(self, codes: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> None:
+        self.codes = nn.Parameter(codes, requires_grad=False)
+        self.scales = nn.Parameter(scales.view(torch.int32), requires_grad=False)
+        self.format = format
+        self._dtype = dtype
+        self._layout_version = core.LAYOUT_VERSION
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """A read-only [N, K] tensor in the layer's dtype, which takes no memory of its own."""
+        return FpxWeight(self.codes, self.scales, self.format, self.in_features, self._dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError(READ_ONLY)
+        super().__setattr__(name, value)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _ops.linear(input, self.codes, self.scales, self.format, self.in_features, self.bias)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Return the weight as a new [N, K] tensor, by default in the layer's dtype."""
+        return _ops.dequantize(
+            self.codes, self.scales, self.format, self.in_features, dtype or self._dtype
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={self.format}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FpxLinear":
+        probe = fn(self.codes.new_empty(0, dtype=self._dtype))
+
+        def keep_integers(tensor: Tensor) -> Tensor:
+            # Module.type() casts every tensor.
+            if tensor.is_floating_point() or fn(tensor.new_empty(0)).dtype == tensor.dtype:
+                return fn(tensor)
+            return tensor.to(probe.device)
+
+        super()._apply(keep_integers, recurse)
+        self._dtype = probe.dtype
+        return self
+
+    # Formats of one width have codes of one shape, so a state dict must say what it holds.
+    def _description(self) -> str:
+        return f"{self.format} K={self.in_features} layout={core.LAYOUT_VERSION}"
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([*self._description().encode()], dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Nothing to set: it was checked before any tensor was copied."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        name = prefix.rstrip(".") or "the layer"
+        if f"{prefix}weight" in state_dict:
+            raise ValueError(f"{name} is quantized; load unquantized weights before quantize_")
+        if f"{prefix}codes" in state_dict or f"{prefix}scales" in state_dict:
+            state = state_dict.get(f"{prefix}_extra_state")
+            stored = "no format" if state is None else "".join(map(chr, state.byte().tolist()))
+            if stored != self._description():
+                raise ValueError(
+                    f"{name} is {self._description()!r}, but the state dict has {stored!r}"
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_layout_version"] != core.LAYOUT_VERSION:
+            raise ValueError(
+                f"the layer was saved with layout {state['_layout_version']}, "
+                f"and this release reads layout {core.LAYOUT_VERSION}"
+            )
+        super().__setstate__(state)

@@ -1,0 +1,149 @@
+"""Quantizes the linear layers of a model, in place."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ._linear import FpxLinear
+from ._native import core, find_format
+from ._ops import DTYPE_NAMES
+from ._report import QuantizedLayer, Report, SkippedLayer
+from ._rounding import largest_magnitude, round_weight
+
+Filter = Callable[[nn.Module, str], bool]
+
+
+def quantize_(
+    model: nn.Module,
+    format: str = "fp6_e3m2",
+    filter_fn: Filter | None = None,
+    group_size: int | None = None,
+    search: bool = False,
+) -> Report:
+    """Turn the model's nn.Linear layers into FpxLinear, and return a printable report.
+
+    Each layer is quantized on its own device, and its old weight is freed before the next.
+
+    Args:
+        format: such as "fp6_e3m2", "fp6_e2m3" or "nvfp4".
+        filter_fn: gets each linear layer and its name, and returns whether to quantize it.
+        group_size: the weights that share a scale. None is the format's own choice.
+        search: try several scales for each group and keep the one with the least error.
+
+    Raises:
+        ValueError: for a bad argument or weight. No layer has then been changed.
+    """
+    chosen_format = find_format(format)
+    _check_arguments(model, chosen_format, filter_fn, group_size)
+    chosen, skipped = _choose_layers(model, filter_fn)
+    quantized = []
+    # Tensors made in inference mode could never take part in a backward pass.
+    with torch.inference_mode(False), torch.no_grad():
+        for name, layer in chosen.items():
+            _check_weight(name, layer)
+        for name, layer in tqdm(
+            chosen.items(), f"quantizing to {chosen_format.name}", unit="layer", delay=1, leave=False
+        ):
+            quantized.append(_quantize_layer(name, layer, chosen_format, search))
+    return Report(chosen_format.name, tuple(quantized), tuple(skipped))
+
+
+def _check_arguments(
+    model: nn.Module, format: core.Format, filter_fn: Filter | None, group_size: int | None
+) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"quantize_ takes an nn.Module, not {type(model).__name__}. "
+            "Of a pipeline, pass one part, such as pipe.unet"
+        )
+    if filter_fn is not None and not callable(filter_fn):
+        raise ValueError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
+    if group_size not in (None, format.block_size):
+        has = f"groups of {format.block_size}" if format.block_size else "one scale a row"
+        raise ValueError(f"{format.name} has {has}, so group_size cannot be {group_size!r}")
+
+
+def _choose_layers(
+    model: nn.Module, filter_fn: Filter | None
+) -> tuple[dict[str, nn.Linear], list[SkippedLayer]]:
+    ties = _find_ties(model)
+    attention_outputs = {
+        module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)
+    }
+    chosen, skipped = {}, []
+    for name, layer in model.named_modules():
+        if not isinstance(layer, nn.Linear):
+            continue
+        if filter_fn is not None and not filter_fn(layer, name):
+            reason: str | None = "filter_fn left it out"
+        elif layer in attention_outputs:
+            reason = "nn.MultiheadAttention reads its weight directly"
+        else:
+            reason = _obstacle(layer) or ties.get(layer)
+        if reason is None:
+            chosen[name] = layer
+        else:
+            skipped.append(SkippedLayer(name, reason))
+    return chosen, skipped
+
+
+def _obstacle(layer: nn.Linear) -> str | None:
+    if isinstance(layer, FpxLinear):
+        return f"it is already {layer.format}"
+    if type(layer) is not nn.Linear:
+        return f"{type(layer).__name__} is a subclass of nn.Linear, and may compute something else"
+    if type(layer.weight) is not nn.Parameter or layer.weight.layout != torch.strided:
+        return "its weight is not a plain, dense parameter"
+    if layer.weight.dtype not in DTYPE_NAMES:
+        return f"its weight is {layer.weight.dtype}"
+    if layer.weight.numel() == 0:
+        return "its weight is empty"
+    taken = [name for name in ("codes", "scales", "format") if hasattr(layer, name)]
+    return f"it has an attribute {taken[0]!r} of its own" if taken else None
+
+
+def _find_ties(model: nn.Module) -> dict[nn.Module, str]:
+    """For each module whose weight has another owner, the reason to leave it alone."""
+    owners = defaultdict(list)
+    for module_name, module in model.named_modules():
+        for name, tensor in module.named_parameters(module_name, False, remove_duplicate=False):
+            has_memory = type(tensor) is nn.Parameter and not (tensor.is_meta or tensor.is_sparse)
+            identity = (tensor.device, tensor.data_ptr()) if has_memory else id(tensor)
+            owners[identity].append((name, module))
+    return {
+        module: f"its weight is tied to {next(other for other, _ in group if other != name)}"
+        for group in owners.values()
+        if len(group) > 1
+        for name, module in group
+        if name.rpartition(".")[2] == "weight"
+    }
+
+
+def _check_weight(name: str, layer: nn.Linear) -> None:
+    described = f"the weight of {name or 'the layer'}"
+    device = layer.weight.device
+    if device.type == "meta":
+        raise ValueError(f"{described} is on the meta device; quantize before offloading")
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{described} is on {device}; there are kernels for cpu and cuda")
+    if not largest_magnitude(layer.weight).isfinite():
+        raise ValueError(f"{described} holds NaN or Inf")
+
+
+def _quantize_layer(
+    name: str, layer: nn.Linear, format: core.Format, search: bool
+) -> QuantizedLayer:
+    bytes_before = layer.weight.nbytes
+    rounded = round_weight(layer.weight.detach(), format, search)
+    FpxLinear._take_over(layer, rounded.codes, rounded.scales, format.name)
+    return QuantizedLayer(
+        name,
+        (layer.out_features, layer.in_features),
+        bytes_before,
+        rounded.codes.nbytes + rounded.scales.nbytes,
+        rounded.squared_error,
+        rounded.squared_norm,
+    )

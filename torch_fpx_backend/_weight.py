@@ -1,0 +1,146 @@
+"""What FpxLinear.weight returns: a read-only tensor over the codes and scales."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _ops
+from ._torch_private import (
+    Op,
+    make_wrapper_subclass,
+    no_torch_function,
+    tree_leaves,
+    tree_map_only,
+    without_torch_function,
+    written_arguments,
+)
+
+_log = logging.getLogger("torch_fpx_backend.weight")
+
+READ_ONLY = (
+    "a quantized weight is read-only. Change the weight before quantize_, "
+    "or work on a copy from layer.dequantize()"
+)
+
+
+class _ReadOnly(Tensor):
+    """Refuses writes, also through its views: they would go to a temporary and be lost."""
+
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
+
+    def dense(self) -> Tensor:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" or (name == "requires_grad" and value):
+            raise RuntimeError(READ_ONLY)
+        super().__setattr__(name, value)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Op, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if any(isinstance(x, _ReadOnly) for x in tree_leaves(written_arguments(op, args, kwargs))):
+            raise RuntimeError(READ_ONLY)
+        first = args[0] if args else None
+        if isinstance(first, FpxWeight) and op in _ALIASES:
+            return FpxWeight(first.codes, first.scales, first.format, first.depth, first.dtype)
+        args, kwargs = tree_map_only(_ReadOnly, lambda x: x.dense(), (args, kwargs))
+        result = op(*args, **kwargs)
+        if op.is_view and isinstance(first, _ReadOnly):
+            # Autograd ties a view to its base's version, which an inference tensor lacks.
+            with torch.inference_mode(first.is_inference()):
+                return tree_map_only(Tensor, WeightView, result)
+        return result
+
+
+_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+
+
+class WeightView(_ReadOnly):
+    values_: Tensor
+
+    @staticmethod
+    def __new__(cls, values: Tensor) -> "WeightView":
+        view: WeightView = make_wrapper_subclass(
+            cls,
+            values.shape,
+            strides=values.stride(),
+            storage_offset=values.storage_offset(),
+            dtype=values.dtype,
+            device=values.device,
+        )
+        return view
+
+    def __init__(self, values: Tensor) -> None:
+        self.values_ = values
+
+    def dense(self) -> Tensor:
+        return self.values_
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"WeightView({self.values_!r})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["values_"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> "WeightView":
+        return WeightView(inner["values_"])
+
+
+class FpxWeight(_ReadOnly):
+    """F.linear runs on the packed form. Any other op dequantizes first."""
+
+    @staticmethod
+    def __new__(
+        cls, codes: Tensor, scales: Tensor, format: str, depth: int, dtype: torch.dtype
+    ) -> "FpxWeight":
+        shape = (scales.shape[0], depth)
+        weight: FpxWeight = make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        return weight
+
+    def __init__(
+        self, codes: Tensor, scales: Tensor, format: str, depth: int, dtype: torch.dtype
+    ) -> None:
+        self.codes = codes
+        self.scales = scales
+        self.format = format
+        self.depth = depth
+
+    def dense(self) -> Tensor:
+        _log.info("an op other than linear dequantizes a %s weight", self.format)
+        return _ops.dequantize(self.codes, self.scales, self.format, self.depth, self.dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"FpxWeight({self.format}, {[*self.shape]}, {self.dtype}, {self.device})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
+        return ["codes", "scales"], (self.format, self.depth, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], description: tuple[str, int, torch.dtype], *_: Any
+    ) -> "FpxWeight":
+        return FpxWeight(inner["codes"], inner["scales"], *description)
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear:
+            x, weight, bias = linear_operands(*args, **kwargs)
+            if isinstance(weight, FpxWeight) and not isinstance(x, _ReadOnly):
+                return _ops.linear(x, weight.codes, weight.scales, weight.format, weight.depth, bias)
+        with without_torch_function():
+            return func(*args, **kwargs)
+
+
+def linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:
+    """Binds F.linear's arguments, however they were passed."""
+    return input, weight, bias
