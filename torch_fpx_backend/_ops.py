@@ -67,8 +67,29 @@ def linear(
         x.requires_grad or (bias is not None and bias.requires_grad)
     )
     op = linear_op if needs_grad else linear_no_grad_op
-    out: Tensor = op(x, codes, scales, format, in_features, bias)
+    try:
+        out: Tensor = op(x, codes, scales, format, in_features, bias)
+    except (RuntimeError, ValueError):
+        # The kernel's own complaint has the one type or the other, by torch's version.
+        _check_operands(x, codes, in_features, bias)
+        raise
     return out
+
+
+def _check_operands(x: Tensor, codes: Tensor, in_features: int, bias: Tensor | None) -> None:
+    if x.dim() == 0 or (isinstance(x.shape[-1], int) and x.shape[-1] != in_features):
+        cause = f"the weight has K={in_features}, but the input has shape {[*x.shape]}"
+    elif x.device != codes.device:
+        cause = f"the weight is on {codes.device}, but the input is on {x.device}"
+    elif x.dtype not in DTYPE_NAMES:
+        cause = f"the input must be float16, bfloat16 or float32, not {x.dtype}"
+    elif bias is not None and bias.device != codes.device:
+        cause = f"the weight is on {codes.device}, but the bias is on {bias.device}"
+    elif bias is not None and bias.dtype != x.dtype:
+        cause = f"the input is {x.dtype}, but the bias is {bias.dtype}"
+    else:
+        return
+    raise ValueError(cause) from None
 
 
 def dequantize(
@@ -81,14 +102,8 @@ def dequantize(
 def _linear_shape(
     x: Tensor, codes: Tensor, scales: Tensor, format: str, in_features: int, bias: Tensor | None
 ) -> Tensor:
-    # The kernel checks again. These stop a meta tensor from standing in for a result, and spare
-    # the user an error about some later op.
-    dtype_name(x.dtype)
-    for name, tensor in (("the input", x), ("the bias", bias)):
-        if tensor is not None and tensor.device != codes.device:
-            raise ValueError(f"the weight is on {codes.device}, but {name} is on {tensor.device}")
-    if x.dim() == 0 or (isinstance(x.shape[-1], int) and x.shape[-1] != in_features):
-        raise ValueError(f"the weight has K={in_features}, but the input has shape {[*x.shape]}")
+    # This also runs for a meta weight and a real input, where it must not make up a result.
+    _check_operands(x, codes, in_features, bias)
     return x.new_empty((*x.shape[:-1], scales.shape[0]))
 
 

@@ -6,6 +6,7 @@ from reference import DTYPES, MAIN_FORMATS, SPLITS, random_case
 
 from torch_fpx_backend import FpxLinear
 
+KERNEL_ERROR = (ValueError, RuntimeError)  # by the version of torch
 TOKEN_COUNTS = [1, 2, 3, 8, 15, 16, 17, 33, 70, 300]
 
 
@@ -137,7 +138,7 @@ def test_every_run_gives_the_same_bits(device):
         (torch.ones(()), "K=64"),
         (torch.ones(2, 64, dtype=torch.float64), "float16, bfloat16 or float32"),
         (torch.ones(2, 64, dtype=torch.int32), "float16, bfloat16 or float32"),
-        (torch.ones(2, 64, dtype=torch.float16), "the input is float16, but the bias"),
+        (torch.ones(2, 64, dtype=torch.float16), "the input is torch.float16, but the bias"),
     ],
 )
 def test_bad_input_names_its_cause(x, cause, device):
@@ -154,13 +155,15 @@ def test_parts_that_disagree_never_reach_a_kernel(device):
     layer = FpxLinear(64, 8, device=device)
     x = torch.ones(2, 64, device=device)
     linear = torch.ops.fpx.linear
-    with pytest.raises(ValueError, match=r"have shape \[1, 1, 1792\], not \[1, 1, 1536\]"):
+    with pytest.raises(KERNEL_ERROR, match=r"have shape \[1, 1, 1792\], not \[1, 1, 1536\]"):
         linear(x, layer.codes, layer.scales, "fp7_e3m3", 64, None)
-    with pytest.raises(ValueError, match="N=24"):
+    with pytest.raises(KERNEL_ERROR, match="K=64, but the input"):
+        linear(x[:, :63], layer.codes, layer.scales, "fp6", 64, None)
+    with pytest.raises(KERNEL_ERROR, match="N=24"):
         linear(x, layer.codes, layer.scales.repeat(3), "fp6", 64, None)
-    with pytest.raises(ValueError, match="the bias has shape"):
+    with pytest.raises(KERNEL_ERROR, match="the bias has shape"):
         linear(x, layer.codes, layer.scales, "fp6", 64, layer.bias[:7])
-    with pytest.raises(ValueError, match="codes must be uint8"):
+    with pytest.raises(KERNEL_ERROR, match="codes must be uint8"):
         linear(x, layer.codes.float(), layer.scales, "fp6", 64, None)
 
 
@@ -168,7 +171,7 @@ def test_an_error_leaks_no_tensor():
     layer = FpxLinear(64, 8)
     x = torch.ones(2, 64)
     counts = [tensor._use_count() for tensor in (x, layer.codes, layer.bias)]
-    with pytest.raises(ValueError, match="unknown format"):
+    with pytest.raises(KERNEL_ERROR, match="unknown format"):
         torch.ops.fpx.linear_no_grad(x, layer.codes, layer.scales, "fp9", 64, layer.bias)
     assert [tensor._use_count() for tensor in (x, layer.codes, layer.bias)] == counts
 
