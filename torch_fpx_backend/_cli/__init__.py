@@ -5,20 +5,32 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import __version__
 from . import bench, cache, compile
+from .common import printable
 
 _FAILED = 1
 _BAD_USAGE = 2
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_BAD_USAGE, f"{self.prog}: {printable(message)} (see `{self.prog} --help`)\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fpx", description="Low-bit weights for PyTorch.")
+    parser = _Parser(prog="fpx", description="Low-bit weights for PyTorch.")
     parser.add_argument("--version", action="version", version=f"fpx {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (compile, cache, bench):
         command.add_parser(commands)
+    for argument in sys.argv[1:] if arguments is None else arguments:
+        # Python keeps stray bytes as surrogates, which the core's strings cannot hold.
+        if argument != argument.encode(errors="replace").decode():
+            parser.error(f"{argument!r} is not UTF-8")
     options = parser.parse_args(arguments)
 
     logging.basicConfig(format="fpx: %(message)s")
@@ -28,7 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader has seen enough. Python would flush, and complain, once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     except (ValueError, RuntimeError, OSError) as error:
-        print(f"fpx: {error}", file=sys.stderr)
+        print(f"fpx: {printable(str(error))}", file=sys.stderr)
         return _BAD_USAGE if isinstance(error, ValueError) else _FAILED
     return 0

@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
+import re
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 from .._native import core, package_paths
 from .common import Commands, print_table, printable
@@ -32,20 +35,32 @@ def _facts(key: str, entry: core.CacheEntry) -> dict[str, str]:
     return {"key": key, **dict(entry.properties)}
 
 
+def _keys() -> list[str]:
+    if core.cache_directory() == Path() and not os.environ.get("FPX_CACHE_DIR"):
+        raise RuntimeError("neither FPX_CACHE_DIR nor HOME is set")
+    return core.cached_keys()
+
+
+def _order(facts: dict[str, str]) -> str:
+    """By the columns, with 32 before 128."""
+    row = " ".join(facts.get(column, "") for column in _COLUMNS[1:])
+    return re.sub(r"\d+", lambda number: number[0].zfill(10), row)
+
+
 def run_list(options: argparse.Namespace) -> None:
-    kernels = [_facts(key, entry) for key in core.cached_keys() if (entry := core.read_entry(key))]
-    kernels.sort(key=lambda facts: [facts.get(column, "") for column in _COLUMNS[1:]])
+    kernels = [_facts(key, entry) for key in _keys() if (entry := core.read_entry(key))]
+    kernels.sort(key=_order)
     if options.json:
         print(json.dumps(kernels, indent=2))
     elif kernels:
         rows = [[facts.get(column, "-") for column in _COLUMNS] for facts in kernels]
         print_table([[column.upper() for column in _COLUMNS], *rows])
     else:
-        print(f"No kernels in {core.cache_directory()}")
+        print(printable(f"No kernels in {core.cache_directory()}"))
 
 
 def run_show(options: argparse.Namespace) -> None:
-    keys = [key for key in core.cached_keys() if key.startswith(options.key)]
+    keys = [key for key in _keys() if key.startswith(options.key)]
     if len(keys) != 1:
         found = f"{len(keys)} keys start" if keys else "no key starts"
         raise RuntimeError(f"{found} with {options.key!r} in {core.cache_directory()}")

@@ -39,6 +39,8 @@ def run(options: argparse.Namespace) -> None:
         built = core.build(source)
         if built.write_error:
             raise RuntimeError(built.write_error)
-        print(f"{built.key}  {'cached  ' if built.was_cached else 'compiled'}  {source}", flush=True)
+        print(
+            f"{built.key}  {'cached  ' if built.was_cached else 'compiled'}  {source}", flush=True
+        )
     if obstacle := core.fused_obstacle(problems[0], target):
         print(f"These layers dequantize at every M: {obstacle}.")
