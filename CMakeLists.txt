@@ -39,8 +39,8 @@ function(add_cpu_kernels name)
 endfunction()
 add_cpu_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_kernels(avx2 -DFPX_AVX2 -mavx2 -mfma)
-  add_cpu_kernels(avx512 -DFPX_AVX512 -mavx512f -mfma)
+  add_cpu_kernels(avx2 -DFPX_AVX2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -DFPX_AVX512 -mavx512bw -mfma)
 endif()
 
 # The ops. This empty library gives them a dependency on libtorch_cpu.so, which the user's torch

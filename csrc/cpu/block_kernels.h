@@ -2,19 +2,23 @@
 // a weight, decoded to float32 as [kTileDepth][kBlockRows], which stays in L1.
 #pragma once
 
-#include <cstddef>
-
 #include "codegen/device/layout.h"
 
 namespace fpx::cpu {
 
 constexpr int kBlockRows = 2 * kTileRows;
 
+struct FormatKernels {
+  // Writes 16 adjacent columns of a block.
+  void (*decode)(const u8* tile, const float* row_scales, float* block);
+
+  // sums[kTileRows] += tile * x[kTileDepth], with no block. Null where there is no such kernel.
+  void (*dot)(const u8* tile, const float* row_scales, const float* x, float* sums);
+};
+
 struct BlockKernels {
   const char* name;
-
-  // Writes 16 adjacent columns of a block. `format` is an index in kFormats.
-  void (*decode)(std::size_t format, const u8* tile, const float* row_scales, float* block);
+  const FormatKernels* formats;  // in the order of kFormats
 
   // sums[tokens][kBlockRows] += x[tokens][kTileDepth] * block
   void (*multiply)(const float* block, const float* x, int tokens, float* sums);

@@ -13,13 +13,16 @@ namespace {
 // A job's activations and sums then fit in L2, and decoding is a small part of its time.
 constexpr i64 kMaxJobTokens = 256;
 constexpr i64 kMaxJobRows = 256;
+// Up to here, decoding again for each token is cheaper than a decoded copy.
+constexpr i64 kMaxDotTokens = 2;
 constexpr int kCacheLine = 64;
 
 const BlockKernels& choose_kernels() {
 #ifdef __x86_64__
   const std::string limit = environment("ATEN_CPU_CAPABILITY");
   if (limit == "default") return kPortableKernels;
-  if (limit != "avx2" && __builtin_cpu_supports("avx512f")) return kAvx512Kernels;
+  if (limit != "avx2" && __builtin_cpu_supports("avx512bw")) return kAvx512Kernels;
+  // Every processor with these two has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return kAvx2Kernels;
 #endif
   return kPortableKernels;
@@ -41,8 +44,13 @@ Scratch& thread_scratch() {
   return *scratch;
 }
 
-// Past the weight's last tile of rows the block keeps old values, whose sums are never stored.
-void decode_block(const Weight& weight, i64 first_row, i64 k, float* block) {
+const FormatKernels& kernels_of(const Weight& weight) {
+  return kernels().formats[weight.format - kFormats.data()];
+}
+
+// Calls visit(tile, row_scales, first row in the block) on each tile of a block.
+template <class Visit>
+void for_each_tile(const Weight& weight, i64 first_row, i64 k, Visit visit) {
   const int tile_bytes = weight.format->layout.tile_bytes();
   const i64 depth_tiles = ceil_div(weight.depth, kTileDepth);
   for (i64 row = first_row; row < std::min(first_row + kBlockRows, weight.rows); row += kTileRows) {
@@ -57,8 +65,30 @@ void decode_block(const Weight& weight, i64 first_row, i64 k, float* block) {
       std::copy(scales, weight.scales + weight.rows, padded.begin());
       scales = padded.data();
     }
-    kernels().decode(weight.format - kFormats.data(), tile, scales, block + (row - first_row));
+    visit(tile, scales, row - first_row);
   }
+}
+
+// Past the weight's last tile of rows the block keeps old values, whose sums are never stored.
+void decode_block(const Weight& weight, i64 first_row, i64 k, float* block) {
+  for_each_tile(weight, first_row, k, [&](const u8* tile, const float* scales, i64 row) {
+    kernels_of(weight).decode(tile, scales, block + row);
+  });
+}
+
+void multiply_block(const Weight& weight, i64 first_row, i64 k, i64 tokens, Scratch& scratch,
+                    float* sums) {
+  const auto dot = kernels_of(weight).dot;
+  if (dot == nullptr || tokens > kMaxDotTokens) {
+    decode_block(weight, first_row, k, scratch.block.data());
+    kernels().multiply(scratch.block.data(), scratch.x.data(), static_cast<int>(tokens), sums);
+    return;
+  }
+  for_each_tile(weight, first_row, k, [&](const u8* tile, const float* scales, i64 row) {
+    for (i64 token = 0; token < tokens; ++token) {
+      dot(tile, scales, &scratch.x[token * kTileDepth], sums + token * kBlockRows + row);
+    }
+  });
 }
 
 }  // namespace
@@ -98,9 +128,7 @@ void Linear::run(i64 first_job, i64 end_job) const {
         std::fill(std::copy_n(from, depth, to), to + kTileDepth, 0.0F);
       }
       for (i64 row = 0; row < rows; row += kBlockRows) {
-        decode_block(weight_, first_row + row, k, scratch.block.data());
-        kernels().multiply(scratch.block.data(), scratch.x.data(), static_cast<int>(tokens),
-                           &scratch.sums[row * tokens]);
+        multiply_block(weight_, first_row + row, k, tokens, scratch, &scratch.sums[row * tokens]);
       }
     }
 
