@@ -88,7 +88,6 @@ def main() -> None:
     parser.add_argument("--row-tiles", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--waves", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 4])
-    parser.add_argument("--overlap", type=integers, nargs="+", default=[(1, 2)])
     parser.add_argument("--out", type=Path, help="a JSON file for every time")
     options = parser.parse_args()
 
@@ -102,8 +101,8 @@ def main() -> None:
         for tokens, (rows, depth) in itertools.product(options.tokens, options.layers):
             layer = Variant(options.format, options.dtype, rows, depth, ())
             block_tokens = core.choose_config(layer.problem(), target, tokens).tokens
-            configs = itertools.product(options.row_tiles, options.waves, options.stages, options.overlap)
-            variants = [layer._replace(config=(block_tokens, *config[:3], *config[3])) for config in configs]
+            configs = itertools.product(options.row_tiles, options.waves, options.stages, (0, 1))
+            variants = [layer._replace(config=(block_tokens, *config)) for config in configs]
             fits = workers.map(partial(build, target.name), variants)
             results.append(measure([*itertools.compress(variants, fits)], tokens))
     if options.out:

@@ -13,6 +13,7 @@ std::string_view fused_obstacle(const Problem& problem, const Target& target) {
   if (problem.format->layout.element.exponent_bits > 4) {
     return "formats with over four exponent bits have no fused GPU kernel";
   }
+  if (problem.depth > kMaxFusedStride) return "K is too large for the fused GPU kernel";
   return {};
 }
 
@@ -26,8 +27,8 @@ void validate(const Config& config, const Problem& problem, const Target& target
 }
 
 std::string describe(const Config& config) {
-  return fmt::format("tokens={} row_tiles={} waves={} stages={}", config.tokens, config.row_tiles,
-                     config.waves, config.stages);
+  return fmt::format("tokens={} row_tiles={} waves={} stages={}{}", config.tokens, config.row_tiles,
+                     config.waves, config.stages, config.yields_early ? " early" : "");
 }
 
 int token_bytes(const Problem& problem, const Config& config) {
@@ -38,11 +39,6 @@ int token_bytes(const Problem& problem, const Config& config) {
 
 int shared_bytes(const Problem& problem, const Config& config) {
   return config.waves * config.tokens * token_bytes(problem, config);
-}
-
-Config choose_config(const Problem& problem, const Target& target, int tokens) {
-  Config config{tokens, 1, 4, 2, target.family->overlaps_launches, 2};
-  return config;
 }
 
 }  // namespace fpx

@@ -17,8 +17,8 @@ struct Config {
   int row_tiles;  // tiles of 16 output rows
   int waves;      // which split K
   int stages;     // tiles of K that a wave holds or has asked for
-  int overlap;
-  int prefetch;
+  // Where launches overlap, whether the next kernel may start as this one does, not as it ends.
+  bool yields_early;
 
   auto operator<=>(const Config&) const = default;
 };
@@ -26,7 +26,7 @@ struct Config {
 // M picks the first of these that holds it. Past the last, several blocks share the tokens, until
 // dequantizing first is faster.
 constexpr std::array kTokenClasses{2, 8, 16, 32};
-constexpr i64 kMaxFusedTokens = 96;
+constexpr i64 kMaxFusedTokens = 64;
 
 constexpr int block_tokens(i64 tokens) {
   for (const int token_class : kTokenClasses) {
@@ -34,6 +34,9 @@ constexpr int block_tokens(i64 tokens) {
   }
   return kTokenClasses.back();
 }
+
+// The fused kernel reaches a block's activations by 32-bit offsets.
+constexpr i64 kMaxFusedStride = i64{1} << 25;
 
 // Why the problem has no fused kernel at any M. Empty when it has one.
 std::string_view fused_obstacle(const Problem& problem, const Target& target);

@@ -44,8 +44,7 @@ constexpr std::string_view kSmallMMembers = R"(
   static constexpr int kRowTiles = {row_tiles};
   static constexpr int kWaves = {waves};
   static constexpr int kStages = {stages};
-  static constexpr int kOverlap = {overlap};
-  static constexpr int kPrefetch = {prefetch};
+  static constexpr bool kYieldsEarly = {yields_early};
   static constexpr int kTokenBytes = {token_bytes};)";
 
 constexpr std::string_view kDequantizeMembers = R"(
@@ -110,14 +109,14 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
                   arg("segments", rows.size()), arg("bias_mask", bias_mask), arg("rows", row_list),
                   arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
                   arg("waves", config.waves), arg("stages", config.stages),
-                  arg("overlap", config.overlap), arg("prefetch", config.prefetch),
+                  arg("yields_early", config.yields_early),
                   arg("token_bytes", token_bytes(problem, config)))};
 
   KernelSource source =
       instantiate(kernel, *problem.format, target, config.waves * target.family->lanes);
   source.shared_bytes = shared_bytes(problem, config);
   source.blocks = row_blocks(problem, config.row_tiles);
-  source.overlaps_launches = config.overlap != 0;
+  source.overlaps_launches = target.family->overlaps_launches;
   describe_shape(source, problem.dtype, row_list, problem.depth);
   source.properties.emplace_back("bias", bias_mask != 0 ? "yes" : "no");
   source.properties.emplace_back("epilogue", info(problem.epilogue).name);

@@ -43,7 +43,9 @@ class Problem:
 
 class Config:
     tokens: int
-    def __init__(self, tokens: int, row_tiles: int, waves: int, stages: int) -> None: ...
+    def __init__(
+        self, tokens: int, row_tiles: int, waves: int, stages: int, yields_early: int = ...
+    ) -> None: ...
 
 class KernelSource:
     name: str

@@ -102,7 +102,8 @@ FPX_INLINE constexpr QuadPieces quad_pieces(Element element, int step) {
     const int position = nth_set_bit(used, bit);
     const int shift = position - nth_set_bit(~used, spare % (8 - bits));
     int i = 0;
-    while (i < pieces.count && (pieces.piece[i].word != word || pieces.piece[i].shift != shift)) ++i;
+    while (i < pieces.count && (pieces.piece[i].word != word || pieces.piece[i].shift != shift))
+      ++i;
     if (i == pieces.count) pieces.piece[pieces.count++] = {word, shift, 0};
     pieces.piece[i].mask |= kEachByte << position;
   }

@@ -38,10 +38,10 @@ struct Matrix {
   template <class T>
   FPX_INLINE static void multiply(const u32 (&pairs)[kLaneRows][kLaneQuarters][2],
                                   const Operand& tokens, Sums& sums) {
-#define FPX_MMA(type)                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                           \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                     \
+#define FPX_MMA(type)                                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                          \
       : "r"(pairs[0][0][0]), "r"(pairs[1][0][0]), "r"(pairs[0][0][1]), "r"(pairs[1][0][1]), \
         "r"(tokens.word[0]), "r"(tokens.word[1]))
     if constexpr (kSame<T, Float16>) {

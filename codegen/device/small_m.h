@@ -60,6 +60,7 @@ struct SmallM {
   static constexpr int kDepthTiles = ceil_div(Spec::kDepth, kTileDepth);
   static constexpr int kRounds = ceil_div(kDepthTiles, Spec::kWaves);
   static constexpr int kStages = smaller(Spec::kStages, kRounds);
+  static constexpr int kPrefetchedRounds = 2;  // more would compete with the previous kernel
   static constexpr int kTileBytes = Spec::layout().tile_bytes();
   static constexpr int kWaveBytes = Spec::kTokens * Spec::kTokenBytes;
   static_assert(Spec::kThreads == Spec::kWaves * Matrix::kLanes && Spec::kThreads >= kBlockRows);
@@ -117,7 +118,7 @@ struct SmallM {
   }
 
   FPX_INLINE void prefetch_weights() const {
-    if (lane >= smaller(Spec::kPrefetch, kRounds)) return;
+    if (lane >= smaller(+kPrefetchedRounds, kRounds)) return;
     FPX_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) prefetch_to_l2(tile_address(tile, lane), kTileBytes);
   }
@@ -234,24 +235,21 @@ struct SmallM {
   FPX_INLINE void run(const Arguments& args) {
     find_segment(args);
     const i64 first_token = i64{block_y()} * Spec::kTokens;
-    stage.x = static_cast<const u16*>(args.x) + first_token * args.x_stride;
-    stage.x_stride = args.x_stride;
+    stage.x = static_cast<const u8*>(args.x) + 2 * first_token * args.x_stride;
+    stage.token_bytes = 2 * args.x_stride;
     stage.last_token = smaller<i64>(args.tokens - first_token, Spec::kTokens) - 1;
     stage.lane = lane;
 
-    if constexpr (Spec::kOverlap == 1) let_next_kernel_start();
-    if constexpr (Spec::kOverlap != 0) {
-      prefetch_weights();
-      wait_for_previous_kernel();
-    }
-    if constexpr (Spec::kOverlap == 2) let_next_kernel_start();
+    prefetch_weights();
+    wait_for_previous_kernel();
+    if constexpr (Spec::kYieldsEarly) let_next_kernel_start();
     const RowTerms terms = load_row_terms();
     load_weights(0, 0);
     stage.load(depth_tile(0));
     FPX_UNROLL
     for (int slot = 1; slot < kStages; ++slot) load_weights(slot, slot);
     accumulate();
-    if constexpr (Spec::kOverlap == 3) let_next_kernel_start();
+    if constexpr (!Spec::kYieldsEarly) let_next_kernel_start();
     share_sums();
     finish(terms, first_token);
   }

@@ -17,8 +17,8 @@ struct TokenStage {
   // Whether every wave's every tile lies inside K.
   static constexpr bool kEven = Spec::kDepth % (kTileDepth * Spec::kWaves) == 0;
 
-  const u16* x;  // the block's first token
-  i64 x_stride;
+  const u8* x;  // the block's first token
+  u32 token_bytes;
   int last_token;
   int lane;
   Words<4> held[kLoads];
@@ -28,21 +28,24 @@ struct TokenStage {
     return tile * kTileDepth + lane % kLanesPerToken * kLoadDepth;
   }
 
+  FPX_INLINE u32 element(u32 row, int k) const {
+    return *reinterpret_cast<const u16*>(x + (row + 2 * smaller(k, Spec::kDepth - 1)));
+  }
+
   // Addresses are clamped, not predicated: a branch around a load makes AMD's compiler wait for
   // all loads in flight. Tokens past the last are repeats whose sums are never stored.
   FPX_INLINE void load(int tile) {
     const int k = depth(tile);
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      const u16* const row = x + smaller(token(i), last_token) * x_stride;
+      const u32 row = smaller(token(i), last_token) * token_bytes;
       if constexpr (Spec::kDepth % kLoadDepth == 0) {
         const int inside = kEven ? k : smaller(k, Spec::kDepth - kLoadDepth);
-        held[i] = *reinterpret_cast<const Words<4>*>(row + inside);
+        held[i] = *reinterpret_cast<const Words<4>*>(x + (row + 2 * inside));
       } else {
         FPX_UNROLL
         for (int j = 0; j < 4; ++j) {
-          held[i].word[j] = row[smaller(k + 2 * j, Spec::kDepth - 1)] |
-                            u32{row[smaller(k + 2 * j + 1, Spec::kDepth - 1)]} << 16;
+          held[i].word[j] = element(row, k + 2 * j) | element(row, k + 2 * j + 1) << 16;
         }
       }
     }

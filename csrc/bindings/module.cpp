@@ -87,8 +87,8 @@ void bind_generator(py::module_& module) {
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "depth"_a, "segments"_a,
            "epilogue"_a = "identity");
   py::class_<Config>(module, "Config")
-      .def(py::init<int, int, int, int, int, int>(), "tokens"_a, "row_tiles"_a, "waves"_a,
-           "stages"_a, "overlap"_a, "prefetch"_a)
+      .def(py::init<int, int, int, int, bool>(), "tokens"_a, "row_tiles"_a, "waves"_a, "stages"_a,
+           "yields_early"_a = false)
       .def_readonly("tokens", &Config::tokens)
       .def("__str__", py::overload_cast<const Config&>(describe));
   py::class_<KernelSource>(module, "KernelSource")

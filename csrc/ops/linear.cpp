@@ -24,8 +24,8 @@ Dtype activation_dtype(const Tensor& x) {
 
 void validate(const Tensor& x, const PackedWeight& weight, const std::optional<Tensor>& bias) {
   if (x.sizes().empty() || x.sizes().back() != weight.depth()) {
-    throw std::invalid_argument(fmt::format("the weight has K={}, but the input has shape {}",
-                                            weight.depth(), x.sizes()));
+    throw std::invalid_argument(
+        fmt::format("the weight has K={}, but the input has shape {}", weight.depth(), x.sizes()));
   }
   require_device(x, "the input", weight.device());
   if (!bias) return;
@@ -118,6 +118,7 @@ Tensor linear_on_gpu(Tensor& x, const PackedWeight& weight, const std::optional<
     dequantize_and_multiply(x, weight, bias, out);
     return out;
   }
+  if (row_stride(x) > kMaxFusedStride) x.rebind_to_copy(x.dtype());
   const i64 stride = make_matrix(x, problem.dtype, weight.depth() % 8 == 0 ? 8 : 1);
   const Segment segment{weight.codes(), weight.scales(), bias ? bias->data() : nullptr, out.data()};
   gpu.linear(problem, {x.data(), stride, tokens, {segment}}, current_stream(x.device()));

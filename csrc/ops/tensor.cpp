@@ -57,9 +57,10 @@ Tensor Tensor::empty(Sizes sizes, std::int32_t dtype, Device device) {
   if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), Sizes(strides).data(), dtype,
                                device.type, device.index, &handle) != 0) {
     // Libraries that retry with a smaller batch look for the last three words.
-    throw std::runtime_error(fmt::format("cannot allocate a tensor of shape {}: {} is probably "
-                                         "out of memory.",
-                                         sizes, device.name()));
+    throw std::runtime_error(
+        fmt::format("cannot allocate a tensor of shape {}: {} is probably "
+                    "out of memory.",
+                    sizes, device.name()));
   }
   return Tensor(handle);
 }

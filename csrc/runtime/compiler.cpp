@@ -45,10 +45,10 @@ std::string run(const RtcApi& api, const KernelSource& source,
   }
   if (status != 0) {
     const std::string log = read_log(api, program);
-    throw std::runtime_error(fmt::format(
-        "{} failed to compile {} for {} with error {}:\n{}", api.library.path().string(),
-        source.name, source.target.name, status,
-        log.empty() ? "it gave no reason; check that TMPDIR can be written to" : log));
+    throw std::runtime_error(
+        fmt::format("{} failed to compile {} for {} with error {}:\n{}",
+                    api.library.path().string(), source.name, source.target.name, status,
+                    log.empty() ? "it gave no reason; check that TMPDIR can be written to" : log));
   }
 
   std::size_t size = 0;

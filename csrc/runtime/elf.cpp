@@ -31,7 +31,9 @@ std::string_view elf_section(std::string_view image, std::string_view name) {
   const auto section = [&](std::size_t index) {
     return read<Elf64_Shdr>(image, header.e_shoff + index * sizeof(Elf64_Shdr));
   };
-  const auto contents = [&](const Elf64_Shdr& of) { return slice(image, of.sh_offset, of.sh_size); };
+  const auto contents = [&](const Elf64_Shdr& of) {
+    return slice(image, of.sh_offset, of.sh_size);
+  };
 
   const std::string_view names = contents(section(header.e_shstrndx));
   for (std::size_t index = 0; index < header.e_shnum; ++index) {

@@ -35,7 +35,8 @@ Gpu& Gpu::get(Vendor vendor, int ordinal) {
   const std::scoped_lock lock(mutex);
   std::unique_ptr<Gpu>& gpu = gpus[{vendor, ordinal}];
   if (!gpu) {
-    gpu.reset(new Gpu(vendor == Vendor::amd ? open_hip_device(ordinal) : open_cuda_device(ordinal)));
+    gpu.reset(
+        new Gpu(vendor == Vendor::amd ? open_hip_device(ordinal) : open_cuda_device(ordinal)));
   }
   return *gpu;
 }

@@ -35,9 +35,8 @@ std::vector<fs::path> search_directories(const LibraryQuery& query) {
     if (!directory.empty()) directories.push_back(directory);
   }
   directories.insert(directories.end(), package_directories().begin(), package_directories().end());
-  for (const auto& [variable, folder] : {std::pair{"ROCM_PATH", "lib"},
-                                         {"CUDA_HOME", "lib64"},
-                                         {"CONDA_PREFIX", "lib"}}) {
+  for (const auto& [variable, folder] :
+       {std::pair{"ROCM_PATH", "lib"}, {"CUDA_HOME", "lib64"}, {"CONDA_PREFIX", "lib"}}) {
     const fs::path root = environment(variable);
     if (!root.empty()) directories.push_back(root / folder);
   }
