@@ -1,0 +1,102 @@
+// Gathers the lanes' LDS accesses into the wave's instructions, and totals their bank conflicts.
+//
+// Lanes run one after another, so the n-th access of each lane at one place is taken to be one
+// instruction. That is exact unless a lane skips a turn of a loop and takes a later one.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "banks.h"
+#include "trace.h"
+
+namespace lanes {
+
+class ConflictCounter {
+ public:
+  explicit ConflictCounter(const Processor& processor) : processor_(processor) {}
+
+  // `products` counts the matrix and dot instructions that the thread has run.
+  void record(const CallChain& chain, LdsOpcode opcode, unsigned thread, unsigned offset,
+              unsigned products) {
+    const auto [found, is_new] = sites_.try_emplace(chain.hash() + opcode.writes);
+    Site& site = found->second;
+    if (is_new) site = {.opcode = opcode, .trace = chain.text()};
+    if (site.pending.empty()) touched_.push_back(&site);
+
+    const unsigned lane = thread % processor_.lanes;
+    const unsigned turn = site.turns[lane]++;
+    if (turn == site.pending.size()) site.pending.push_back({{}, thread, products});
+    LdsInstruction& instruction = site.pending[turn].instruction;
+    instruction.active_lanes |= std::uint64_t{1} << lane;
+    instruction.offsets[lane] = offset;
+  }
+
+  // For when all lanes of the running wave have come to one place.
+  void finish_instructions() {
+    for (Site* site : touched_) {
+      for (const Pending& pending : site->pending) {
+        const unsigned cycles = conflict_cycles(processor_, site->opcode, pending.instruction);
+        if (cycles > 0) conflicts_.push_back({site, cycles, pending.thread, pending.products});
+      }
+      site->pending.clear();
+      site->turns = {};
+    }
+    touched_.clear();
+  }
+
+  // The main loop ends with a thread's last product. With no product, it is the whole kernel.
+  template <class ProductsOf>
+  void finish_block(ProductsOf products_of) {
+    for (const Conflict& conflict : conflicts_) {
+      const unsigned products = products_of(conflict.thread);
+      conflict.site->cycles += conflict.cycles;
+      if (products == 0 || conflict.products < products) {
+        conflict.site->main_loop_cycles += conflict.cycles;
+      }
+    }
+    conflicts_.clear();
+  }
+
+  std::string report() const {
+    std::ostringstream lines;
+    for (const auto& [hash, site] : sites_) {
+      if (site.cycles == 0) continue;
+      lines << "conflict\tds_" << (site.opcode.writes ? "write" : "read") << "_b"
+            << 8 * site.opcode.bytes << '\t' << site.cycles << '\t' << site.main_loop_cycles << '\t'
+            << site.trace << '\n';
+    }
+    return lines.str();
+  }
+
+ private:
+  struct Pending {
+    LdsInstruction instruction;
+    unsigned thread;
+    unsigned products;
+  };
+
+  struct Site {
+    LdsOpcode opcode{};
+    std::string trace;
+    std::vector<Pending> pending{};
+    std::array<unsigned, kMaxLanes> turns{};
+    std::uint64_t cycles = 0;
+    std::uint64_t main_loop_cycles = 0;
+  };
+
+  struct Conflict {
+    Site* site;
+    unsigned cycles;
+    unsigned thread;
+    unsigned products;
+  };
+
+  const Processor& processor_;
+  std::unordered_map<std::uint64_t, Site> sites_;
+  std::vector<Site*> touched_;
+  std::vector<Conflict> conflicts_;
+};
+
+}  // namespace lanes

@@ -1,0 +1,91 @@
+// The builtins that compute within one lane.
+#include <cmath>
+#include <limits>
+
+#include "builtins.h"
+#include "half_floats.h"
+
+using namespace lanes;
+
+namespace {
+
+// OCP's E4M3, which has no infinity.
+float fp8_value(unsigned byte) {
+  const int exponent = byte >> 3 & 15;
+  const unsigned mantissa = byte & 7;
+  if (exponent == 15 && mantissa == 7) return std::numeric_limits<float>::quiet_NaN();
+  const float size = std::ldexp(mantissa + (exponent > 0 ? 8.0F : 0), std::max(exponent, 1) - 10);
+  return (byte & 0x80) != 0 ? -size : size;
+}
+
+// OCP's E5M2 is the high byte of a float16.
+float bf8_value(unsigned byte) { return std::bit_cast<_Float16>(std::uint16_t(byte << 8)); }
+
+template <class T>
+Vector<T, 2> convert_pair(float (*value_of)(unsigned), unsigned word, float scale, bool high) {
+  require(kScaledConversions, "the cvt_scalef32 builtins");
+  // Only the scale's exponent counts: it is read as an E8M0.
+  const int exponent = static_cast<int>(std::bit_cast<unsigned>(scale) >> 23 & 0xFF) - 127;
+  const auto convert = [&](int byte) {
+    const float value = value_of(word >> (16 * high + 8 * byte) & 0xFF);
+    return static_cast<T>(exponent == 128 ? NAN : std::ldexp(value, exponent));
+  };
+  return Vector<T, 2>{convert(0), convert(1)};
+}
+
+unsigned select_byte(std::uint64_t bytes, unsigned selector) {
+  if (selector < 8) return bytes >> (8 * selector) & 0xFF;
+  if (selector < 12) return (bytes >> (16 * (selector - 8) + 15) & 1) * 0xFF;
+  return selector == 12 ? 0 : 0xFF;
+}
+
+// The transcendental unit has no subnormals.
+float flushed(float value) {
+  return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value;
+}
+
+}  // namespace
+
+// Clang calls this to round to __bf16, and libgcc lacks it before version 13.
+extern "C" __bf16 __truncsfbf2(float value) {
+  const unsigned bits = std::bit_cast<unsigned>(value);
+  const unsigned rounded = std::isnan(value) ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1);
+  return std::bit_cast<__bf16>(static_cast<std::uint16_t>(rounded >> 16));
+}
+
+unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
+  unsigned result = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    result |= select_byte(std::uint64_t{high} << 32 | low, selectors >> shift & 0xFF) << shift;
+  }
+  return result;
+}
+
+float __builtin_amdgcn_exp2f(float value) { return flushed(std::exp2(value)); }
+float __builtin_amdgcn_rcpf(float value) { return flushed(1 / flushed(value)); }
+
+float __builtin_amdgcn_fdot2(Halves2 a, Halves2 b, float c, bool clamp) {
+  require(kDot2, __func__);
+  if (clamp) fault("the model has no clamped dot product");
+  ++running->products;
+  const auto element = [](Halves2 pair, int i) -> double {
+    return input_value(Half::float16, std::bit_cast<unsigned>(pair) >> (16 * i));
+  };
+  return static_cast<float>(element(a, 0) * element(b, 0) + element(a, 1) * element(b, 1) + c);
+}
+
+Halves2 __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(unsigned word, float scale, bool high) {
+  return convert_pair<_Float16>(fp8_value, word, scale, high);
+}
+
+Halves2 __builtin_amdgcn_cvt_scalef32_pk_f16_bf8(unsigned word, float scale, bool high) {
+  return convert_pair<_Float16>(bf8_value, word, scale, high);
+}
+
+BFloats2 __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(unsigned word, float scale, bool high) {
+  return convert_pair<__bf16>(fp8_value, word, scale, high);
+}
+
+BFloats2 __builtin_amdgcn_cvt_scalef32_pk_bf16_bf8(unsigned word, float scale, bool high) {
+  return convert_pair<__bf16>(bf8_value, word, scale, high);
+}

@@ -1,0 +1,64 @@
+// The state of the launch that is running, which the builtins and the memory hooks share.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "conflict_counter.h"
+#include "fiber.h"
+#include "launch.h"
+#include "lds_history.h"
+#include "processor.h"
+#include "trace.h"
+
+namespace lanes {
+
+constexpr std::size_t kStackBytes = 256 * kKiB;
+
+struct Lane;
+using Wave = std::span<Lane>;
+
+// An instruction that needs the whole wave. It runs once, when every lane has come to it.
+using WaveOperation = void (*)(Wave);
+
+enum class Stop { wave_operation, block_barrier, end };
+
+struct Lane {
+  Fiber fiber;
+  const char* stack;
+  const void* outermost_frame;
+  Moment now;
+  unsigned products;
+  bool has_unreleased_lds;
+
+  Stop stop;
+  std::uint64_t place;
+  WaveOperation operation;
+  void* operands;
+};
+
+struct Machine {
+  const Launch& launch;
+  const Processor& processor;
+  ConflictCounter conflicts{processor};
+  LdsHistory lds{};
+  unsigned block_x = 0;
+  unsigned block_y = 0;
+};
+
+[[gnu::visibility("hidden")]] inline Machine* machine;
+[[gnu::visibility("hidden")]] inline Lane* running;
+
+inline CallChain call_chain() { return {*machine->launch.entry, running->outermost_frame}; }
+
+inline void require(Feature feature, const char* builtin) {
+  if ((machine->processor.features & feature) == 0) {
+    fault(machine->processor.name, " lacks ", builtin);
+  }
+}
+
+// These stop the running lane, and return once the others have caught up.
+void join_wave(WaveOperation operation, void* operands);
+void join_block();
+
+}  // namespace lanes

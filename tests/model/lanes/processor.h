@@ -1,0 +1,58 @@
+// What each GPU has, from AMD's documentation and not from the generator's table.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "fault.h"
+
+namespace lanes {
+
+enum Feature : unsigned {
+  kDot2 = 1,
+  kWmmaGfx11 = 2,
+  kWmmaGfx12 = 4,
+  kMfma = 8,
+  kMfmaDepth32 = 16,
+  kScaledConversions = 32,
+  kFlushesSubnormals = 64,  // the 16-bit inputs of MFMA and dot2
+};
+
+// Which lanes of a ds_read_b128 are served together.
+enum class WideReads { interleaved, gfx950, unknown };
+
+struct Processor {
+  std::string_view name;
+  unsigned lanes;
+  unsigned features;
+  unsigned lds_bytes;
+  unsigned read_banks;
+  WideReads wide_reads;
+};
+
+constexpr unsigned kMaxLanes = 64;
+constexpr unsigned kKiB = 1024;
+
+constexpr std::array kProcessors{
+    Processor{"gfx906", 64, kDot2, 64 * kKiB, 32, WideReads::unknown},
+    Processor{"gfx90a", 64, kDot2 | kMfma | kFlushesSubnormals, 64 * kKiB, 32,
+              WideReads::interleaved},
+    Processor{"gfx942", 64, kDot2 | kMfma, 64 * kKiB, 32, WideReads::interleaved},
+    Processor{"gfx950", 64, kDot2 | kMfma | kMfmaDepth32 | kScaledConversions, 160 * kKiB, 64,
+              WideReads::gfx950},
+    Processor{"gfx1010", 32, 0, 64 * kKiB, 32, WideReads::unknown},
+    Processor{"gfx1030", 32, kDot2, 64 * kKiB, 32, WideReads::interleaved},
+    Processor{"gfx1100", 32, kDot2 | kWmmaGfx11, 64 * kKiB, 32, WideReads::interleaved},
+    Processor{"gfx1151", 32, kDot2 | kWmmaGfx11, 64 * kKiB, 32, WideReads::interleaved},
+    Processor{"gfx1201", 32, kDot2 | kWmmaGfx12, 64 * kKiB, 32, WideReads::unknown},
+};
+
+// The target may have features after a colon.
+inline const Processor& find_processor(std::string_view target) {
+  for (const Processor& processor : kProcessors) {
+    if (processor.name == target.substr(0, target.find(':'))) return processor;
+  }
+  fault("the model does not know ", target);
+}
+
+}  // namespace lanes
