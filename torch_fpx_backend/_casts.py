@@ -9,9 +9,12 @@ from ._ops import dtype_name
 _BITS = {format.name: format.bits for format in core.formats()}
 
 
-@torch.compiler.assume_constant_result
 def _full_name(format: str) -> str:
     return find_format(format).name
+
+
+# Dynamo cannot trace the core, so it calls this once and keeps the result.
+torch.compiler.assume_constant_result(_full_name)
 
 
 def encode(x: Tensor, format: str) -> Tensor:
@@ -21,6 +24,7 @@ def encode(x: Tensor, format: str) -> Tensor:
     mode, and saturates in compiled code, which cannot look at values.
     """
     name = _full_name(format)
+    check_tensor("x", x)
     dtype_name(x.dtype)
     if _can_read(x) and x.isnan().any():
         raise ValueError(f"the tensor holds NaN, which has no code in {name}")
@@ -36,7 +40,13 @@ def decode(codes: Tensor, format: str) -> Tensor:
     return values
 
 
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
 def check_codes(codes: Tensor, format: str) -> None:
+    check_tensor("codes", codes)
     if codes.dtype != torch.uint8:
         raise ValueError(f"codes must be uint8, not {codes.dtype}")
     if _can_read(codes) and codes.numel() > 0 and (largest := int(codes.max())) >> _BITS[format]:

@@ -1,6 +1,7 @@
 """The quantized linear layer."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from . import _ops
 from ._native import core, find_format
-from ._raw_codes import pack_raw_codes
+from ._raw_codes import check_bias, describe, pack_raw_codes
 from ._weight import READ_ONLY, FpxWeight
 
 
@@ -34,11 +35,14 @@ class FpxLinear(nn.Linear):
         format: str = "fp6_e3m2",
     ) -> None:
         nn.Module.__init__(self)
+        for name, size in (("in_features", in_features), ("out_features", out_features)):
+            if not isinstance(size, Integral) or size < 0:
+                raise ValueError(f"{name} must be an integer of at least 0, not {size!r}")
         format = find_format(format).name
         dtype = dtype or torch.get_default_dtype()
         _ops.dtype_name(dtype)
-        self.in_features = in_features
-        self.out_features = out_features
+        self.in_features = int(in_features)
+        self.out_features = int(out_features)
         shape = _ops.packed_shape(format, out_features, in_features)
         codes = torch.zeros(shape, dtype=torch.uint8, device=device)
         self._set_weight(codes, codes.new_zeros(out_features, dtype=torch.float32), format, dtype)
@@ -64,11 +68,8 @@ class FpxLinear(nn.Linear):
         with torch.inference_mode(False), torch.no_grad():
             packed, row_scales = pack_raw_codes(codes, scales, find_format(format), global_scale)
             rows, depth = codes.shape
-            if bias is not None and (bias.shape != (rows,) or bias.device != codes.device):
-                raise ValueError(
-                    f"the bias must have shape [{rows}] and be on {codes.device}, "
-                    f"not {[*bias.shape]} on {bias.device}"
-                )
+            if bias is not None:
+                check_bias(bias, codes)
             dtype = dtype or (None if bias is None else bias.dtype)
             layer = cls(depth, rows, False, "meta", dtype, format=format)
             layer._set_weight(packed, row_scales, layer.format, layer._dtype)
@@ -139,17 +140,30 @@ class FpxLinear(nn.Linear):
         """Nothing to set: it was checked before any tensor was copied."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._check_state_dict(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _check_state_dict(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """torch would load one part without the other, and cast a part of the wrong dtype."""
         name = prefix.rstrip(".") or "the layer"
         if f"{prefix}weight" in state_dict:
             raise ValueError(f"{name} is quantized; load unquantized weights before quantize_")
-        if f"{prefix}codes" in state_dict or f"{prefix}scales" in state_dict:
-            state = state_dict.get(f"{prefix}_extra_state")
-            stored = "no format" if state is None else "".join(map(chr, state.byte().tolist()))
-            if stored != self._description():
+        parts = {"codes": self.codes, "scales": self.scales}
+        if not any(prefix + key in state_dict for key in parts):
+            return
+        state = state_dict.get(f"{prefix}_extra_state")
+        stored = "no format" if state is None else "".join(map(chr, state.byte().tolist()))
+        if stored != self._description():
+            raise ValueError(
+                f"{name} is {self._description()!r}, but the state dict has {stored!r}"
+            )
+        for key, own in parts.items():
+            if (given := state_dict.get(prefix + key)) is None:
+                raise ValueError(f"the state dict has no {key} for {name}")
+            if (given.dtype, given.shape) != (own.dtype, own.shape):
                 raise ValueError(
-                    f"{name} is {self._description()!r}, but the state dict has {stored!r}"
+                    f"the {key} of {name} must be {describe(own)}, not {describe(given)}"
                 )
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_layout_version"] != core.LAYOUT_VERSION:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ._native import core
-from ._torch_private import in_forward_mode_autograd
+from ._torch_private import in_forward_mode_autograd, in_function_transform
 
 DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
@@ -64,7 +64,11 @@ def linear(
     if in_forward_mode_autograd():
         raise NotImplementedError("quantized linears have no forward-mode derivative")
     needs_grad = torch.is_grad_enabled() and (
-        x.requires_grad or (bias is not None and bias.requires_grad)
+        x.requires_grad
+        or (bias is not None and bias.requires_grad)
+        # A traced graph may later get an input that needs one, and vmap hides the need.
+        or torch.compiler.is_compiling()
+        or in_function_transform()
     )
     op = linear_op if needs_grad else linear_no_grad_op
     try:
@@ -77,7 +81,9 @@ def linear(
 
 
 def _check_operands(x: Tensor, codes: Tensor, in_features: int, bias: Tensor | None) -> None:
-    if x.dim() == 0 or (isinstance(x.shape[-1], int) and x.shape[-1] != in_features):
+    if x.is_nested or x.layout != torch.strided:
+        cause = "the input must be a dense tensor, not a nested or sparse one"
+    elif x.dim() == 0 or (isinstance(x.shape[-1], int) and x.shape[-1] != in_features):
         cause = f"the weight has K={in_features}, but the input has shape {[*x.shape]}"
     elif x.device != codes.device:
         cause = f"the weight is on {codes.device}, but the input is on {x.device}"
@@ -107,34 +113,40 @@ def _linear_shape(
     return x.new_empty((*x.shape[:-1], scales.shape[0]))
 
 
-torch.library.register_fake("fpx::linear", _linear_shape, lib=_library)
-torch.library.register_fake("fpx::linear_no_grad", _linear_shape, lib=_library)
-_library.impl("linear_no_grad", torch.library.fallthrough_kernel, "Autograd")
-
-
-@torch.library.register_fake("fpx::linear_backward", lib=_library)
-def _(grad: Tensor, codes: Tensor, scales: Tensor, format: str, in_features: int) -> Tensor:
+def _linear_backward_shape(
+    grad: Tensor, codes: Tensor, scales: Tensor, format: str, in_features: int
+) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], in_features))
 
 
-@torch.library.register_fake("fpx::dequantize", lib=_library)
-def _(codes: Tensor, scales: Tensor, format: str, in_features: int, dtype: str) -> Tensor:
+def _dequantize_shape(
+    codes: Tensor, scales: Tensor, format: str, in_features: int, dtype: str
+) -> Tensor:
     return codes.new_empty((scales.shape[0], in_features), dtype=getattr(torch, dtype))
 
 
-@torch.library.register_fake("fpx::encode", lib=_library)
-def _(values: Tensor, format: str) -> Tensor:
+def _encode_shape(values: Tensor, format: str) -> Tensor:
     return values.new_empty(values.shape, dtype=torch.uint8)
 
 
-@torch.library.register_fake("fpx::decode", lib=_library)
-def _(codes: Tensor, format: str) -> Tensor:
+def _decode_shape(codes: Tensor, format: str) -> Tensor:
     return codes.new_empty(codes.shape, dtype=torch.float32)
 
 
-@torch.library.register_fake("fpx::pack", lib=_library)
-def _(codes: Tensor, block_scales: Tensor | None, format: str) -> Tensor:
+def _pack_shape(codes: Tensor, block_scales: Tensor | None, format: str) -> Tensor:
     return codes.new_empty(packed_shape(format, *codes.shape))
+
+
+for _name, _shape in (
+    ("linear", _linear_shape),
+    ("linear_no_grad", _linear_shape),
+    ("linear_backward", _linear_backward_shape),
+    ("dequantize", _dequantize_shape),
+    ("encode", _encode_shape),
+    ("decode", _decode_shape),
+    ("pack", _pack_shape),
+):
+    torch.library.register_fake(f"fpx::{_name}", _shape, lib=_library)
 
 
 def _linear_backward(
@@ -166,6 +178,7 @@ def _linear_backward_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, .
     return linear_op(grad, *ctx.saved_tensors, *ctx.description, None), None, None, None, None
 
 
+_library.impl("linear_no_grad", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_autograd(
     "fpx::linear", _linear_gradients, setup_context=_save_weight, lib=_library
 )

@@ -37,7 +37,7 @@ def quantize_(
         ValueError: for a bad argument or weight. No layer has then been changed.
     """
     chosen_format = find_format(format)
-    _check_arguments(model, chosen_format, filter_fn, group_size)
+    _check_arguments(model, chosen_format, filter_fn, group_size, search)
     chosen, skipped = _choose_layers(model, filter_fn)
     quantized = []
     # Tensors made in inference mode could never take part in a backward pass.
@@ -45,14 +45,23 @@ def quantize_(
         for name, layer in chosen.items():
             _check_weight(name, layer)
         for name, layer in tqdm(
-            chosen.items(), f"quantizing to {chosen_format.name}", unit="layer", delay=1, leave=False
+            chosen.items(),
+            f"quantizing to {chosen_format.name}",
+            unit="layer",
+            delay=1,
+            leave=False,
         ):
             quantized.append(_quantize_layer(name, layer, chosen_format, search))
+    _disable_encoder_fast_paths(model)
     return Report(chosen_format.name, tuple(quantized), tuple(skipped))
 
 
 def _check_arguments(
-    model: nn.Module, format: core.Format, filter_fn: Filter | None, group_size: int | None
+    model: nn.Module,
+    format: core.Format,
+    filter_fn: Filter | None,
+    group_size: int | None,
+    search: bool,
 ) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(
@@ -64,6 +73,8 @@ def _check_arguments(
     if group_size not in (None, format.block_size):
         has = f"groups of {format.block_size}" if format.block_size else "one scale a row"
         raise ValueError(f"{format.name} has {has}, so group_size cannot be {group_size!r}")
+    if not isinstance(search, bool):
+        raise ValueError(f"search is True or False, not {search!r}")
 
 
 def _choose_layers(
@@ -95,8 +106,10 @@ def _obstacle(layer: nn.Linear) -> str | None:
         return f"it is already {layer.format}"
     if type(layer) is not nn.Linear:
         return f"{type(layer).__name__} is a subclass of nn.Linear, and may compute something else"
-    if type(layer.weight) is not nn.Parameter or layer.weight.layout != torch.strided:
+    if not _is_plain_parameter(getattr(layer, "weight", None)):
         return "its weight is not a plain, dense parameter"
+    if layer.weight.dim() != 2:
+        return f"its weight has shape {[*layer.weight.shape]}"
     if layer.weight.dtype not in DTYPE_NAMES:
         return f"its weight is {layer.weight.dtype}"
     if layer.weight.numel() == 0:
@@ -105,12 +118,16 @@ def _obstacle(layer: nn.Linear) -> str | None:
     return f"it has an attribute {taken[0]!r} of its own" if taken else None
 
 
+def _is_plain_parameter(value: object) -> bool:
+    return type(value) is nn.Parameter and value.layout == torch.strided
+
+
 def _find_ties(model: nn.Module) -> dict[nn.Module, str]:
     """For each module whose weight has another owner, the reason to leave it alone."""
     owners = defaultdict(list)
     for module_name, module in model.named_modules():
         for name, tensor in module.named_parameters(module_name, False, remove_duplicate=False):
-            has_memory = type(tensor) is nn.Parameter and not (tensor.is_meta or tensor.is_sparse)
+            has_memory = _is_plain_parameter(tensor) and not tensor.is_meta
             identity = (tensor.device, tensor.data_ptr()) if has_memory else id(tensor)
             owners[identity].append((name, module))
     return {
@@ -120,6 +137,19 @@ def _find_ties(model: nn.Module) -> dict[nn.Module, str]:
         for name, module in group
         if name.rpartition(".")[2] == "weight"
     }
+
+
+def _disable_encoder_fast_paths(model: nn.Module) -> None:
+    """They need dense weights. Eager code sees that ours are not, but Dynamo does not."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and _has_quantized_layer(module):
+            module.use_nested_tensor = False
+        elif isinstance(module, nn.TransformerEncoderLayer) and _has_quantized_layer(module):
+            module.activation_relu_or_gelu = 0  # Only the fast path reads it.
+
+
+def _has_quantized_layer(module: nn.Module) -> bool:
+    return any(isinstance(child, FpxLinear) for child in module.modules())
 
 
 def _check_weight(name: str, layer: nn.Linear) -> None:

@@ -55,8 +55,8 @@ def round_weight(weight: Tensor, format: core.Format, search: bool) -> RoundedWe
     for batch in row_batches(weight):
         groups = _split_into_groups(weight[batch].float(), format.block_size or depth)
         rounder = _Rounder(groups, format, global_scale, unit)
-        chosen = rounder.search() if search else rounder.scales(1.0)
-        codes, errors = rounder.round(chosen)
+        chosen = rounder.search(torch.finfo(weight.dtype).max) if search else rounder.scales(1.0)
+        codes, values = rounder.round(chosen)
         block_scales = None
         if global_scale is None:
             scales[batch] = chosen.flatten()
@@ -65,7 +65,7 @@ def round_weight(weight: Tensor, format: core.Format, search: bool) -> RoundedWe
             block_scales = chosen.squeeze(-1).to(torch.float8_e4m3fn).view(torch.uint8)
         tiles = torch.ops.fpx.pack(codes.flatten(1)[:, :depth], block_scales, format.name)
         packed[batch.start // core.TILE_ROWS : batch.stop // core.TILE_ROWS] = tiles
-        sums += torch.stack([errors.sum(), (groups / unit).square().sum()])
+        sums += torch.stack([rounder.errors(values).sum(), (groups / unit).square().sum()])
 
     squared_error, squared_norm = (sums * unit.double().square()).tolist()
     return RoundedWeight(packed, scales, squared_error, squared_norm)
@@ -82,7 +82,7 @@ def _scale_down(magnitude: Tensor, largest_code: float) -> Tensor:
 def _split_into_groups(rows: Tensor, size: int) -> Tensor:
     if rows.shape[1] % size:
         rows = pad(rows, (0, -rows.shape[1] % size))
-    return rows.unflatten(1, (-1, size))
+    return rows.reshape(len(rows), -1, size)
 
 
 @dataclass(frozen=True)
@@ -103,19 +103,25 @@ class _Rounder:
         return multiples.clamp(*_E4M3_RANGE).to(torch.float8_e4m3fn).float()
 
     def round(self, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes, and each group's squared error."""
+        """The codes, and the weights that they stand for."""
         if self.global_scale is not None:
             scales = scales * self.global_scale
         codes = torch.ops.fpx.encode(self.groups / scales, self.format.name)
-        errors = torch.ops.fpx.decode(codes, self.format.name).mul_(scales).sub_(self.groups)
-        return codes, errors.div_(self.unit).square_().sum(-1, keepdim=True)
+        return codes, torch.ops.fpx.decode(codes, self.format.name).mul_(scales)
 
-    def search(self) -> Tensor:
+    def errors(self, values: Tensor) -> Tensor:
+        """Each group's squared error."""
+        return (values - self.groups).div_(self.unit).square_().sum(-1, keepdim=True)
+
+    def search(self, limit: float) -> Tensor:
+        """The best scales that round no weight up past `limit`, where its dtype overflows."""
         best = self.scales(_SEARCH_FACTORS[0])
-        _, least = self.round(best)
+        least = self.errors(self.round(best)[1])
         for factor in _SEARCH_FACTORS[1:]:
             scales = self.scales(factor)
-            _, errors = self.round(scales)
-            best = torch.where(errors < least, scales, best)
-            least = torch.minimum(errors, least)
+            _, values = self.round(scales)
+            errors = self.errors(values)
+            better = (errors < least) & (values.abs().amax(-1, keepdim=True) <= limit)
+            best = torch.where(better, scales, best)
+            least = torch.where(better, errors, least)
         return best

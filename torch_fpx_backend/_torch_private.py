@@ -1,7 +1,7 @@
 """Every use of torch's private interfaces. Dynamo and Inductor are imported only when needed."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,13 +11,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["tree_leaves", "tree_map_only"]
 
 Op = torch._ops.OpOverload
+HigherOrderOp = torch._ops.HigherOrderOperator
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function = torch._C._disabled_torch_function_impl
+in_function_transform = torch._C._are_functorch_transforms_active
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
 
 def in_forward_mode_autograd() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_composite(op: Op) -> bool:
+    """Whether torch defines the op in terms of others."""
+    return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
 def written_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -37,10 +44,10 @@ def inductor_mode_options(mode: str) -> dict[str, Any]:
     return dict(modes[mode])
 
 
-def inductor_option_names() -> list[str]:
-    from torch._inductor import list_options
+def inductor_option_types() -> dict[str, Any]:
+    from torch._inductor import config, list_options
 
-    return list_options()
+    return {name: config.get_type(name) for name in list_options()}  # type: ignore[attr-defined]
 
 
 def has_triton() -> bool:
@@ -67,8 +74,16 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
-def without_recompile_limit() -> AbstractContextManager[Any]:
+def compile_aside(model: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """torch.compile with no recompile limit and, where torch allows, no claim on the user's."""
     from torch._dynamo import config
 
-    limit = config.accumulated_recompile_limit
-    return config.patch(recompile_limit=limit)  # type: ignore[no-any-return]
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    options: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
+    compiled = torch.compile(getattr(model, "_orig_mod", model), backend=backend, **options)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with config.patch(recompile_limit=config.accumulated_recompile_limit):
+            return compiled(*args, **kwargs)
+
+    return run

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _ops
 from ._torch_private import (
     Op,
+    is_composite,
     make_wrapper_subclass,
     no_torch_function,
     tree_leaves,
@@ -34,10 +35,39 @@ class _ReadOnly(Tensor):
     def dense(self) -> Tensor:
         raise NotImplementedError
 
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        raise NotImplementedError
+
+    def _stable_hash_for_caching(self) -> str:
+        """What torch.compile's cache on disk knows this graph input by."""
+        names, description = self.__tensor_flatten__()
+        layouts = [
+            (part.shape, part.stride(), part.storage_offset(), part.dtype, part.device)
+            for part in (self, *(getattr(self, name) for name in names))
+        ]
+        return repr((type(self).__name__, description, layouts, self.is_inference()))
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" or (name == "requires_grad" and value):
             raise RuntimeError(READ_ONLY)
         super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        if requires_grad:
+            raise RuntimeError(READ_ONLY)
+        return self
+
+    # torch's own forms of the next three read a tensor's memory, and this one has none.
+    def tolist(self) -> Any:
+        return self.dense().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dense().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -46,19 +76,29 @@ class _ReadOnly(Tensor):
         kwargs = kwargs or {}
         if any(isinstance(x, _ReadOnly) for x in tree_leaves(written_arguments(op, args, kwargs))):
             raise RuntimeError(READ_ONLY)
+        if is_composite(op):
+            # Only inference mode leaves these whole. Their parts tell a view from a copy.
+            return op.decompose(*args, **kwargs)
         first = args[0] if args else None
         if isinstance(first, FpxWeight) and op in _ALIASES:
-            return FpxWeight(first.codes, first.scales, first.format, first.depth, first.dtype)
+            with _mode_for_view_of(first):
+                return FpxWeight(first.codes, first.scales, first.format, first.depth, first.dtype)
         args, kwargs = tree_map_only(_ReadOnly, lambda x: x.dense(), (args, kwargs))
         result = op(*args, **kwargs)
-        if op.is_view and isinstance(first, _ReadOnly):
-            # Autograd ties a view to its base's version, which an inference tensor lacks.
-            with torch.inference_mode(first.is_inference()):
+        if isinstance(first, _ReadOnly) and (op.is_view or op in _UNDECLARED_VIEWS):
+            with _mode_for_view_of(first):
                 return tree_map_only(Tensor, WeightView, result)
         return result
 
 
-_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
+_aten = torch.ops.aten
+_ALIASES = (_aten.detach.default, _aten.alias.default)
+_UNDECLARED_VIEWS = (_aten.unsafe_split.Tensor, _aten.unsafe_split_with_sizes.default)
+
+
+def _mode_for_view_of(base: Tensor) -> torch.inference_mode:
+    # Autograd ties a view to its base's version, which an inference tensor lacks.
+    return torch.inference_mode(base.is_inference())
 
 
 class WeightView(_ReadOnly):
@@ -136,7 +176,9 @@ class FpxWeight(_ReadOnly):
         if func is torch.nn.functional.linear:
             x, weight, bias = linear_operands(*args, **kwargs)
             if isinstance(weight, FpxWeight) and not isinstance(x, _ReadOnly):
-                return _ops.linear(x, weight.codes, weight.scales, weight.format, weight.depth, bias)
+                return _ops.linear(
+                    x, weight.codes, weight.scales, weight.format, weight.depth, bias
+                )
         with without_torch_function():
             return func(*args, **kwargs)
 

@@ -1,5 +1,6 @@
 """Shows what the backend does with each linear of a model."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,12 +8,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._linear import FpxLinear
-from .._torch_private import without_recompile_limit
+from .._torch_private import compile_aside
 from .._weight import FpxWeight, linear_operands
 from .backend import run_passes
 from .graphs import dequantized_inputs, graph_modules, is_fpx_linear, is_torch_linear, op_name
@@ -37,8 +38,10 @@ class Explanation:
     linears: tuple[ExplainedLinear, ...]
 
     def __repr__(self) -> str:
-        lowered = sum(linear.lowered for linear in self.linears)
-        lines = [f"{lowered} of {len(self.linears)} linears are lowered to fpx kernels"]
+        # A layer has a record for each different use of it.
+        lowered = {linear.name for linear in self.linears if linear.lowered}
+        total = len({linear.name for linear in self.linears})
+        lines = [f"{len(lowered)} of {total} linears are lowered to fpx kernels"]
         names_by_verdict = defaultdict(list)
         for linear in self.linears:
             names_by_verdict[_verdict(linear)].append(linear.name)
@@ -66,8 +69,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     recorder = _Recorder(model)
     token = _recorder.set(recorder)
     try:
-        with without_recompile_limit():
-            torch.compile(getattr(model, "_orig_mod", model), backend=_observe)(*args, **kwargs)
+        compile_aside(model, _observe)(*args, **kwargs)
     finally:
         _recorder.reset(token)
     return recorder.finish()
@@ -83,15 +85,17 @@ class _Recorder:
         self._layers = {
             name or "the layer": layer for name, layer in modules if isinstance(layer, nn.Linear)
         }
-        self._names = {
-            id(layer.codes if isinstance(layer, FpxLinear) else layer.weight): name
-            for name, layer in self._layers.items()
-        }
+        # Weak, because a computed weight is soon freed, and another tensor then gets its id.
+        self._names = WeakIdKeyDictionary()
+        for name, layer in self._layers.items():
+            self._names[layer.codes if isinstance(layer, FpxLinear) else layer.weight] = name
+        self._numbers = itertools.count()
         self._records: dict[ExplainedLinear, None] = {}
 
     def add(self, weight: Tensor, **facts: Any) -> None:
-        name = self._names.setdefault(id(weight), f"weight {len(self._names) - len(self._layers)}")
-        self._records[ExplainedLinear(name, **facts)] = None
+        if weight not in self._names:
+            self._names[weight] = f"weight {next(self._numbers)}"
+        self._records[ExplainedLinear(self._names[weight], **facts)] = None
 
     def finish(self) -> Explanation:
         seen = {record.name for record in self._records}

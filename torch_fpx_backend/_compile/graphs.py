@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._ops import linear_no_grad_op, linear_op
+from .._torch_private import HigherOrderOp
 from .._weight import FpxWeight
 
 
@@ -35,12 +36,25 @@ def dequantized_inputs(node: Node) -> list[Node]:
     """The quantized weights that this node needs as dense tensors."""
     result = example(node)
     passes_them_on = node.op == "output" or isinstance(result, FpxWeight)
-    has_body = any(source.op == "get_attr" for source in node.all_input_nodes)
-    reads_metadata = node.target is getattr and node.args[1] in ("codes", "scales")
-    if passes_them_on or has_body or reads_metadata or isinstance(result, int | torch.SymInt):
+    has_body = isinstance(node.target, HigherOrderOp)
+    reads_parts = op_name(node) in ("codes", "scales")
+    if passes_them_on or has_body or reads_parts or isinstance(result, int | torch.SymInt):
         return []
-    return [source for source in node.all_input_nodes if isinstance(example(source), FpxWeight)]
+    return [source for source in _values_read(node) if isinstance(example(source), FpxWeight)]
+
+
+def _values_read(node: Node) -> list[Node]:
+    """A node's inputs, less those that only lend it a dtype, a device or a shape."""
+    name = op_name(node)
+    if name in ("to", "type_as", "expand_as", "view_as", "reshape_as"):
+        return node.all_input_nodes[:1]
+    if name.startswith("new_") or name.endswith("_like"):
+        return node.all_input_nodes[1:]
+    return node.all_input_nodes
 
 
 def op_name(node: Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+    # Tensor.T is a getattr in some versions of torch, and numpy_T in others.
+    if node.target is getattr:
+        return str(node.args[1])
+    return str(getattr(node.target, "__name__", node.target)).removeprefix("numpy_")

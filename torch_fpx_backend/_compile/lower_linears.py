@@ -30,7 +30,9 @@ def _lower(graph: Graph, node: Node) -> None:
         # The result's dtype says what autocast did.
         x, bias = (_cast(graph, operand, result.dtype) for operand in (x, bias))
         codes, scales = _inner_tensors(graph, weight)
-    node.target = linear_op if result.requires_grad else linear_no_grad_op
+    # Under vmap, or in a loop's body, a tensor may need a gradient and not say so.
+    may_need_grad = result.requires_grad or torch.is_grad_enabled()
+    node.target = linear_op if may_need_grad else linear_no_grad_op
     node.args = (x, codes, scales, packed.format, packed.depth, bias)
     node.kwargs = {}
 

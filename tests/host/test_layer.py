@@ -1,0 +1,212 @@
+"""FpxLinear as a module: making, moving, copying and saving it."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+from reference import MAIN_FORMATS, random_case
+from torch import nn
+
+from torch_fpx_backend import FpxLinear
+
+
+def saved_and_loaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, **options)
+
+
+def test_a_new_layer_is_a_linear_of_zeros(device):
+    layer = FpxLinear(40, 6, device=device, dtype=torch.float16, format="FP5")
+    assert isinstance(layer, nn.Linear)
+    assert repr(layer) == "FpxLinear(in_features=40, out_features=6, bias=True, format=fp5_e2m2)"
+    assert torch.equal(layer.dequantize(), torch.zeros(6, 40, device=device))
+    assert [name for name, p in layer.named_parameters() if p.requires_grad] == ["bias"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"format": "fp9"}, "unknown format"),
+        ({"dtype": torch.float64}, "unsupported dtype torch.float64"),
+        ({"in_features": -1}, "in_features must be an integer of at least 0, not -1"),
+        ({"out_features": 2.5}, "out_features must be an integer of at least 0, not 2.5"),
+    ],
+)
+def test_the_constructor_names_a_bad_argument(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        FpxLinear(**{"in_features": 8, "out_features": 8, **arguments})
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        lambda x: torch.nested.nested_tensor([x, x[:1]]),
+        lambda x: torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged),
+    ],
+)
+def test_the_input_must_be_dense(convert):
+    with pytest.raises(ValueError, match="must be a dense tensor"):
+        FpxLinear(8, 8)(convert(torch.ones(2, 8)))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("format", MAIN_FORMATS)
+def test_a_state_dict_restores_the_layer(format, assign, device):
+    layer = random_case(format, 21, 131, torch.float16, device).layer
+    state = layer.state_dict()
+    x = torch.randn(3, 131, dtype=torch.float16, device=device)
+    for loaded in (
+        saved_and_loaded(state, weights_only=True),
+        safetensors.torch.load(safetensors.torch.save(state)),
+    ):
+        empty = FpxLinear(131, 21, True, "meta" if assign else device, x.dtype, format=format)
+        empty.load_state_dict(loaded, assign=assign)
+        assert torch.equal(empty.to(device)(x), layer(x))
+
+
+def without(key, state):
+    return {name: value for name, value in state.items() if name != key}
+
+
+def changed(key, change, state):
+    return {**state, key: change(state[key])}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    ("make_state", "cause"),
+    [
+        (lambda: FpxLinear(40, 6, format="fp6_e2m3").state_dict(), "state dict has 'fp6_e2m3 K=40"),
+        (lambda: FpxLinear(41, 6).state_dict(), "state dict has 'fp6_e3m2 K=41"),
+        (lambda: nn.Linear(40, 6).state_dict(), "load unquantized weights before quantize_"),
+        (lambda: without("_extra_state", FpxLinear(40, 6).state_dict()), "has 'no format'"),
+        (lambda: without("scales", FpxLinear(40, 6).state_dict()), "has no scales"),
+        (lambda: FpxLinear(40, 7).state_dict(), r"scales .* not torch.int32 of shape \[7\]"),
+        (
+            lambda: changed("scales", torch.Tensor.half, FpxLinear(40, 6).state_dict()),
+            "scales of the layer must be torch.int32 .* not torch.float16",
+        ),
+    ],
+)
+def test_another_kind_of_state_dict_changes_nothing(make_state, cause, assign):
+    layer = random_case("fp6_e3m2", 6, 40, torch.float32, "cpu").layer
+    x = torch.randn(3, 40)
+    before = layer(x)
+    with pytest.raises(ValueError, match=cause):
+        layer.load_state_dict(make_state(), strict=False, assign=assign)
+    assert torch.equal(layer(x), before)
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda layer: pickle.loads(pickle.dumps(layer)),
+        lambda layer: saved_and_loaded(layer, weights_only=False),
+    ],
+)
+def test_a_copy_is_equal_and_independent(duplicate, device):
+    layer = random_case("nvfp4", 21, 131, torch.bfloat16, device).layer
+    x = torch.randn(3, 131, dtype=torch.bfloat16, device=device)
+    expected = layer(x)
+    other = duplicate(layer)
+    layer.codes.zero_()
+    assert other.weight.dtype == torch.bfloat16
+    assert torch.equal(other(x), expected)
+
+
+def test_a_pickle_of_another_layout_is_refused():
+    layer = FpxLinear(8, 8)
+    layer._layout_version = 99
+    with pytest.raises(ValueError, match="saved with layout 99"):
+        pickle.loads(pickle.dumps(layer))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    ("convert", "dtype"),
+    [
+        (nn.Module.half, torch.float16),
+        (nn.Module.bfloat16, torch.bfloat16),
+        (lambda model: model.half().float(), torch.float32),
+        (lambda model: model.to(torch.bfloat16), torch.bfloat16),
+        (lambda model: model.type(torch.float16), torch.float16),
+        (lambda model: model.double().half(), torch.float16),
+        (lambda model: model.to(memory_format=torch.channels_last), torch.float32),
+    ],
+)
+def test_a_cast_changes_the_dtype_and_no_stored_value(convert, dtype, bias, device):
+    case = random_case("fp6_e3m2", 21, 131, torch.float32, device, bias)
+    before = case.layer.dequantize()
+    convert(nn.Sequential(case.layer))
+    assert case.layer.weight.dtype == dtype
+    assert torch.equal(case.layer.dequantize(torch.float32), before)
+    case.check(torch.randn(3, 131, dtype=dtype, device=device))
+
+
+def test_a_layer_moves_between_devices(gpu):
+    case = random_case("nvfp4", 21, 131, torch.float16, gpu)
+    before = case.layer.dequantize()
+    assert torch.equal(case.layer.cpu().dequantize(), before.cpu())
+    case.layer.to(gpu, torch.bfloat16)
+    case.check(torch.randn(3, 131, dtype=torch.bfloat16, device=gpu))
+
+
+def test_a_meta_layer_gives_shapes_and_can_be_filled():
+    source = random_case("fp6_e3m2", 21, 131, torch.float32, "cpu").layer
+    layer = copy.deepcopy(source).to("meta")
+    assert layer(torch.ones(2, 131, device="meta")).shape == (2, 21)
+    layer.to_empty(device="cpu").load_state_dict(source.state_dict())
+    assert torch.equal(layer.dequantize(), source.dequantize())
+
+
+CODES = torch.ones(4, 20, dtype=torch.uint8)
+NVFP4 = {"format": "nvfp4", "scales": torch.ones(4, 2).to(torch.float8_e4m3fn)}
+
+
+def test_from_codes_shares_nothing_with_its_arguments():
+    scales, bias = torch.ones(4, 1), torch.ones(4)
+    layer = FpxLinear.from_codes(CODES, scales, "fp6_e2m3", bias=bias)
+    scales.zero_()
+    bias.zero_()
+    assert torch.equal(layer(torch.ones(20)), torch.full((4,), 20 / 8 + 1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"format": "fp9"}, "unknown format"),
+        ({"codes": CODES.int()}, "codes must be uint8"),
+        ({"codes": CODES.numpy()}, "codes must be a tensor, not ndarray"),
+        ({"codes": CODES[0]}, r"shape \[N, K\], not \[20\]"),
+        ({"codes": CODES * 64}, "64 is no code of fp6_e3m2"),
+        ({"scales": 1.0}, "scales must be a tensor, not float"),
+        ({"scales": torch.ones(5)}, "scales must be 4 floats"),
+        ({"scales": torch.ones(4, dtype=torch.int32)}, "scales must be 4 floats"),
+        ({"scales": torch.ones(4, device="meta")}, "the scales are on meta"),
+        ({"scales": torch.full((4,), torch.inf)}, "NaN or Inf"),
+        ({"global_scale": 2.0}, "fp6_e3m2 has no global scale"),
+        ({"bias": [1.0] * 4}, "bias must be a tensor, not list"),
+        ({"bias": torch.ones(5)}, r"the bias must have shape \[4\]"),
+        ({"bias": torch.ones(4, device="meta")}, "on meta"),
+        ({"dtype": torch.int8}, "unsupported dtype"),
+        ({**NVFP4, "codes": CODES * 16}, "16 is no code of nvfp4"),
+        ({**NVFP4, "scales": torch.ones(4, 2)}, "float8_e4m3fn or uint8"),
+        ({**NVFP4, "scales": CODES[:, :1]}, r"of shape \[4, 2\]"),
+        ({**NVFP4, "scales": CODES[:, :2] * 0xFF}, "block scales hold NaN"),
+        ({**NVFP4, "global_scale": torch.ones(2)}, "global_scale must be one number"),
+        ({**NVFP4, "global_scale": torch.nan}, "NaN or Inf"),
+    ],
+)
+def test_from_codes_names_bad_input(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        FpxLinear.from_codes(
+            **{"codes": CODES, "scales": torch.ones(4), "format": "fp6", **arguments}
+        )

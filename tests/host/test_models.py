@@ -1,0 +1,87 @@
+"""Small random models of real architectures, against the same weights in nn.Linear."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+import transformers
+from reference import dequantized_twin
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+
+import torch_fpx_backend as fpx
+
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="fpx", fullgraph=True, options={"strict": True}, **options)
+
+
+@pytest.fixture
+def dtype(device):
+    """A GPU fuses only in 16 bits, and float32 is the sharper check."""
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def assert_matches_twin(out, model, run):
+    if out.dtype == torch.float32:
+        assert_close(out, run(dequantized_twin(model)))
+        return
+    # In 16 bits the twin is no exact answer, so both are held against float32.
+    exact = run(dequantized_twin(copy.deepcopy(model).float()))
+    assert (out - exact).norm() <= 2 * (run(dequantized_twin(model)) - exact).norm()
+
+
+@torch.no_grad()
+def test_llama(device, dtype):
+    config = transformers.LlamaConfig(
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        initializer_range=0.2,
+    )
+    model = transformers.LlamaForCausalLM(config).to(device, dtype).eval()
+    report = fpx.quantize_(model)
+    assert (len(report.layers), [layer.name for layer in report.skipped]) == (7, ["lm_head"])
+    function = compiled(model, dynamic=True)
+    counters.clear()
+    for length in (5, 40):
+        tokens = torch.randint(64, (3, length), device=device)
+        logits = function(tokens, use_cache=False).logits
+        assert_matches_twin(logits, model, lambda twin, tokens=tokens: twin(tokens).logits)
+    assert counters["stats"]["unique_graphs"] == 1
+
+    twin = dequantized_twin(model.float())
+    options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(model.generate(tokens[:1], **options), twin.generate(tokens[:1], **options))
+
+
+@torch.no_grad()
+def test_unet(device, dtype):
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(16,),
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        layers_per_block=1,
+        norm_num_groups=4,
+        cross_attention_dim=24,
+        attention_head_dim=2,
+        use_linear_projection=True,
+    )
+    model = model.to(device, dtype).eval()
+    assert fpx.quantize_(model, "nvfp4").skipped == ()
+    assert model.dtype == dtype
+    step = torch.tensor(10, device=device)
+    latents, text = (torch.randn(*size).to(device, dtype) for size in ((2, 4, 6, 6), (2, 7, 24)))
+    assert all(linear.lowered for linear in fpx.explain(model, latents, step, text).linears)
+    assert_matches_twin(
+        compiled(model)(latents, step, text).sample,
+        model,
+        lambda twin: twin(latents.to(twin.dtype), step, text.to(twin.dtype)).sample,
+    )
