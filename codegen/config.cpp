@@ -3,27 +3,78 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <stdexcept>
 
 namespace fpx {
+namespace {
 
-std::string_view fused_obstacle(const Problem& problem, const Target& target) {
-  if (!target.family->has_matrix_unit) return "this GPU family has no fused kernel";
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxBlockTokens = 256;
+constexpr int kMatrixTokens = 16;  // the most that any instruction takes
+constexpr int kLoadDepth = 8;      // a thread's share of a token, in one load
+
+bool is_power_of_two(int value) { return value > 0 && std::has_single_bit(unsigned(value)); }
+
+int activation_bytes(int tokens, int steps) { return 2 * tokens * steps * kStepDepth; }
+
+// Whether the threads load whole tokens, and all as many.
+bool load_evenly(int threads, int tokens, int steps) {
+  const int pieces = steps * kStepDepth / kLoadDepth;
+  return threads % pieces == 0 && tokens % (threads / pieces) == 0;
+}
+
+template <class AnyConfig>
+void validate_block(const AnyConfig& config, const Problem& problem, const Target& target,
+                    const MatrixUnit& unit, auto is_regular) {
+  validate(problem);
+  if (const std::string_view obstacle = fused_obstacle(problem); !obstacle.empty()) {
+    throw std::invalid_argument(std::string(obstacle));
+  }
+  const Hardware& hardware = target.family->hardware;
+  if (std::min({config.tokens, config.row_tiles, config.waves}) < 1 ||
+      std::max(config.tokens, config.row_tiles) > kMaxBlockTokens ||
+      config.waves > kMaxThreads / hardware.lanes || !is_regular(hardware.lanes) ||
+      shared_bytes(problem, config, unit) > hardware.shared_bytes) {
+    throw std::invalid_argument(fmt::format("{} does not fit {}", describe(config), target.name));
+  }
+}
+
+}  // namespace
+
+std::string_view fused_obstacle(const Problem& problem) {
   if (problem.dtype == Dtype::float32) return "float32 activations have no fused GPU kernel";
   if (problem.format->layout.element.exponent_bits > 4) {
     return "formats with over four exponent bits have no fused GPU kernel";
   }
-  if (problem.depth > kMaxFusedStride) return "K is too large for the fused GPU kernel";
+  const auto is_too_tall = [](const SegmentShape& shape) { return shape.rows > kMaxFusedExtent; };
+  if (problem.depth > kMaxFusedExtent || std::ranges::any_of(problem.segments, is_too_tall)) {
+    return "N or K over 2^22 has no fused GPU kernel";
+  }
   return {};
 }
 
+const MatrixUnit& unit_for(const Target& target, int block_tokens) {
+  const Family& family = *target.family;
+  return block_tokens <= 2 && family.two_token_unit ? *family.two_token_unit : *family.unit;
+}
+
 void validate(const Config& config, const Problem& problem, const Target& target) {
-  const int threads = config.waves * target.family->lanes;
-  if (std::min({config.tokens, config.row_tiles, config.waves, config.stages}) < 1 ||
-      threads > 1024 || threads < config.row_tiles * kTileRows ||
-      shared_bytes(problem, config) > target.family->shared_bytes) {
-    throw std::invalid_argument(fmt::format("{} does not fit {}", describe(config), target.name));
-  }
+  validate_block(config, problem, target, unit_for(target, config.tokens), [&](int lanes) {
+    return config.stages >= 1 && is_power_of_two(config.tokens) &&
+           load_evenly(lanes, config.tokens, kSteps) &&
+           config.waves * lanes >= config.row_tiles * kTileRows;
+  });
+}
+
+void validate(const TiledConfig& config, const Problem& problem, const Target& target) {
+  validate_block(config, problem, target, *target.family->unit, [&](int lanes) {
+    const int steps = config.stage_steps;
+    return (steps == 2 || steps == 4 || steps == kSteps) && config.tokens % kMatrixTokens == 0 &&
+           is_power_of_two(config.row_tiles) && config.row_tiles * kTileRows <= kLoadDepth * lanes &&
+           load_evenly(config.waves * lanes, config.tokens, steps);
+  });
 }
 
 std::string describe(const Config& config) {
@@ -31,14 +82,41 @@ std::string describe(const Config& config) {
                      config.waves, config.stages, config.yields_early ? " early" : "");
 }
 
-int token_bytes(const Problem& problem, const Config& config) {
-  const int sums = info(problem.epilogue).operands * config.row_tiles * kTileRows;
-  // The padding puts the same k of eight tokens in different banks.
-  return std::max(2 * kTileDepth, 4 * sums) + 16;
+std::string describe(const TiledConfig& config) {
+  return fmt::format("tokens={} row_tiles={} waves={} stage_steps={}", config.tokens,
+                     config.row_tiles, config.waves, config.stage_steps);
 }
 
-int shared_bytes(const Problem& problem, const Config& config) {
-  return config.waves * config.tokens * token_bytes(problem, config);
+int token_bytes(const Problem& problem, int row_tiles) {
+  // The padding puts the same row of neighbouring tokens in different banks.
+  return 4 * info(problem.epilogue).operands * row_tiles * kTileRows + 16;
+}
+
+int wave_bytes(const Problem& problem, const Config& config, const MatrixUnit& unit) {
+  return std::max(activation_bytes(config.tokens, kSteps) + unit.padding,
+                  config.tokens * token_bytes(problem, config.row_tiles));
+}
+
+int shared_bytes(const Problem& problem, const Config& config, const MatrixUnit& unit) {
+  return config.waves * wave_bytes(problem, config, unit);
+}
+
+int buffer_bytes(const TiledConfig& config, const MatrixUnit& unit) {
+  return activation_bytes(config.tokens, config.stage_steps) + unit.padding;
+}
+
+int pass_tokens(const Problem& problem, const TiledConfig& config) {
+  int tokens = std::gcd(config.tokens, 4 * kMatrixTokens);
+  while (tokens > kMatrixTokens && config.waves * tokens * token_bytes(problem, config.row_tiles) >
+                                       2 * activation_bytes(config.tokens, config.stage_steps)) {
+    tokens /= 2;
+  }
+  return tokens;
+}
+
+int shared_bytes(const Problem& problem, const TiledConfig& config, const MatrixUnit& unit) {
+  return std::max(2 * buffer_bytes(config, unit), config.waves * pass_tokens(problem, config) *
+                                                      token_bytes(problem, config.row_tiles));
 }
 
 }  // namespace fpx

@@ -1,7 +1,6 @@
-// Chooses how a problem runs on a target.
+// The shapes of the fused kernels' blocks, and the shared memory that they take.
 #pragma once
 
-#include <array>
 #include <compare>
 #include <string>
 #include <string_view>
@@ -11,7 +10,7 @@
 
 namespace fpx {
 
-// The shape of the fused kernel's blocks.
+// The shape of the small-M kernel's blocks.
 struct Config {
   int tokens;     // rows of x
   int row_tiles;  // tiles of 16 output rows
@@ -23,33 +22,30 @@ struct Config {
   auto operator<=>(const Config&) const = default;
 };
 
-// M picks the first of these that holds it. Past the last, several blocks share the tokens, until
-// dequantizing first is faster.
-constexpr std::array kTokenClasses{2, 8, 16, 32};
-constexpr i64 kMaxFusedTokens = 64;
-
-constexpr int block_tokens(i64 tokens) {
-  for (const int token_class : kTokenClasses) {
-    if (tokens <= token_class) return token_class;
-  }
-  return kTokenClasses.back();
-}
-
-// The fused kernel reaches a block's activations by 32-bit offsets.
-constexpr i64 kMaxFusedStride = i64{1} << 25;
+// Of N, K and the stride of x. A block reaches its activations by 32-bit offsets.
+constexpr i64 kMaxFusedExtent = i64{1} << 22;
 
 // Why the problem has no fused kernel at any M. Empty when it has one.
-std::string_view fused_obstacle(const Problem& problem, const Target& target);
+std::string_view fused_obstacle(const Problem& problem);
 
-Config choose_config(const Problem& problem, const Target& target, int tokens);
+const MatrixUnit& unit_for(const Target& target, int block_tokens);
 
-// Throws std::invalid_argument unless the kernel can be built and launched with this config.
+// Throw std::invalid_argument unless the kernel can be built and launched with this config.
 void validate(const Config& config, const Problem& problem, const Target& target);
+void validate(const TiledConfig& config, const Problem& problem, const Target& target);
 
 std::string describe(const Config& config);
+std::string describe(const TiledConfig& config);
 
-// Shared memory for one token of one wave, and for a whole block.
-int token_bytes(const Problem& problem, const Config& config);
-int shared_bytes(const Problem& problem, const Config& config);
+// One token's sums, of one wave.
+int token_bytes(const Problem& problem, int row_tiles);
+
+int wave_bytes(const Problem& problem, const Config& config, const MatrixUnit& unit);
+int shared_bytes(const Problem& problem, const Config& config, const MatrixUnit& unit);
+
+int buffer_bytes(const TiledConfig& config, const MatrixUnit& unit);
+// The tokens whose sums take the buffers' place at one time.
+int pass_tokens(const Problem& problem, const TiledConfig& config);
+int shared_bytes(const Problem& problem, const TiledConfig& config, const MatrixUnit& unit);
 
 }  // namespace fpx

@@ -4,14 +4,21 @@
 #include <fmt/ranges.h>
 
 #include <array>
-#include <stdexcept>
+#include <set>
 
+#include "codegen/choice.h"
 #include "codegen/device_headers.h"
 
 namespace fpx {
 namespace {
 
 using fmt::arg;
+
+constexpr std::string_view kPreamble = R"(namespace fpx {{
+constexpr int kLanes = {lanes};
+}}
+
+)";
 
 constexpr std::string_view kInstantiation = R"(
 namespace fpx {{
@@ -30,7 +37,7 @@ FPX_KERNEL({threads}) {name}(const fpx::{arguments} args) {{
 }}
 )";
 
-constexpr std::string_view kSmallMMembers = R"(
+constexpr std::string_view kLinearMembers = R"(
   using Value = {value};
   using Epilogue = {epilogue};
   static constexpr int kDepth = {depth};
@@ -40,12 +47,21 @@ constexpr std::string_view kSmallMMembers = R"(
     constexpr int kRows[] = {{{rows}}};
     return kRows[segment];
   }}
+  static constexpr int kGroup = {group};
   static constexpr int kTokens = {tokens};
   static constexpr int kRowTiles = {row_tiles};
   static constexpr int kWaves = {waves};
-  static constexpr int kStages = {stages};
-  static constexpr bool kYieldsEarly = {yields_early};
   static constexpr int kTokenBytes = {token_bytes};)";
+
+constexpr std::string_view kSmallMMembers = R"(
+  static constexpr int kStages = {stages};
+  static constexpr int kWaveBytes = {wave_bytes};
+  static constexpr bool kYieldsEarly = {yields_early};)";
+
+constexpr std::string_view kTiledMembers = R"(
+  static constexpr int kStageSteps = {stage_steps};
+  static constexpr int kBufferBytes = {buffer_bytes};
+  static constexpr int kPassTokens = {pass_tokens};)";
 
 constexpr std::string_view kDequantizeMembers = R"(
   using Value = {value};
@@ -58,11 +74,13 @@ struct Template {
   std::string_view function;
   std::string arguments;
   std::string members;
+  const MatrixUnit* unit = nullptr;
 };
 
 KernelSource instantiate(const Template& kernel, const Format& format, const Target& target,
                          int threads) {
   const std::string name = fmt::format("fpx_{}_{}", kernel.function, format.name);
+  const std::string_view vendor = target.family->vendor == Vendor::amd ? "amd.h" : "nvidia.h";
   const std::string instantiation = fmt::format(
       kInstantiation, arg("exponent_bits", format.layout.element.exponent_bits),
       arg("mantissa_bits", format.layout.element.mantissa_bits),
@@ -71,14 +89,14 @@ KernelSource instantiate(const Template& kernel, const Format& format, const Tar
       arg("arguments", kernel.arguments), arg("function", kernel.function));
   return {.name = name,
           .target = target,
-          .text = join_device_headers({target.family->header, kernel.header}) + instantiation,
+          .text = fmt::format(kPreamble, arg("lanes", target.family->hardware.lanes)) +
+                  join_device_headers(
+                      {vendor, kernel.unit ? kernel.unit->header : vendor, kernel.header}) +
+                  instantiation,
           .properties = {{"kernel", std::string(kernel.function)},
                          {"target", target.name},
                          {"format", std::string(format.name)}},
-          .threads = threads,
-          .shared_bytes = 0,
-          .blocks = 0,
-          .overlaps_launches = false};
+          .launch = {.threads = threads}};
 }
 
 void describe_shape(KernelSource& source, Dtype dtype, const std::string& rows, i64 depth) {
@@ -87,14 +105,10 @@ void describe_shape(KernelSource& source, Dtype dtype, const std::string& rows, 
   source.properties.emplace_back("k", std::to_string(depth));
 }
 
-}  // namespace
-
-KernelSource emit_small_m(const Problem& problem, const Config& config, const Target& target) {
-  validate(problem);
-  if (const std::string_view obstacle = fused_obstacle(problem, target); !obstacle.empty()) {
-    throw std::invalid_argument(std::string(obstacle));
-  }
-  validate(config, problem, target);
+// What the two fused kernels share. `members` are the kernel's own.
+template <class AnyConfig>
+KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfig& config,
+                         const Target& target, i64 blocks, i64 largest_group) {
   std::vector<i64> rows;
   unsigned bias_mask = 0;
   for (const SegmentShape& segment : problem.segments) {
@@ -102,26 +116,52 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
     rows.push_back(segment.rows);
   }
   const std::string row_list = fmt::to_string(fmt::join(rows, ","));
-  const Template kernel{
-      "small_m.h", "small_m", fmt::format("LinearArguments<{}>", rows.size()),
-      fmt::format(kSmallMMembers, arg("value", info(problem.dtype).device_type),
-                  arg("epilogue", info(problem.epilogue).device_type), arg("depth", problem.depth),
-                  arg("segments", rows.size()), arg("bias_mask", bias_mask), arg("rows", row_list),
-                  arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
-                  arg("waves", config.waves), arg("stages", config.stages),
-                  arg("yields_early", config.yields_early),
-                  arg("token_bytes", token_bytes(problem, config)))};
+  const i64 groups = ceil_div(blocks, largest_group);
+  const i64 group = ceil_div(blocks, groups);
+  kernel.arguments = fmt::format("LinearArguments<{}>", rows.size());
+  kernel.members.insert(
+      0, fmt::format(kLinearMembers, arg("value", info(problem.dtype).device_type),
+                     arg("epilogue", info(problem.epilogue).device_type),
+                     arg("depth", problem.depth), arg("segments", rows.size()),
+                     arg("bias_mask", bias_mask), arg("rows", row_list), arg("group", group),
+                     arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
+                     arg("waves", config.waves),
+                     arg("token_bytes", token_bytes(problem, config.row_tiles))));
 
   KernelSource source =
-      instantiate(kernel, *problem.format, target, config.waves * target.family->lanes);
-  source.shared_bytes = shared_bytes(problem, config);
-  source.blocks = row_blocks(problem, config.row_tiles);
-  source.overlaps_launches = target.family->overlaps_launches;
+      instantiate(kernel, *problem.format, target, config.waves * target.family->hardware.lanes);
+  source.launch.shared_bytes = shared_bytes(problem, config, *kernel.unit);
+  source.launch.blocks = group;
+  source.launch.groups = groups;
+  source.launch.block_tokens = config.tokens;
+  source.launch.overlaps_previous = target.family->overlaps_launches;
   describe_shape(source, problem.dtype, row_list, problem.depth);
   source.properties.emplace_back("bias", bias_mask != 0 ? "yes" : "no");
   source.properties.emplace_back("epilogue", info(problem.epilogue).name);
+  source.properties.emplace_back("unit", kernel.unit->name);
   source.properties.emplace_back("config", describe(config));
   return source;
+}
+
+}  // namespace
+
+KernelSource emit_small_m(const Problem& problem, const Config& config, const Target& target) {
+  validate(config, problem, target);
+  const std::string members = fmt::format(
+      kSmallMMembers, arg("stages", config.stages), arg("yields_early", config.yields_early),
+      arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.tokens))));
+  return emit_linear({"small_m.h", "small_m", "", members, &unit_for(target, config.tokens)},
+                     problem, config, target, row_blocks(problem, config.row_tiles), 64);
+}
+
+KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target) {
+  validate(config, problem, target);
+  const std::string members =
+      fmt::format(kTiledMembers, arg("stage_steps", config.stage_steps),
+                  arg("buffer_bytes", buffer_bytes(config, *target.family->unit)),
+                  arg("pass_tokens", pass_tokens(problem, config)));
+  return emit_linear({"tiled.h", "tiled", "", members, target.family->unit}, problem, config,
+                     target, row_blocks(problem, config.waves * config.row_tiles), 8);
 }
 
 KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 depth,
@@ -136,9 +176,9 @@ KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 de
                   arg("depth", depth), arg("row_bytes", row_bytes))};
 
   KernelSource source = instantiate(kernel, format, target, kTilesPerBlock * kChunks);
-  source.shared_bytes = kTilesPerBlock * kTileRows * row_bytes;
-  source.blocks = ceil_div(tile_count(rows, depth), kTilesPerBlock);
-  source.overlaps_launches = target.family->overlaps_launches;
+  source.launch.shared_bytes = kTilesPerBlock * kTileRows * row_bytes;
+  source.launch.blocks = ceil_div(tile_count(rows, depth), kTilesPerBlock);
+  source.launch.overlaps_previous = target.family->overlaps_launches;
   describe_shape(source, dtype, std::to_string(rows), depth);
   return source;
 }
@@ -154,10 +194,17 @@ KernelSource emit_conversion(Conversion conversion, const Format& format, const 
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target) {
   validate(problem);
   std::vector<KernelSource> sources;
-  if (fused_obstacle(problem, target).empty()) {
-    for (const int tokens : kTokenClasses) {
-      sources.push_back(emit_small_m(problem, choose_config(problem, target, tokens), target));
+  if (fused_obstacle(problem).empty()) {
+    std::set<Config> small_m;
+    std::set<TiledConfig> tiled;
+    for (const i64 tokens : kTokenClasses) {
+      for (const Path path : paths(problem, target, tokens)) {
+        if (path == Path::small_m) small_m.insert(choose_config(problem, target, tokens));
+        if (path == Path::tiled) tiled.insert(choose_tiled_config(problem, target, tokens));
+      }
     }
+    for (const Config& config : small_m) sources.push_back(emit_small_m(problem, config, target));
+    for (const TiledConfig& config : tiled) sources.push_back(emit_tiled(problem, config, target));
   }
   for (const SegmentShape& segment : problem.segments) {
     sources.push_back(

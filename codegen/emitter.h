@@ -12,18 +12,35 @@ namespace fpx {
 
 using Properties = std::vector<std::pair<std::string, std::string>>;
 
+struct Grid {
+  i64 x;
+  i64 y = 1;
+};
+
+struct Launch {
+  int threads;
+  int shared_bytes = 0;
+  i64 blocks = 0;  // along x, for each block of tokens if it has them; 0 where the arguments decide
+  i64 groups = 1;  // along y
+  int block_tokens = 0;
+  bool overlaps_previous = false;
+
+  Grid grid(i64 tokens) const {
+    return {blocks * (block_tokens == 0 ? 1 : ceil_div(tokens, block_tokens)), groups};
+  }
+};
+
 struct KernelSource {
   std::string name;  // of its entry point
   Target target;
   std::string text;  // complete: it includes nothing
   Properties properties;
-  int threads;
-  int shared_bytes;
-  i64 blocks;  // along x; 0 where the arguments decide
-  bool overlaps_launches;
+  Launch launch;
 };
 
 KernelSource emit_small_m(const Problem& problem, const Config& config, const Target& target);
+
+KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target);
 
 KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 depth,
                              const Target& target);

@@ -63,7 +63,7 @@ struct Problem {
 // Throws std::invalid_argument unless a kernel can be generated.
 void validate(const Problem& problem);
 
-// The blocks that cover all outputs, at `row_tiles` tiles of rows each.
+// The blocks that cover all outputs along N, at `row_tiles` tiles each.
 i64 row_blocks(const Problem& problem, int row_tiles);
 
 }  // namespace fpx

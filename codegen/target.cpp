@@ -16,15 +16,43 @@ struct Row {
   Family family;
 };
 
+constexpr MatrixUnit kPortable32{"portable", "portable.h", 12, 8, 64, {16, 2, 4, 4}};
+constexpr MatrixUnit kPortable64{"portable", "portable.h", 6, 8, 64, {16, 2, 2, 4}};
+constexpr MatrixUnit kDot2{"dot2", "dot2.h", 12, 16, 64, {32, 2, 4, 4}};
+constexpr MatrixUnit kWmma11{"WMMA", "rdna3.h", 24, 32, 0, {96, 2, 4, 4}};
+constexpr MatrixUnit kWmma12{"WMMA", "rdna4.h", 12, 32, 0, {128, 2, 8, 4}};
+constexpr MatrixUnit kMfma2{"MFMA", "cdna2.h", 6, 32, 0, {128, 2, 4, 4}};
+constexpr MatrixUnit kMfma3{"MFMA", "cdna3.h", 6, 32, 0, {256, 2, 8, 4}};
+constexpr MatrixUnit kMfma4{"MFMA", "cdna4.h", 6, 32, 0, {256, 2, 8, 4}};
+constexpr MatrixUnit kMmaSync{"mma.sync", "sm80.h", 12, 32, 0, {64, 4, 4, 4}};
+
+constexpr Hardware kRdna2{32, 40, 128 * kKiB, 128 * kKiB, 64 * kKiB};
+constexpr Hardware kRdna3{32, 48, 192 * kKiB, 128 * kKiB, 64 * kKiB};
+constexpr Hardware kRdna4{32, 32, 192 * kKiB, 128 * kKiB, 64 * kKiB};
+constexpr Hardware kGcn{64, 60, 64 * kKiB, 64 * kKiB, 64 * kKiB};
+constexpr Hardware kCdna2{64, 110, 128 * kKiB, 64 * kKiB, 64 * kKiB};
+constexpr Hardware kCdna3{64, 304, 128 * kKiB, 64 * kKiB, 64 * kKiB};
+constexpr Hardware kCdna4{64, 256, 128 * kKiB, 160 * kKiB, 160 * kKiB};
+constexpr Hardware kVolta{32, 80, 64 * kKiB, 64 * kKiB, 48 * kKiB};
+constexpr Hardware kAmpere{32, 108, 64 * kKiB, 100 * kKiB, 99 * kKiB};
+constexpr Hardware kHopper{32, 132, 64 * kKiB, 227 * kKiB, 227 * kKiB};
+constexpr Hardware kBlackwell{32, 148, 64 * kKiB, 100 * kKiB, 99 * kKiB};
+
 // The first match wins.
 constexpr std::array kRows{
-    Row{"gfx110? gfx115?", {"RDNA3", Vendor::amd, "wmma_gfx11.h", true, 32, 64 * kKiB, 96, false}},
-    Row{"gfx1##?", {"other RDNA", Vendor::amd, "amd.h", false, 32, 64 * kKiB, 80, false}},
-    Row{"gfx9#?", {"GCN and CDNA", Vendor::amd, "amd.h", false, 64, 64 * kKiB, 304, false}},
-    Row{"sm_7#", {"Volta and Turing", Vendor::nvidia, "nvidia.h", false, 32, 48 * kKiB, 80, false}},
-    Row{"sm_8#", {"Ampere and Ada", Vendor::nvidia, "mma_sm80.h", true, 32, 99 * kKiB, 108, false}},
-    Row{"sm_90", {"Hopper", Vendor::nvidia, "mma_sm80.h", true, 32, 227 * kKiB, 132, true}},
-    Row{"sm_1##", {"Blackwell", Vendor::nvidia, "mma_sm80.h", true, 32, 99 * kKiB, 148, true}},
+    Row{"gfx103?", {"RDNA2", Vendor::amd, kRdna2, &kDot2}},
+    // WMMA takes 16 tokens' time for two, and both half-waves decode the same weights.
+    Row{"gfx110? gfx115?", {"RDNA3", Vendor::amd, kRdna3, &kWmma11, &kDot2}},
+    Row{"gfx120?", {"RDNA4", Vendor::amd, kRdna4, &kWmma12}},
+    Row{"gfx90a", {"CDNA2", Vendor::amd, kCdna2, &kMfma2}},
+    Row{"gfx94#", {"CDNA3", Vendor::amd, kCdna3, &kMfma3}},
+    Row{"gfx950", {"CDNA4", Vendor::amd, kCdna4, &kMfma4, nullptr, "ROCm 7.0"}},
+    Row{"gfx1##?", {"other wave32", Vendor::amd, kRdna2, &kPortable32}},
+    Row{"gfx9#?", {"other wave64", Vendor::amd, kGcn, &kPortable64}},
+    Row{"sm_8#", {"Ampere and Ada", Vendor::nvidia, kAmpere, &kMmaSync}},
+    Row{"sm_90", {"Hopper", Vendor::nvidia, kHopper, &kMmaSync, nullptr, {}, true, true}},
+    Row{"sm_1##", {"Blackwell", Vendor::nvidia, kBlackwell, &kMmaSync, nullptr, "CUDA 12.8", true}},
+    Row{"sm_7#", {"other NVIDIA", Vendor::nvidia, kVolta, &kPortable32}},
 };
 
 bool matches_character(char pattern, char character) {
@@ -68,6 +96,15 @@ Target parse_target(std::string_view name) {
   if (const Family* const family = find_family(name)) return {std::string(name), family};
   throw std::invalid_argument(fmt::format(
       "unknown target {:?}; a target looks like gfx1100, gfx90a:sramecc+:xnack- or sm_90", name));
+}
+
+Target portable_twin(const Target& target) {
+  const auto* const row = std::ranges::find_if(kRows, [&](const Row& other) {
+    return other.family.unit->header == kPortable32.header &&
+           other.family.vendor == target.family->vendor &&
+           other.family.hardware.lanes == target.family->hardware.lanes;
+  });
+  return {target.name, &row->family};
 }
 
 }  // namespace fpx

@@ -1,6 +1,7 @@
 // The GPU families, as data.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -9,16 +10,45 @@ namespace fpx {
 
 enum class Vendor : std::uint8_t { amd, nvidia };
 
+// The shape of the tiled kernel's blocks.
+struct TiledConfig {
+  int tokens;       // rows of x
+  int row_tiles;    // tiles of 16 output rows, of each wave
+  int waves;        // which split N
+  int stage_steps;  // steps of 16 along K between two barriers
+
+  auto operator<=>(const TiledConfig&) const = default;
+};
+
+// A way to multiply: a Matrix, as device/matrix.h describes it.
+struct MatrixUnit {
+  std::string_view name;
+  std::string_view header;  // in codegen/device
+  int tile_registers;       // that a lane needs for a tile of FP6 weights
+  int max_tokens;           // of a small-M block
+  int padding;              // bytes that its activations need besides in shared memory
+  TiledConfig tiled;        // as large as the registers allow
+};
+
+// Of the family's largest member. A config must not depend on the card, or it could not be built
+// without one. A compute unit is what a block runs on: on RDNA, a workgroup processor.
+struct Hardware {
+  int lanes;
+  int compute_units;
+  int registers;          // 32-bit, of a compute unit
+  int unit_shared_bytes;  // of a compute unit
+  int shared_bytes;       // the most that a block may use on any member
+};
+
 struct Family {
   std::string_view name;
   Vendor vendor;
-  std::string_view header;  // its primitives, in codegen/device
-  bool has_matrix_unit;     // whether the header defines Matrix, which the fused kernel needs
-  int lanes;
-  int shared_bytes;  // the most that a block may use on any member
-  // Of the largest member. A config must not depend on the card, or it could not be built without.
-  int compute_units;
-  bool overlaps_launches;  // whether a kernel can start before the previous one has ended
+  Hardware hardware;
+  const MatrixUnit* unit;
+  const MatrixUnit* two_token_unit = nullptr;  // if another one is faster for so few
+  std::string_view needs = {};                 // a toolkit newer than the oldest that works at all
+  bool overlaps_launches = false;  // whether a kernel can start before the previous one has ended
+  bool was_timed = false;          // whether its default kernels were chosen on a real card
 };
 
 struct Target {
@@ -29,5 +59,8 @@ struct Target {
 // Checks only the spelling. Whether the installed compiler knows the target is for it to say.
 Target parse_target(std::string_view name);
 bool is_supported_target(std::string_view name);
+
+// The same GPU with the portable kernel, which uses no instruction of its own family.
+Target portable_twin(const Target& target);
 
 }  // namespace fpx

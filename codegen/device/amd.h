@@ -8,8 +8,15 @@
 
 namespace fpx {
 
-using HalfPair = _Float16 __attribute__((ext_vector_type(2)));
-using ShortPair = short __attribute__((ext_vector_type(2)));
+template <class T, int kCount>
+using Vector = T __attribute__((ext_vector_type(kCount)));
+using HalfPair = Vector<_Float16, 2>;
+using ShortPair = Vector<short, 2>;
+
+template <class T, class From>
+FPX_INLINE auto as_vector(const From& from) {
+  return __builtin_bit_cast(Vector<T, sizeof(From) / sizeof(T)>, from);
+}
 
 FPX_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 FPX_INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
@@ -47,12 +54,15 @@ FPX_INLINE void let_next_kernel_start() {}
 FPX_INLINE void wait_for_previous_kernel() {}
 FPX_INLINE void prefetch_to_l2(const u8*, int) {}
 
-// For data that is read once, so that it does not push the activations out of the caches.
-template <int kCount>
-FPX_INLINE Words<kCount> load_streaming(const u8* address) {
-  using Vector = u32 __attribute__((ext_vector_type(kCount)));
+template <int kCount, Reuse kReuse>
+FPX_INLINE Words<kCount> load_words(const u8* address) {
+  const auto* const from = reinterpret_cast<const Vector<u32, kCount>*>(address);
   return __builtin_bit_cast(Words<kCount>,
-                            __builtin_nontemporal_load(reinterpret_cast<const Vector*>(address)));
+                            kReuse == Reuse::none ? __builtin_nontemporal_load(from) : *from);
+}
+
+FPX_INLINE float read_lane(float value, int lane) {
+  return as_float(__builtin_amdgcn_ds_bpermute(4 * lane, as_bits(value)));
 }
 
 FPX_INLINE float to_float(Float16 value) { return __builtin_bit_cast(_Float16, value.bits); }

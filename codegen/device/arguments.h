@@ -12,7 +12,7 @@ struct Segment {
   const u8* codes;      // tiles, 16-byte aligned
   const float* scales;  // [N]
   const void* bias;     // [N] in the dtype of x, if the problem has one
-  void* out;            // [M, N], dense. A pair of segments writes to its first one's
+  void* out;            // [M, N], dense and 16-byte aligned. A pair writes to its first one's
 };
 
 // A kernel with fewer segments takes the start of the largest of these.

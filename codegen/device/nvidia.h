@@ -36,8 +36,9 @@ FPX_INLINE void wait_for_previous_kernel() {}
 FPX_INLINE void prefetch_to_l2(const u8*, int) {}
 #endif
 
-template <int kCount>
-FPX_INLINE Words<kCount> load_streaming(const u8* address) {
+// L2 serves both kinds of reuse, and L1 neither.
+template <int kCount, Reuse>
+FPX_INLINE Words<kCount> load_words(const u8* address) {
   Words<kCount> loaded;
   u32* const word = loaded.word;
   if constexpr (kCount == 4) {
@@ -53,6 +54,8 @@ FPX_INLINE Words<kCount> load_streaming(const u8* address) {
   }
   return loaded;
 }
+
+FPX_INLINE float read_lane(float value, int lane) { return __shfl_sync(~0U, value, lane); }
 
 FPX_INLINE float to_float(Float16 value) {
   float widened;

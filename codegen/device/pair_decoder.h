@@ -41,7 +41,9 @@ struct WorkingType<false> {
 template <class Spec>
 struct PairDecoder {
   using Value = typename Spec::Value;
-  static constexpr bool kWorksInBFloat16 = kSame<Value, BFloat16> && kMultipliesBFloat16;
+  static constexpr bool kWantsBFloat16 =
+      kSame<Value, BFloat16> && !Matrix::kTakesOnlyFloat16Weights;
+  static constexpr bool kWorksInBFloat16 = kWantsBFloat16 && kMultipliesBFloat16;
   using Working = typename WorkingType<kWorksInBFloat16>::Type;
 
   static constexpr int kExponentBits = Spec::layout().element.exponent_bits;
@@ -55,8 +57,20 @@ struct PairDecoder {
   // that its products with activations would underflow float32.
   static constexpr int kRaise =
       kHasBlockScales ? Working::kBias - 8 : (kWorksInBFloat16 ? -kPlacedExponent : 0);
+  // Where subnormal operands read as zero, the weights get their true exponent back.
+  static constexpr int kLift =
+      Matrix::kFlushesSubnormals && !kWantsBFloat16 ? -(kPlacedExponent + kRaise) : 0;
+
+  // Hardware may take a code's byte as an E5M2 or an E4M3, if that can be neither inf nor NaN.
+  static constexpr int kByteMantissaBits = kMantissaBits + magnitude_shift(Spec::layout().element);
+  static constexpr bool kWidensBytes =
+      Matrix::kWidensBytes && !kHasBlockScales &&
+      (kByteMantissaBits == 3 ? kExponentBits < 4 : kByteMantissaBits == 2 && kWantsBFloat16);
+
   // A decoded pair is its weights, short of their row's scale, times two to this power.
-  static constexpr int kExponent = kPlacedExponent + kRaise;
+  static constexpr int kExponent =
+      kWidensBytes ? Spec::layout().element.bias() - (kByteMantissaBits == 3 ? 7 : 15)
+                   : kPlacedExponent + kRaise + kLift;
 
   // The pair that multiplies the weights of a step, from the word with its block scale.
   template <int kStep>
@@ -69,14 +83,16 @@ struct PairDecoder {
   // Half 0 of a quad is k + {0, 1}, and half 1 is k + {8, 9}.
   template <int kHalf>
   FPX_INLINE static u32 decode(u32 quad, u32 factor) {
-    u32 pair = place_pair<Working, kExponentBits, kMantissaBits, kHalf>(quad);
-    if constexpr (kHasBlockScales) {
-      pair = multiply_pairs<Working>(pair, factor);
+    if constexpr (kWidensBytes) {
+      constexpr u32 kUsed = code_to_byte(Spec::layout().element, (2U << (kExponentBits + kMantissaBits)) - 1);
+      return Matrix::widen_bytes<Value, kByteMantissaBits, kHalf>(quad & kUsed * kEachByte);
     } else {
-      pair = times_power_of_two<Working, kRaise>(pair);
+      u32 pair = place_pair<Working, kExponentBits, kMantissaBits, kHalf>(quad);
+      if constexpr (kHasBlockScales) pair = multiply_pairs<Working>(pair, factor);
+      pair = times_power_of_two<Working, (kHasBlockScales ? 0 : kRaise) + kLift>(pair);
+      if constexpr (kWantsBFloat16 && !kWorksInBFloat16) pair = to_bfloat16_pair(Working{}, pair);
+      return pair;
     }
-    if constexpr (!kSame<Working, Value>) pair = to_bfloat16_pair(Working{}, pair);
-    return pair;
   }
 };
 

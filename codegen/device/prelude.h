@@ -26,6 +26,9 @@ struct alignas(4 * kCount) Words {
   u32 word[kCount];
 };
 
+// Whether other blocks read the same data. If none does, it should not displace what they do read.
+enum class Reuse : u8 { none, some };
+
 #ifdef __CUDACC_RTC__
 FPX_INLINE float as_float(u32 bits) { return __uint_as_float(bits); }
 FPX_INLINE u32 as_bits(float value) { return __float_as_uint(value); }

@@ -5,153 +5,80 @@
 // atomic and no second launch.
 #pragma once
 
-#include "epilogues.h"
-#include "pair_decoder.h"
+#include "output_block.h"
 #include "token_stage.h"
-#include "unpack.h"
+#include "wave_sums.h"
 
 namespace fpx {
 
-// A lane's share of one tile.
-template <class Spec>
-struct LaneTile {
-  using Decoder = PairDecoder<Spec>;
-  using Pairs = u32[Matrix::kLaneRows][Matrix::kLaneQuarters][2];
-
-  Chunks<Spec, Matrix::kLaneRows> quarters[Matrix::kLaneQuarters];
-  BlockScales<Spec, Matrix::kLaneRows> block_scales;
-
-  FPX_INLINE void load(const u8* tile, int lane) {
-    FPX_UNROLL
-    for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
-      quarters[i].load(tile, Matrix::first_quarter(lane) + i, Matrix::first_row(lane));
-    }
-    block_scales.load(tile, Matrix::first_row(lane));
-  }
-
-  template <int kStep>
-  FPX_INLINE void decode(Pairs& pairs) const {
-    FPX_UNROLL
-    for (int row = 0; row < Matrix::kLaneRows; ++row) {
-      u32 factor = 0;
-      if constexpr (Decoder::kHasBlockScales) {
-        factor = Decoder::template block_factor<kStep>(block_scales.word(row, kStep));
-      }
-      FPX_UNROLL
-      for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
-        const u32 quad = quarters[i].template quad<kStep>(row);
-        pairs[row][i][0] = Decoder::template decode<0>(quad, factor);
-        pairs[row][i][1] = Decoder::template decode<1>(quad, factor);
-      }
-    }
-  }
-};
-
 template <class Spec>
 struct SmallM {
-  using Value = typename Spec::Value;
-  using Epilogue = typename Spec::Epilogue;
-  using Arguments = LinearArguments<Spec::kSegments>;
-
-  static constexpr int kOperands = Epilogue::kOperands;
   static constexpr int kBlockRows = Spec::kRowTiles * kTileRows;
-  static constexpr int kTiles = kOperands * Spec::kRowTiles;
-  static constexpr int kTokenTiles = ceil_div(Spec::kTokens, Matrix::kTokens);
-  static constexpr int kDepthTiles = ceil_div(Spec::kDepth, kTileDepth);
-  static constexpr int kRounds = ceil_div(kDepthTiles, Spec::kWaves);
+  using Block = OutputBlock<Spec, kBlockRows>;
+  using Staged = TokenLayout<Spec::kTokens, kSteps>;
+  using Sums = WaveSums<Spec>;
+
+  static constexpr int kTiles = Sums::kTiles;
+  static constexpr int kRounds = ceil_div(Block::kDepthTiles, Spec::kWaves);
   static constexpr int kStages = smaller(Spec::kStages, kRounds);
   static constexpr int kPrefetchedRounds = 2;  // more would compete with the previous kernel
-  static constexpr int kTileBytes = Spec::layout().tile_bytes();
-  static constexpr int kWaveBytes = Spec::kTokens * Spec::kTokenBytes;
-  static_assert(Spec::kThreads == Spec::kWaves * Matrix::kLanes && Spec::kThreads >= kBlockRows);
-  static_assert(Spec::kTokenBytes >= larger(2 * kTileDepth, 4 * kTiles * kTileRows));
+  static constexpr int kWaveBytes = Spec::kWaveBytes;
+  // Whether every wave's every tile lies inside K.
+  static constexpr bool kEven = Spec::kDepth % (kTileDepth * Spec::kWaves) == 0;
+  static_assert(Spec::kThreads == Spec::kWaves * kLanes && Spec::kThreads >= kBlockRows);
+  static_assert(kWaveBytes >= larger(+Staged::kBytes, Spec::kTokens* Spec::kTokenBytes));
 
-  const int lane = thread_index() % Matrix::kLanes;
-  const int wave = wave_uniform(thread_index() / Matrix::kLanes);
+  const int lane = thread_index() % kLanes;
+  const int wave = wave_uniform(thread_index() / kLanes);
   u8* const wave_shared = shared_memory() + wave * kWaveBytes;
 
-  Segment segment[kOperands];
-  bool has_bias[kOperands];
-  int rows;       // of the block's segment
-  int first_row;  // of the block, in its segment
-  TokenStage<Spec> stage;
-  LaneTile<Spec> weights[kStages][kTiles];
-  Matrix::Sums sums[kTiles][kTokenTiles] = {};
+  const Block block;
+  TokenStage<Spec, Staged, kLanes> stage;
+  PackedTile<Spec> weights[kStages][kTiles];
+  Sums sums;
 
-  // Constant indices keep the arguments out of scratch memory.
-  FPX_INLINE void find_segment(const Arguments& args) {
-    int first_block = 0;
-    static_for<Spec::kSegments / kOperands>([&](auto output) {
-      constexpr int kFirst = decltype(output)::value * kOperands;
-      constexpr int kRows = Spec::rows(kFirst);
-      if (kFirst == 0 || block_x() >= first_block) {
-        rows = kRows;
-        first_row = (block_x() - first_block) * kBlockRows;
-        FPX_UNROLL
-        for (int i = 0; i < kOperands; ++i) {
-          segment[i] = args.segment[kFirst + i];
-          has_bias[i] = (Spec::kBiasMask >> (kFirst + i) & 1) != 0;
-        }
-      }
-      first_block += ceil_div(kRows, kBlockRows);
-    });
-  }
+  FPX_INLINE explicit SmallM(const LinearArguments<Spec::kSegments>& args)
+      : block(args), stage(args, block.first_token, lane) {}
 
   FPX_INLINE int depth_tile(int round) const { return round * Spec::kWaves + wave; }
 
-  // Past an edge this repeats the last tile, whose sums are dropped or whose activations are zero.
+  // Past K this repeats the last tile, whose activations are zero.
   FPX_INLINE const u8* tile_address(int tile, int round) const {
-    const int row_tile =
-        smaller(first_row / kTileRows + tile % Spec::kRowTiles, (rows - 1) / kTileRows);
-    const int inside = kDepthTiles % Spec::kWaves == 0
-                           ? depth_tile(round)
-                           : smaller(depth_tile(round), kDepthTiles - 1);
-    return segment[tile / Spec::kRowTiles].codes +
-           (i64{row_tile} * kDepthTiles + inside) * kTileBytes;
+    return block.tile_address(0, tile,
+                              Block::kDepthTiles % Spec::kWaves == 0
+                                  ? depth_tile(round)
+                                  : smaller(depth_tile(round), Block::kDepthTiles - 1));
   }
 
   FPX_INLINE void load_weights(int slot, int round) {
     FPX_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
-      weights[slot][tile].load(tile_address(tile, round), lane);
+      weights[slot][tile].template load<Reuse::none>(tile_address(tile, round), lane);
     }
   }
 
   FPX_INLINE void prefetch_weights() const {
-    if (lane >= smaller(+kPrefetchedRounds, kRounds)) return;
+    if (lane >= smaller(+kPrefetchedRounds, +kRounds)) return;
     FPX_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) prefetch_to_l2(tile_address(tile, lane), kTileBytes);
+    for (int tile = 0; tile < kTiles; ++tile) {
+      prefetch_to_l2(tile_address(tile, lane), Spec::layout().tile_bytes());
+    }
   }
 
   FPX_INLINE void multiply(int slot) {
-    static_for<kSteps>([&](auto step) {
-      constexpr int kStep = decltype(step)::value;
-      Matrix::Operand tokens[kTokenTiles];
-      FPX_UNROLL
-      for (int i = 0; i < kTokenTiles; ++i) {
-        const int token = (i * Matrix::kTokens + Matrix::operand_token(lane)) % Spec::kTokens;
-        tokens[i] = Matrix::load_tokens(
-            wave_shared + token * Spec::kTokenBytes + kStep * kStepDepth * 2, lane);
-      }
-      FPX_UNROLL
-      for (int tile = 0; tile < kTiles; ++tile) {
-        typename LaneTile<Spec>::Pairs pairs;
-        weights[slot][tile].template decode<kStep>(pairs);
-        FPX_UNROLL
-        for (int i = 0; i < kTokenTiles; ++i) {
-          Matrix::multiply<Value>(pairs, tokens[i], sums[tile][i]);
-        }
-      }
-    });
+    UnpackedTile<Spec> unpacked[kTiles];
+    FPX_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) unpacked[tile].unpack(weights[slot][tile]);
+    sums.template add<Staged, 0>(unpacked, wave_shared, lane);
   }
 
   // One tile of K. kAfter counts the rounds after this one, as far as it matters. Activations are
   // asked for before weights because AMD's loads complete in order.
   template <int kAfter>
   FPX_INLINE void run_round(int slot, int round) {
-    stage.template store<kAfter == 0>(wave_shared, depth_tile(round));
+    stage.template store<(kEven || kAfter > 0)>(wave_shared, depth_tile(round));
     sync_wave();
-    if constexpr (kAfter >= 1) stage.load(depth_tile(round + 1));
+    if constexpr (kAfter >= 1) stage.template load<kEven>(depth_tile(round + 1));
     keep_order();
     multiply(slot);
     keep_order();
@@ -171,94 +98,48 @@ struct SmallM {
     });
   }
 
-  // Each wave's sums take the place of its activations.
-  FPX_INLINE static float& partial_sum(u8* of_wave, int token, int row) {
-    return reinterpret_cast<float*>(of_wave + token * Spec::kTokenBytes)[row];
-  }
-
-  FPX_INLINE void share_sums() {
-    FPX_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) {
-      FPX_UNROLL
-      for (int i = 0; i < kTokenTiles * Matrix::kSums; ++i) {
-        const int token_tile = i / Matrix::kSums;
-        const int sum = i % Matrix::kSums;
-        const int token = token_tile * Matrix::kTokens + Matrix::sum_token(lane, sum);
-        if (token < Spec::kTokens) {
-          partial_sum(wave_shared, token, tile * kTileRows + Matrix::sum_row(lane, sum)) =
-              sums[tile][token_tile][sum];
-        }
-      }
-    }
-    sync_block();
-  }
-
-  // What a thread needs to finish its row. Read early, so that the end does not wait on memory.
-  struct RowTerms {
-    float scale[kOperands];
-    Value bias[kOperands];
-  };
-
-  FPX_INLINE RowTerms load_row_terms() const {
-    const int row = smaller(first_row + thread_index() % kBlockRows, rows - 1);
-    RowTerms terms{};
-    FPX_UNROLL
-    for (int i = 0; i < kOperands; ++i) {
-      terms.scale[i] = segment[i].scales[row];
-      if (has_bias[i]) terms.bias[i] = static_cast<const Value*>(segment[i].bias)[row];
-    }
-    return terms;
-  }
-
-  FPX_INLINE void finish(const RowTerms& terms, i64 first_token) const {
+  FPX_INLINE void finish(int row, const typename Block::RowTerms& terms) const {
     constexpr int kTokensAtOnce = Spec::kThreads / kBlockRows;
-    const int row = thread_index() % kBlockRows;
-    if (first_row + row >= rows || thread_index() >= kTokensAtOnce * kBlockRows) return;
+    if (block.first_row + row >= block.rows || thread_index() >= kTokensAtOnce * kBlockRows) return;
     for (int token = thread_index() / kBlockRows; token <= stage.last_token;
          token += kTokensAtOnce) {
-      float operands[kOperands];
+      float totals[Block::kOperands] = {};
       FPX_UNROLL
-      for (int i = 0; i < kOperands; ++i) {
-        float sum = 0;
+      for (int i = 0; i < Block::kOperands; ++i) {
         FPX_UNROLL
         for (int other = 0; other < Spec::kWaves; ++other) {
-          sum += partial_sum(shared_memory() + other * kWaveBytes, token, i * kBlockRows + row);
+          totals[i] +=
+              *Sums::shared_sum(shared_memory() + other * kWaveBytes, token, i * kBlockRows + row);
         }
-        operands[i] = sum * power_of_two(-PairDecoder<Spec>::kExponent) * terms.scale[i] +
-                      to_float(terms.bias[i]);
       }
-      static_cast<Value*>(segment[0].out)[(first_token + token) * rows + first_row + row] =
-          round_to<Value>(Epilogue::apply(operands));
+      *block.out(token, row) = Block::finish(totals, terms);
     }
   }
 
-  FPX_INLINE void run(const Arguments& args) {
-    find_segment(args);
-    const i64 first_token = i64{block_y()} * Spec::kTokens;
-    stage.x = static_cast<const u8*>(args.x) + 2 * first_token * args.x_stride;
-    stage.token_bytes = 2 * args.x_stride;
-    stage.last_token = smaller<i64>(args.tokens - first_token, Spec::kTokens) - 1;
-    stage.lane = lane;
-
+  FPX_INLINE void run() {
     prefetch_weights();
     wait_for_previous_kernel();
     if constexpr (Spec::kYieldsEarly) let_next_kernel_start();
-    const RowTerms terms = load_row_terms();
+    if (block.is_spare()) return;
+    // Read early, so that the end does not wait on memory.
+    const int row = thread_index() % kBlockRows;
+    const auto terms = block.load_terms(row);
     load_weights(0, 0);
-    stage.load(depth_tile(0));
+    stage.template load<kEven>(depth_tile(0));
     FPX_UNROLL
     for (int slot = 1; slot < kStages; ++slot) load_weights(slot, slot);
     accumulate();
     if constexpr (!Spec::kYieldsEarly) let_next_kernel_start();
-    share_sums();
-    finish(terms, first_token);
+    // Each wave's sums take the place of its activations.
+    sums.template share<Spec::kTokens>(wave_shared, 0, lane);
+    sync_block();
+    finish(row, terms);
   }
 };
 
 template <class Spec>
 FPX_INLINE void small_m(const LinearArguments<Spec::kSegments>& args) {
-  SmallM<Spec> block;
-  block.run(args);
+  SmallM<Spec>(args).run();
 }
 
 }  // namespace fpx

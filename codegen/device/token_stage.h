@@ -1,31 +1,34 @@
-// Takes one tile's depth of activations to a wave's own piece of shared memory. Global loads are
-// then wide and contiguous, whatever order the matrix instruction wants.
+// Takes a block's activations to shared memory, one stage of K at a time, through the registers of
+// kThreads threads. Global loads are wide and contiguous, whatever order the matrix unit wants.
 #pragma once
 
 #include "arguments.h"
-#include "layout.h"
+#include "token_layout.h"
 
 namespace fpx {
 
-template <class Spec>
+template <class Spec, class Staged, int kThreads>
 struct TokenStage {
-  static constexpr int kLoadDepth = 8;  // 16 bytes
-  static constexpr int kLanesPerToken = kTileDepth / kLoadDepth;
-  static constexpr int kTokensPerLoad = Matrix::kLanes / kLanesPerToken;
-  static constexpr int kLoads = Spec::kTokens / kTokensPerLoad;
-  static_assert(Spec::kTokens % kTokensPerLoad == 0);
-  // Whether every wave's every tile lies inside K.
-  static constexpr bool kEven = Spec::kDepth % (kTileDepth * Spec::kWaves) == 0;
+  static constexpr int kPieceDepth = 8;  // 16 bytes
+  static constexpr int kPieces = Staged::kDepth / kPieceDepth;
+  static constexpr int kTokensPerLoad = kThreads / kPieces;
+  static constexpr int kLoads = Staged::kTokens / kTokensPerLoad;
+  static_assert(Staged::kTokens % kTokensPerLoad == 0);
 
   const u8* x;  // the block's first token
   u32 token_bytes;
   int last_token;
-  int lane;
+  u32 thread;
   Words<4> held[kLoads];
 
-  FPX_INLINE int token(int load) const { return load * kTokensPerLoad + lane / kLanesPerToken; }
-  FPX_INLINE int depth(int tile) const {
-    return tile * kTileDepth + lane % kLanesPerToken * kLoadDepth;
+  FPX_INLINE TokenStage(const LinearArguments<Spec::kSegments>& args, i64 first_token, int thread)
+      : x(static_cast<const u8*>(args.x) + 2 * first_token * args.x_stride),
+        token_bytes(2 * args.x_stride),
+        last_token(smaller<i64>(args.tokens - first_token, Staged::kTokens) - 1),
+        thread(thread) {}
+
+  FPX_INLINE int depth(int stage) const {
+    return stage * Staged::kDepth + thread % kPieces * kPieceDepth;
   }
 
   FPX_INLINE u32 element(u32 row, int k) const {
@@ -34,13 +37,14 @@ struct TokenStage {
 
   // Addresses are clamped, not predicated: a branch around a load makes AMD's compiler wait for
   // all loads in flight. Tokens past the last are repeats whose sums are never stored.
-  FPX_INLINE void load(int tile) {
-    const int k = depth(tile);
+  template <bool kInsideDepth>
+  FPX_INLINE void load(int stage) {
+    const int k = depth(stage);
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      const u32 row = smaller(token(i), last_token) * token_bytes;
-      if constexpr (Spec::kDepth % kLoadDepth == 0) {
-        const int inside = kEven ? k : smaller(k, Spec::kDepth - kLoadDepth);
+      const u32 row = smaller<int>(i * kTokensPerLoad + thread / kPieces, last_token) * token_bytes;
+      if constexpr (Spec::kDepth % kPieceDepth == 0) {
+        const int inside = kInsideDepth ? k : smaller(k, Spec::kDepth - kPieceDepth);
         held[i] = *reinterpret_cast<const Words<4>*>(x + (row + 2 * inside));
       } else {
         FPX_UNROLL
@@ -51,21 +55,21 @@ struct TokenStage {
     }
   }
 
-  // Past K the activations are zero. Only a wave's last tile can reach there.
-  template <bool kLastTile>
-  FPX_INLINE void store(u8* shared, int tile) const {
+  // Past K the activations are zero.
+  template <bool kInsideDepth>
+  FPX_INLINE void store(u8* shared, int stage) const {
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       Words<4> values = held[i];
-      if constexpr (kLastTile && !kEven) {
+      if constexpr (!kInsideDepth) {
         FPX_UNROLL
         for (int j = 0; j < 4; ++j) {
-          const int inside = Spec::kDepth - depth(tile) - 2 * j;
+          constexpr bool kWholePieces = Spec::kDepth % kPieceDepth == 0;
+          const int inside = Spec::kDepth - depth(stage) - (kWholePieces ? 0 : 2 * j);
           values.word[j] &= inside >= 2 ? 0xFFFFFFFFU : (inside == 1 ? 0xFFFFU : 0);
         }
       }
-      *reinterpret_cast<Words<4>*>(shared + token(i) * Spec::kTokenBytes +
-                                   lane % kLanesPerToken * 16) = values;
+      Staged::store(shared, i * kTokensPerLoad, thread / kPieces, thread % kPieces, values);
     }
   }
 };

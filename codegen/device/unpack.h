@@ -11,13 +11,14 @@ struct Chunks {
   static constexpr int kBits = Spec::layout().element.bits();
   u32 words[kRows][kBits];
 
+  template <Reuse kReuse>
   FPX_INLINE void load(const u8* tile, int quarter, int first_row) {
     const int chunk = chunk_index(quarter, first_row);
     static_for<(kBits + 1) / 2>([&](auto plane) {
       constexpr int kFirst = 2 * decltype(plane)::value;
       constexpr int kCount = smaller(2, kBits - kFirst);
       const auto loaded =
-          load_streaming<kRows * kCount>(tile + Spec::layout().word_offset(chunk, kFirst));
+          load_words<kRows * kCount, kReuse>(tile + Spec::layout().word_offset(chunk, kFirst));
       FPX_UNROLL
       for (int i = 0; i < kRows * kCount; ++i) {
         words[i / kCount][kFirst + i % kCount] = loaded.word[i];
@@ -44,9 +45,10 @@ template <class Spec, int kRows>
 struct BlockScales {
   Words<2 * kRows> loaded;
 
+  template <Reuse kReuse>
   FPX_INLINE void load(const u8* tile, int first_row) {
     if constexpr (Spec::layout().has_block_scales()) {
-      loaded = load_streaming<2 * kRows>(tile + Spec::layout().block_scale_offset(first_row));
+      loaded = load_words<2 * kRows, kReuse>(tile + Spec::layout().block_scale_offset(first_row));
     }
   }
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <stdexcept>
 
+#include "codegen/choice.h"
 #include "csrc/cpu/linear.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/compiler.h"
@@ -82,6 +83,9 @@ void bind_generator(py::module_& module) {
   py::class_<Target>(module, "Target")
       .def(py::init(&parse_target))
       .def_readonly("name", &Target::name)
+      .def("portable_twin", portable_twin)
+      .def_property_readonly("family", [](const Target& target) { return target.family->name; })
+      .def_property_readonly("lanes", [](const Target& t) { return t.family->hardware.lanes; })
       .def_property_readonly("vendor", [](const Target& target) { return target.family->vendor; });
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "depth"_a, "segments"_a,
@@ -91,19 +95,29 @@ void bind_generator(py::module_& module) {
            "yields_early"_a = false)
       .def_readonly("tokens", &Config::tokens)
       .def("__str__", py::overload_cast<const Config&>(describe));
+  py::class_<TiledConfig>(module, "TiledConfig")
+      .def(py::init<int, int, int, int>(), "tokens"_a, "row_tiles"_a, "waves"_a, "stage_steps"_a)
+      .def_readonly("tokens", &TiledConfig::tokens)
+      .def("__str__", py::overload_cast<const TiledConfig&>(describe));
   py::class_<KernelSource>(module, "KernelSource")
       .def_readonly("name", &KernelSource::name)
       .def_readonly("text", &KernelSource::text)
-      .def_readonly("threads", &KernelSource::threads)
-      .def_readonly("shared_bytes", &KernelSource::shared_bytes)
-      .def_readonly("blocks", &KernelSource::blocks)
+      .def_readonly("properties", &KernelSource::properties)
+      .def_property_readonly("threads", [](const KernelSource& s) { return s.launch.threads; })
+      .def_property_readonly("shared_bytes",
+                             [](const KernelSource& s) { return s.launch.shared_bytes; })
+      .def("grid",
+           [](const KernelSource& source, i64 tokens) {
+             const Grid grid = source.launch.grid(tokens);
+             return std::pair{grid.x, grid.y};
+           })
       .def("__str__", py::overload_cast<const KernelSource&>(describe));
 
-  module.attr("MAX_FUSED_TOKENS") = kMaxFusedTokens;
-  module.def("fused_obstacle", fused_obstacle);
-  module.def("choose_config", [](const Problem& problem, const Target& target, i64 tokens) {
-    return choose_config(problem, target, block_tokens(tokens));
-  });
+  module.attr("MAX_FUSED_TOKENS") = 64;
+  module.def("fused_obstacle", [](const Problem& p, const Target&) { return fused_obstacle(p); });
+  module.def("choose_config", choose_config);
+  module.def("choose_tiled_config", choose_tiled_config);
+  module.def("emit_tiled", emit_tiled);
   module.def("emit_small_m", emit_small_m);
   module.def("emit_conversion", emit_conversion);
   module.def("emit_all", emit_all);

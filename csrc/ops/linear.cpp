@@ -118,7 +118,7 @@ Tensor linear_on_gpu(Tensor& x, const PackedWeight& weight, const std::optional<
     dequantize_and_multiply(x, weight, bias, out);
     return out;
   }
-  if (row_stride(x) > kMaxFusedStride) x.rebind_to_copy(x.dtype());
+  if (row_stride(x) > kMaxFusedExtent) x.rebind_to_copy(x.dtype());
   const i64 stride = make_matrix(x, problem.dtype, weight.depth() % 8 == 0 ? 8 : 1);
   const Segment segment{weight.codes(), weight.scales(), bias ? bias->data() : nullptr, out.data()};
   gpu.linear(problem, {x.data(), stride, tokens, {segment}}, current_stream(x.device()));

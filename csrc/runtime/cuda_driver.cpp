@@ -70,7 +70,7 @@ class CudaDriver final : public Driver {
     check(cuda().load_module(&module, binary.data()), "load a kernel");
     check(cuda().get_function(&function, module, source.name.c_str()), "find a kernel");
     check(cuda().set_function_attribute(function, CudaApi::kMaxDynamicSharedBytes,
-                                        source.shared_bytes),
+                                        source.launch.shared_bytes),
           "reserve shared memory");
     return function;
   }
@@ -78,12 +78,12 @@ class CudaDriver final : public Driver {
   void launch(const LoadedKernel& kernel, Grid grid, Stream stream,
               const void* arguments) const override {
     static constexpr CudaLaunchAttribute kOverlap{CudaApi::kProgrammaticStreamSerialization, {1}};
-    const CudaLaunchConfig config{.grid = {grid.x, grid.y, 1},
-                                  .block = {kernel.threads, 1, 1},
-                                  .shared_bytes = kernel.shared_bytes,
+    const CudaLaunchConfig config{.grid = {unsigned(grid.x), unsigned(grid.y), 1},
+                                  .block = {unsigned(kernel.launch.threads), 1, 1},
+                                  .shared_bytes = unsigned(kernel.launch.shared_bytes),
                                   .stream = stream,
                                   .attributes = &kOverlap,
-                                  .attribute_count = kernel.overlaps_launches ? 1U : 0U};
+                                  .attribute_count = kernel.launch.overlaps_previous ? 1U : 0U};
     const ContextScope scope(context_);
     void* parameter = const_cast<void*>(arguments);
     check(cuda().launch(&config, kernel.function, &parameter, nullptr), "launch a kernel");

@@ -13,15 +13,7 @@ using Function = struct OpaqueFunction*;
 
 struct LoadedKernel {
   Function function;
-  unsigned threads;
-  unsigned shared_bytes;
-  i64 blocks;  // see KernelSource
-  bool overlaps_launches;
-};
-
-struct Grid {
-  unsigned x;
-  unsigned y = 1;
+  Launch launch;
 };
 
 // One device. Each call leaves the thread's current device as it found it, and throws

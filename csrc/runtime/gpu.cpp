@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "codegen/choice.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/log.h"
 
@@ -54,8 +55,7 @@ LoadedKernel Gpu::load(const KernelSource& source, Stream stream) {
   std::unique_lock lock(mutex_);
   const std::string& binary = binaries_.emplace_back(std::move(built.entry.binary));
   lock.unlock();
-  return {driver_->load(source, binary), static_cast<unsigned>(source.threads),
-          static_cast<unsigned>(source.shared_bytes), source.blocks, source.overlaps_launches};
+  return {driver_->load(source, binary), source.launch};
 }
 
 // No lock is held during a compile. Two threads may then load one kernel, and the first is kept.
@@ -72,18 +72,17 @@ const LoadedKernel& Gpu::find_or_load(std::map<Key, LoadedKernel>& kernels, cons
 }
 
 bool Gpu::fuses(const Problem& problem, i64 tokens) const {
-  return tokens <= kMaxFusedTokens && fused_obstacle(problem, target_).empty();
+  return tokens <= 64 && fused_obstacle(problem).empty();
 }
 
 void Gpu::linear(const Problem& problem, const LinearArguments<kMaxSegments>& arguments,
                  Stream stream, std::optional<Config> config) {
-  const int tokens = config ? config->tokens : block_tokens(arguments.tokens);
+  const int tokens = config ? config->tokens : int(token_class(arguments.tokens));
   const LoadedKernel& kernel = find_or_load(fused_, FusedKey{problem, tokens, config}, stream, [&] {
     return emit_small_m(problem, config ? *config : choose_config(problem, target_, tokens),
                         target_);
   });
-  const Grid grid{static_cast<unsigned>(kernel.blocks),
-                  static_cast<unsigned>(ceil_div(arguments.tokens, tokens))};
+  const Grid grid = kernel.launch.grid(arguments.tokens);
   driver_->launch(kernel, grid, stream, &arguments);
 }
 
@@ -92,7 +91,7 @@ void Gpu::dequantize(const Problem& problem, const DequantizeArguments& argument
     return emit_dequantize(*problem.format, problem.dtype, problem.segments[0].rows, problem.depth,
                            target_);
   });
-  driver_->launch(kernel, {static_cast<unsigned>(kernel.blocks)}, stream, &arguments);
+  driver_->launch(kernel, kernel.launch.grid(0), stream, &arguments);
 }
 
 void Gpu::convert(Conversion conversion, const Format& format, i64 items, const void* arguments,
@@ -100,8 +99,8 @@ void Gpu::convert(Conversion conversion, const Format& format, i64 items, const 
   const LoadedKernel& kernel =
       find_or_load(conversions_, std::pair{conversion, &format}, stream,
                    [&] { return emit_conversion(conversion, format, target_); });
-  const i64 blocks = std::min(ceil_div(items, kernel.threads), kMaxConversionBlocks);
-  driver_->launch(kernel, {static_cast<unsigned>(blocks)}, stream, arguments);
+  const i64 blocks = std::min(ceil_div(items, kernel.launch.threads), kMaxConversionBlocks);
+  driver_->launch(kernel, {blocks}, stream, arguments);
 }
 
 void Gpu::cast(Conversion conversion, const Format& format, const CastArguments& arguments,

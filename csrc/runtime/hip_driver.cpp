@@ -74,13 +74,13 @@ class HipDriver final : public Driver {
   void launch(const LoadedKernel& kernel, Grid grid, Stream stream,
               const void* arguments) const override {
     // ROCm 6 does not check this during a capture.
-    if (std::uint64_t{grid.x} * kernel.threads > std::numeric_limits<std::uint32_t>::max()) {
-      throw std::invalid_argument("the weight is too large for one HIP launch");
+    if (grid.x * kernel.launch.threads > std::numeric_limits<std::uint32_t>::max()) {
+      throw std::invalid_argument("the problem is too large for one HIP launch");
     }
     const DeviceScope scope(ordinal_);
     void* parameter = const_cast<void*>(arguments);
-    check(hip().launch(kernel.function, grid.x, grid.y, 1, kernel.threads, 1, 1,
-                       kernel.shared_bytes, stream, &parameter, nullptr),
+    check(hip().launch(kernel.function, grid.x, grid.y, 1, kernel.launch.threads, 1, 1,
+                       kernel.launch.shared_bytes, stream, &parameter, nullptr),
           "launch a kernel");
   }
 

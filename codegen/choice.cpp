@@ -1,0 +1,92 @@
+#include "codegen/choice.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace fpx {
+namespace {
+
+constexpr int kLaneRegisters = 255;
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+int estimate_registers(const Problem& problem, const Config& config, const Target& target) {
+  const int tiles = config.row_tiles * info(problem.epilogue).operands;
+  const int tile_registers = unit_for(target, config.tokens).tile_registers * 4 / 3;
+  return 40 + tile_registers * tiles * config.stages +
+         96 * config.tokens / target.family->hardware.lanes;
+}
+
+// When the busiest compute unit finishes, in the time that it takes to read one tile. The constants
+// were fitted to benchmarks/tune_small_m.py on an H100.
+double estimate_time(const Problem& problem, const Config& config, const Target& target) {
+  constexpr double kTokensPerTile = 16;  // whose activations cost as much as a tile
+  constexpr double kLoadLatency = 2;
+  constexpr double kStartAndFinish = 8;
+
+  const Hardware& hardware = target.family->hardware;
+  const int registers = estimate_registers(problem, config, target);
+  const int shared = shared_bytes(problem, config, unit_for(target, config.tokens));
+  const int resident = std::min(hardware.registers / (registers * hardware.lanes * config.waves),
+                                hardware.unit_shared_bytes / shared);
+  if (registers > kLaneRegisters || shared > hardware.shared_bytes || resident == 0) return kNever;
+
+  const i64 blocks = ceil_div(row_blocks(problem, config.row_tiles), hardware.compute_units);
+  const auto rounds =
+      static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.waves));
+  const double reads =
+      config.row_tiles * info(problem.epilogue).operands + config.tokens / kTokensPerTile;
+  return static_cast<double>(blocks) * rounds * config.waves * reads +
+         static_cast<double>(ceil_div(blocks, resident)) *
+             (rounds * kLoadLatency / config.stages + kStartAndFinish);
+}
+
+}  // namespace
+
+std::string_view name_of(Path path) {
+  constexpr std::array<std::string_view, 3> kNames{"small_m", "tiled", "vendor_gemm"};
+  return kNames.at(static_cast<std::size_t>(path));
+}
+
+std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens) {
+  if (!fused_obstacle(problem).empty()) return {Path::vendor_gemm};
+  // The small-M kernel reads the weight once for each block of tokens.
+  const i64 reads = ceil_div(token_class(tokens), target.family->unit->max_tokens);
+  if (target.family->was_timed) return {reads <= 2 ? Path::small_m : Path::vendor_gemm};
+  if (reads == 1) return {Path::small_m, Path::vendor_gemm};
+  if (reads == 2) return {Path::small_m, Path::tiled, Path::vendor_gemm};
+  if (reads <= 8) return {Path::tiled, Path::small_m, Path::vendor_gemm};
+  return {Path::vendor_gemm, Path::tiled};
+}
+
+Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
+  const Family& family = *target.family;
+  // A wave's load of activations covers a token with each 16 lanes.
+  const auto block_tokens = static_cast<int>(
+      std::clamp<i64>(token_class(tokens), family.hardware.lanes / 16, family.unit->max_tokens));
+  // With fewer tokens, the next kernel's waiting blocks would take places that this one can use.
+  const bool yields_early = family.overlaps_launches && block_tokens >= 16;
+  // More rows only pay by sharing activations.
+  const int most_tiles = std::clamp(block_tokens / 4, 1, 4) / info(problem.epilogue).operands;
+
+  Config best{block_tokens, 1, 2, 1, yields_early};
+  for (int row_tiles = 1; row_tiles <= std::max(most_tiles, 1); ++row_tiles) {
+    for (const int waves : {2, 4, 8}) {
+      for (const int stages : {2, 1}) {
+        const Config config{block_tokens, row_tiles, waves, stages, yields_early};
+        if (estimate_time(problem, config, target) < estimate_time(problem, best, target)) {
+          best = config;
+        }
+      }
+    }
+  }
+  return best;
+}
+
+TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens) {
+  TiledConfig config = target.family->unit->tiled;
+  config.row_tiles /= info(problem.epilogue).operands;
+  if (config.tokens > 128 && token_class(tokens) <= 128) config.tokens = 128;
+  return config;
+}
+
+}  // namespace fpx

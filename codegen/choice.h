@@ -1,0 +1,33 @@
+// Chooses how a problem runs on a target at a given M.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "codegen/config.h"
+
+namespace fpx {
+
+// Every M up to one of these runs the same way, and so does every M past the last.
+constexpr std::array<i64, 10> kTokenClasses{2, 8, 16, 32, 64, 128, 256, 512, 1024, 2048};
+
+constexpr i64 token_class(i64 tokens) {
+  for (const i64 limit : kTokenClasses) {
+    if (tokens <= limit) return limit;
+  }
+  return kTokenClasses.back();
+}
+
+enum class Path : std::uint8_t { small_m, tiled, vendor_gemm };
+
+std::string_view name_of(Path path);
+
+// The paths that may be the fastest, the likeliest first. On a family that was timed there is one.
+std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens);
+
+Config choose_config(const Problem& problem, const Target& target, i64 tokens);
+TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens);
+
+}  // namespace fpx

@@ -1,0 +1,23 @@
+// v_dot2_f32_f16, of RDNA2 and later. It keeps subnormals. bfloat16 takes float32 multiply-adds.
+#pragma once
+
+#include "amd.h"
+#include "lane_products.h"
+
+namespace fpx {
+
+struct Dot2Products {
+  template <class T>
+  FPX_INLINE static float add(u32 weights, u32 tokens, float sum) {
+    if constexpr (kSame<T, Float16>) {
+      return __builtin_amdgcn_fdot2(as_vector<_Float16>(weights), as_vector<_Float16>(tokens), sum,
+                                    false);
+    } else {
+      return multiply_add_pair<T>(weights, tokens, sum);
+    }
+  }
+};
+
+using Matrix = LaneProducts<Dot2Products>;
+
+}  // namespace fpx

@@ -1,0 +1,49 @@
+// What the main loops need of a GPU family: one struct, Matrix, that multiplies a tile's 16 rows by
+// kTokens tokens over a slice of kSliceSteps steps of K.
+//
+// A lane decodes kLaneQuarters adjacent quarters of kLaneRows adjacent rows. A row's pairs come in
+// the order [step][half][quarter], and the lane's activations must come in the same order.
+//
+//   Sums                        an accumulator, which starts as {}
+//   load_tokens(unit_at, lane)  unit_at(token, plane, unit) is an address in a TokenLayout
+//   multiply<T>(pairs, tokens, sums)
+//   total(sums, i, lane)        result i of kSums, at sum_row and sum_token. All lanes must call
+#pragma once
+
+#include "dtypes.h"
+#include "layout.h"
+
+namespace fpx {
+
+struct MatrixDefaults {
+  static constexpr int kBankBytes = 128;  // of all banks of shared memory together
+  static constexpr int kPlanePadding = 0;
+  static constexpr bool kFlushesSubnormals = false;
+  static constexpr bool kTakesOnlyFloat16Weights = false;
+  static constexpr bool kWidensBytes = false;
+
+  // Half of a quad of 8-bit floats with that many mantissa bits, as a pair.
+  template <class T, int kMantissaBits, int kHalf>
+  FPX_INLINE static u32 widen_bytes(u32 quad);
+
+  template <class Sums>
+  FPX_INLINE static float total(const Sums& sums, int sum, int) {
+    return sums[sum];
+  }
+};
+
+// Lane l has row l % 16, and each 16 lanes have their own plane of quarters.
+template <int kPlaneCount>
+struct RowPerLane : MatrixDefaults {
+  static constexpr int kPlanes = kPlaneCount;
+  static constexpr int kLaneRows = 1;
+  static constexpr int kLaneQuarters = kQuarters / kPlanes;
+  static constexpr int kSliceSteps = kPlanes == 4 ? 2 : 1;  // enough for a 16-byte load
+
+  FPX_INLINE static int plane(int lane) { return lane / 16 % kPlanes; }
+  FPX_INLINE static int first_row(int lane) { return lane % 16; }
+  FPX_INLINE static int first_quarter(int lane) { return plane(lane) * kLaneQuarters; }
+  FPX_INLINE static int sum_row(int lane, int) { return lane % 16; }
+};
+
+}  // namespace fpx

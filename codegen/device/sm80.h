@@ -1,0 +1,60 @@
+// The matrix unit of sm_80 and later: mma.sync m16n8k16, with the weights as operand A.
+//
+// The instruction's rows g and g + 8 stand for the tile's rows 2g and 2g + 1, whose chunks are
+// neighbours in memory and come in one 16-byte load.
+#pragma once
+
+#include "matrix.h"
+#include "nvidia.h"
+
+namespace fpx {
+
+struct Matrix : MatrixDefaults {
+  static constexpr int kTokens = 8;
+  static constexpr int kPlanes = 1;  // ldmatrix deals the quarters out
+  static constexpr int kLaneRows = 2;
+  static constexpr int kLaneQuarters = 1;
+  static constexpr int kSliceSteps = 2;
+  static constexpr int kSums = 4;
+
+  using Sums = float[kSums];
+  using Operand = Words<4>;
+
+  FPX_INLINE static int first_row(int lane) { return lane / 4 * 2; }
+  FPX_INLINE static int first_quarter(int lane) { return lane % 4; }
+  FPX_INLINE static int sum_row(int lane, int sum) { return first_row(lane) + sum / 2; }
+  FPX_INLINE static int sum_token(int lane, int sum) { return lane % 4 * 2 + sum % 2; }
+
+  template <class UnitAt>
+  FPX_INLINE static Operand load_tokens(UnitAt unit_at, int lane) {
+    const u32 address = __cvta_generic_to_shared(unit_at(lane % 8, 0, lane / 8));
+    Operand tokens;
+    u32* const word = tokens.word;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "r"(address)
+                 : "memory");
+    return tokens;
+  }
+
+  template <class T>
+  FPX_INLINE static void multiply(const u32 (&pairs)[2][4], const Operand& tokens, Sums& sums) {
+#define FPX_MMA(type)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                              \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
+      : "r"(pairs[0][i]), "r"(pairs[1][i]), "r"(pairs[0][i + 1]), "r"(pairs[1][i + 1]),   \
+        "r"(tokens.word[i]), "r"(tokens.word[i + 1]))
+    FPX_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      if constexpr (kSame<T, Float16>) {
+        FPX_MMA("f16");
+      } else {
+        FPX_MMA("bf16");
+      }
+    }
+#undef FPX_MMA
+  }
+};
+
+}  // namespace fpx

@@ -1,0 +1,156 @@
+// The fused kernel for many tokens, which is bound by the matrix unit.
+//
+// The waves of a block share its tokens, through two buffers of shared memory, and split its rows.
+// A weight therefore goes from memory to one wave's registers and is decoded once a block.
+#pragma once
+
+#include "output_block.h"
+#include "token_stage.h"
+#include "wave_sums.h"
+
+namespace fpx {
+
+template <class Spec>
+struct Tiled {
+  static constexpr int kWaveRows = Spec::kRowTiles * kTileRows;
+  using Value = typename Spec::Value;
+  using Block = OutputBlock<Spec, Spec::kWaves * kWaveRows>;
+  using Staged = TokenLayout<Spec::kTokens, Spec::kStageSteps>;
+  using Sums = WaveSums<Spec>;
+
+  static constexpr int kTiles = Sums::kTiles;
+  static constexpr int kTileStages = kSteps / Spec::kStageSteps;
+  static constexpr int kLastStage = Block::kDepthTiles * kTileStages - 1;
+  static constexpr bool kEven = Spec::kDepth % kTileDepth == 0;
+  static constexpr int kStoreRows = 16 / sizeof(Value);
+  static constexpr int kStoresPerToken = kWaveRows / kStoreRows;
+  static_assert(Spec::kThreads == Spec::kWaves * kLanes && kLanes % kStoresPerToken == 0);
+  static_assert(Spec::kBufferBytes >= Staged::kBytes && Spec::kTokens % Spec::kPassTokens == 0);
+
+  const int lane = thread_index() % kLanes;
+  const int wave = wave_uniform(thread_index() / kLanes);
+
+  const Block block;
+  TokenStage<Spec, Staged, Spec::kThreads> stage;
+  PackedTile<Spec> next_weights[kTiles];
+  Sums sums;
+
+  FPX_INLINE explicit Tiled(const LinearArguments<Spec::kSegments>& args)
+      : block(args), stage(args, block.first_token, thread_index()) {}
+
+  FPX_INLINE static u8* buffer(int index) {
+    return shared_memory() + (index & 1) * Spec::kBufferBytes;
+  }
+
+  FPX_INLINE void load_weights(int depth_tile) {
+    FPX_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      next_weights[tile].template load<Reuse::some>(
+          block.tile_address(wave * kWaveRows, tile, depth_tile), lane);
+    }
+  }
+
+  // The last tile asks for itself again, which is cheaper than a second copy of this code.
+  FPX_INLINE void run_tile(int depth_tile) {
+    UnpackedTile<Spec> weights[kTiles];
+    FPX_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) weights[tile].unpack(next_weights[tile]);
+    static_for<kTileStages>([&](auto index) {
+      constexpr int kStage = decltype(index)::value;
+      const int current = depth_tile * kTileStages + kStage;
+      const int next = smaller(current + 1, +kLastStage);
+      stage.template load<kEven>(next);
+      // By the last stage, the earlier steps have left their registers.
+      if constexpr (kStage == kTileStages - 1) {
+        load_weights(smaller(depth_tile + 1, Block::kDepthTiles - 1));
+      }
+      keep_order();
+      sums.template add<Staged, kStage>(weights, buffer(current), lane);
+      keep_order();
+      stage.template store<kEven>(buffer(current + 1), next);
+      sync_block();
+    });
+  }
+
+  FPX_INLINE void store_outputs(u8* shared, int first, int token, int column,
+                                const typename Block::RowTerms (&terms)[kStoreRows]) const {
+    struct alignas(16) Sums8 {
+      float of[kStoreRows];
+    } totals[Block::kOperands];
+    FPX_UNROLL
+    for (int i = 0; i < Block::kOperands; ++i) {
+      totals[i] =
+          *reinterpret_cast<const Sums8*>(Sums::shared_sum(shared, token, i * kWaveRows + column));
+    }
+    struct alignas(16) Outputs {
+      Value of[kStoreRows];
+    } outputs;
+    FPX_UNROLL
+    for (int j = 0; j < kStoreRows; ++j) {
+      float operands[Block::kOperands];
+      FPX_UNROLL
+      for (int i = 0; i < Block::kOperands; ++i) operands[i] = totals[i].of[j];
+      outputs.of[j] = Block::finish(operands, terms[j]);
+    }
+    const int row = wave * kWaveRows + column;
+    const int inside = block.rows - block.first_row - row;
+    Value* const to = block.out(first + token, row);
+    if (block.rows % kStoreRows == 0) {
+      if (inside > 0) *reinterpret_cast<Words<4>*>(to) = as_words(outputs);
+    } else {
+      FPX_UNROLL
+      for (int j = 0; j < kStoreRows; ++j) {
+        if (j < inside) to[j] = outputs.of[j];
+      }
+    }
+  }
+
+  template <class Outputs>
+  FPX_INLINE static Words<4> as_words(const Outputs& outputs) {
+    Words<4> words;
+    FPX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      words.word[i] = outputs.of[2 * i].bits | u32{outputs.of[2 * i + 1].bits} << 16;
+    }
+    return words;
+  }
+
+  // The sums go through shared memory, a few tokens at a time, to leave in 16-byte stores.
+  FPX_INLINE void finish() const {
+    u8* const shared = shared_memory() + wave * Spec::kPassTokens * Spec::kTokenBytes;
+    const int column = lane % kStoresPerToken * kStoreRows;
+    typename Block::RowTerms terms[kStoreRows];
+    FPX_UNROLL
+    for (int j = 0; j < kStoreRows; ++j) terms[j] = block.load_terms(wave * kWaveRows + column + j);
+    static_for<Spec::kTokens / Spec::kPassTokens>([&](auto pass) {
+      constexpr int kFirst = decltype(pass)::value * Spec::kPassTokens;
+      sums.template share<Spec::kPassTokens>(shared, kFirst, lane);
+      sync_wave();
+      const int end = smaller(+Spec::kPassTokens, stage.last_token + 1 - kFirst);
+      _Pragma("unroll 1") for (int token = lane / kStoresPerToken; token < end;
+                               token += kLanes / kStoresPerToken) {
+        store_outputs(shared, kFirst, token, column, terms);
+      }
+      sync_wave();
+    });
+  }
+
+  FPX_INLINE void run() {
+    wait_for_previous_kernel();
+    if (block.is_spare()) return;
+    stage.template load<kEven>(0);
+    load_weights(0);
+    stage.template store<kEven>(buffer(0), 0);
+    sync_block();
+    _Pragma("unroll 1") for (int tile = 0; tile < Block::kDepthTiles; ++tile) run_tile(tile);
+    let_next_kernel_start();
+    finish();
+  }
+};
+
+template <class Spec>
+FPX_INLINE void tiled(const LinearArguments<Spec::kSegments>& args) {
+  Tiled<Spec>(args).run();
+}
+
+}  // namespace fpx

@@ -1,0 +1,63 @@
+// A wave's accumulators: Spec::kRowTiles tiles of each operand, by Spec::kTokens tokens.
+#pragma once
+
+#include "epilogues.h"
+#include "lane_tile.h"
+
+namespace fpx {
+
+template <class Spec>
+struct WaveSums {
+  static constexpr int kTiles = Spec::Epilogue::kOperands * Spec::kRowTiles;
+  static constexpr int kTokenTiles = ceil_div(Spec::kTokens, Matrix::kTokens);
+  static_assert(Spec::kTokenBytes >= 4 * kTiles * kTileRows);
+
+  Matrix::Sums sums[kTiles][kTokenTiles] = {};
+
+  // Adds what lies in shared memory, times stage kStage of the tiles.
+  template <class Staged, int kStage>
+  FPX_INLINE void add(const UnpackedTile<Spec> (&weights)[kTiles], const u8* shared, int lane) {
+    static_for<Staged::kSlices>([&](auto slice) {
+      constexpr int kSlice = decltype(slice)::value;
+      typename UnpackedTile<Spec>::Pairs pairs[kTiles];
+      FPX_UNROLL
+      for (int tile = 0; tile < kTiles; ++tile) {
+        weights[tile].template decode<kStage * Staged::kSlices + kSlice>(pairs[tile]);
+      }
+      FPX_UNROLL
+      for (int i = 0; i < kTokenTiles; ++i) {
+        const Matrix::Operand tokens = Staged::load(shared, i, kSlice, lane);
+        FPX_UNROLL
+        for (int tile = 0; tile < kTiles; ++tile) {
+          Matrix::multiply<typename Spec::Value>(pairs[tile], tokens, sums[tile][i]);
+        }
+      }
+    });
+  }
+
+  // Where `share` puts a sum. The rows of the second operand follow those of the first.
+  FPX_INLINE static float* shared_sum(u8* shared, int token, int row) {
+    return reinterpret_cast<float*>(shared + token * Spec::kTokenBytes) + row;
+  }
+
+  // Writes the sums of kCount tokens, from token `first` on.
+  template <int kCount>
+  FPX_INLINE void share(u8* shared, int first, int lane) const {
+    FPX_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      FPX_UNROLL
+      for (int i = 0; i < ceil_div(kCount, Matrix::kTokens); ++i) {
+        FPX_UNROLL
+        for (int sum = 0; sum < Matrix::kSums; ++sum) {
+          const float total = Matrix::total(sums[tile][first / Matrix::kTokens + i], sum, lane);
+          const int token = i * Matrix::kTokens + Matrix::sum_token(lane, sum);
+          if (kCount % Matrix::kTokens == 0 || token < kCount) {
+            *shared_sum(shared, token, tile * kTileRows + Matrix::sum_row(lane, sum)) = total;
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace fpx
