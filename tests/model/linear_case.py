@@ -1,9 +1,17 @@
 """A problem with random operands, and what float64 says that its outputs are."""
 
+from dataclasses import replace
+
 import torch
+from model.lane_model import Kernel
+from model.mutation import mutate
 from reference import random_case
 
 from torch_fpx_backend._native import core
+
+
+class WrongResult(AssertionError):
+    pass
 
 
 class LinearCase:
@@ -13,11 +21,13 @@ class LinearCase:
         self.tokens = tokens
         self.operands = 2 if epilogue == "swiglu" else 1
         shapes = [(n, i % 2 == 0) for i, n in enumerate(rows)]
-        self.problem = core.Problem(format, dtype, depth, shapes, epilogue)
+        self.description = (format, dtype, depth, shapes, epilogue)
+        self.problem = core.Problem(*self.description)
         element = getattr(torch, dtype)
         self.segments = [random_case(format, n, depth, element, "cpu", bias) for n, bias in shapes]
         # NaN between the rows shows a kernel that reads past K and counts on zero weights there.
-        self.x = torch.full((tokens, depth + 8), torch.nan, dtype=element)[:, :depth]
+        stride = depth + (8 if depth % 8 == 0 else 2)
+        self.x = torch.full((tokens, stride), torch.nan, dtype=element)[:, :depth]
         self.x.normal_()
 
     def poisoned_outputs(self):
@@ -36,6 +46,22 @@ class LinearCase:
             fields[f"out {i}"] = None if i % self.operands else outputs[i // self.operands]
         return fields
 
+    def emit(self, kind, target, config=None):
+        """By default with the config that a user would get."""
+        choose = {"small_m": core.choose_config, "tiled": core.choose_tiled_config}[kind]
+        emit = {"small_m": core.emit_small_m, "tiled": core.emit_tiled}[kind]
+        target = core.Target(target)
+        return emit(self.problem, config or choose(self.problem, target, self.tokens), target)
+
+    def verify(self, model, source, mutation=None):
+        """Runs a generated kernel and checks its outputs. Returns its bank conflicts."""
+        kernel = Kernel.generated(source)
+        if mutation:
+            kernel = replace(kernel, text=mutate(kernel.text, *mutation))
+        outputs, conflicts = self.run(model, kernel, source.grid(self.tokens))
+        self.check(outputs)
+        return conflicts
+
     def run(self, model, kernel, grid):
         """Returns the outputs and the bank conflicts."""
         outputs = self.poisoned_outputs()
@@ -51,10 +77,11 @@ class LinearCase:
             else:
                 expected, allowed = self._swiglu(*self.segments[2 * i : 2 * i + 2])
             wrong = ~((out.double() - expected).abs() <= allowed)
-            assert not wrong.any(), (
-                f"{wrong.sum()} of {wrong.numel()} are wrong in output {i}, first at "
-                f"{wrong.nonzero()[0].tolist()}: {out[wrong][0]} for {expected[wrong][0]}"
-            )
+            if wrong.any():
+                raise WrongResult(
+                    f"{wrong.sum()} of {wrong.numel()} are wrong in output {i}, first at "
+                    f"{wrong.nonzero()[0].tolist()}: {out[wrong][0]} for {expected[wrong][0]}"
+                )
 
     def _swiglu(self, gate, up):
         """Both sums stay in float32, so only the product is rounded to the dtype."""

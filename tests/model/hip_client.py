@@ -1,0 +1,77 @@
+"""Plays torch's part in a child process: it owns the memory and the streams, and calls our core.
+
+It serves StandIn.connect over stdin and stdout, and does not import torch, so it starts quickly.
+"""
+
+import ctypes
+import os
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from torch_fpx_backend._native import core
+
+OUT = "out"
+
+
+class Client:
+    def __init__(self):
+        self._hip = ctypes.CDLL(os.environ["FPX_HIP"])
+        self._held = []
+
+    def status(self, name, *arguments):
+        words = [ctypes.c_void_p(a) if isinstance(a, int) else a for a in arguments]
+        return getattr(self._hip, name)(*words)
+
+    def call(self, name, *arguments):
+        """Returns the integer that the function wrote through the argument OUT."""
+        out = ctypes.c_uint64()
+        if status := self.status(name, *(ctypes.byref(out) if a == OUT else a for a in arguments)):
+            raise OSError(f"{name} returned {status}")
+        return out.value
+
+    def hold(self, data):
+        """Returns the address of a copy in host memory."""
+        self._held.append(ctypes.create_string_buffer(data, len(data)))
+        return ctypes.addressof(self._held[-1])
+
+    def peek(self, address, size):
+        return ctypes.string_at(address, size)
+
+    def upload(self, data):
+        address = self.call("hipMalloc", OUT, len(data))
+        self.call("hipMemcpyHtoDAsync", address, data, len(data), 0)
+        self.call("hipStreamSynchronize", 0)
+        return address
+
+    def download(self, address, size, stream):
+        host = self.hold(bytes(size))
+        self.call("hipMemcpyDtoHAsync", host, address, size, stream)
+        self.call("hipStreamSynchronize", stream)
+        return self.peek(host, size)
+
+    def target(self, device):
+        return core.Gpu.get(core.Vendor.amd, device).target.name
+
+    def launch_fused(self, device, problem, *arguments):
+        core.Gpu.get(core.Vendor.amd, device).launch_fused(core.Problem(*problem), *arguments)
+
+    def on_new_thread(self, method, *arguments):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(getattr(self, method), *arguments).result()
+
+
+def serve():
+    client = Client()
+    while sys.stdin.buffer.peek(1):
+        method, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            result = getattr(client, method)(*arguments)
+        except Exception as error:  # the test's process raises it
+            result = error
+        pickle.dump(result, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,10 @@
+"""Deliberate bugs, for showing that a check can fail."""
+
+
+def mutate(text, old, new):
+    assert old in text, f"the source no longer has {old!r}, so the mutation would do nothing"
+    return text.replace(old, new)
+
+
+# Doubles the results of a fused kernel that has the identity epilogue.
+DOUBLED_SUMS = ("return sums[0];", "return 2 * sums[0];")
