@@ -47,7 +47,7 @@ class BankConflict:
 
     instruction: str
     cycles: int
-    main_loop_cycles: int  # before the thread's last matrix or dot instruction
+    main_loop_cycles: int  # before the last matrix or dot instruction, or else the last barrier
     trace: Trace
 
     def __str__(self):

@@ -69,6 +69,7 @@ inline unsigned conflict_cycles(const Processor& processor, LdsOpcode opcode,
                         [&](unsigned lane) { return lane / 32 * 4 + phases[lane % 32 / 4]; });
   };
   if (opcode.writes || opcode.bytes < 16) return consecutive();
+  if (processor.wide_reads == WideReads::consecutive) return consecutive();
   if (processor.wide_reads == WideReads::gfx950) return by_table(kGfx950Phases);
   if (processor.wide_reads == WideReads::interleaved) return by_table(kInterleavedPhases);
   return std::max(consecutive(), by_table(kInterleavedPhases));

@@ -13,13 +13,18 @@
 
 namespace lanes {
 
+// How far a thread has come.
+struct Progress {
+  unsigned products;  // matrix and dot instructions
+  int block_barriers;
+};
+
 class ConflictCounter {
  public:
   explicit ConflictCounter(const Processor& processor) : processor_(processor) {}
 
-  // `products` counts the matrix and dot instructions that the thread has run.
   void record(const CallChain& chain, LdsOpcode opcode, unsigned thread, unsigned offset,
-              unsigned products) {
+              Progress progress) {
     const auto [found, is_new] = sites_.try_emplace(chain.hash() + opcode.writes);
     Site& site = found->second;
     if (is_new) site = {.opcode = opcode, .trace = chain.text()};
@@ -27,7 +32,7 @@ class ConflictCounter {
 
     const unsigned lane = thread % processor_.lanes;
     const unsigned turn = site.turns[lane]++;
-    if (turn == site.pending.size()) site.pending.push_back({{}, thread, products});
+    if (turn == site.pending.size()) site.pending.push_back({{}, thread, progress});
     LdsInstruction& instruction = site.pending[turn].instruction;
     instruction.active_lanes |= std::uint64_t{1} << lane;
     instruction.offsets[lane] = offset;
@@ -38,7 +43,7 @@ class ConflictCounter {
     for (Site* site : touched_) {
       for (const Pending& pending : site->pending) {
         const unsigned cycles = conflict_cycles(processor_, site->opcode, pending.instruction);
-        if (cycles > 0) conflicts_.push_back({site, cycles, pending.thread, pending.products});
+        if (cycles > 0) conflicts_.push_back({site, cycles, pending.thread, pending.progress});
       }
       site->pending.clear();
       site->turns = {};
@@ -46,13 +51,15 @@ class ConflictCounter {
     touched_.clear();
   }
 
-  // The main loop ends with a thread's last product. With no product, it is the whole kernel.
-  template <class ProductsOf>
-  void finish_block(ProductsOf products_of) {
+  // The main loop ends with a thread's last product. Plain multiply-adds leave no mark, so a
+  // loop of those ends with the last block barrier.
+  template <class ProgressOf>
+  void finish_block(ProgressOf progress_of) {
     for (const Conflict& conflict : conflicts_) {
-      const unsigned products = products_of(conflict.thread);
+      const Progress end = progress_of(conflict.thread);
       conflict.site->cycles += conflict.cycles;
-      if (products == 0 || conflict.products < products) {
+      if (end.products > 0 ? conflict.progress.products < end.products
+                           : conflict.progress.block_barriers < end.block_barriers) {
         conflict.site->main_loop_cycles += conflict.cycles;
       }
     }
@@ -74,7 +81,7 @@ class ConflictCounter {
   struct Pending {
     LdsInstruction instruction;
     unsigned thread;
-    unsigned products;
+    Progress progress;
   };
 
   struct Site {
@@ -90,7 +97,7 @@ class ConflictCounter {
     Site* site;
     unsigned cycles;
     unsigned thread;
-    unsigned products;
+    Progress progress;
   };
 
   const Processor& processor_;

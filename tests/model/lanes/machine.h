@@ -35,6 +35,8 @@ struct Lane {
   std::uint64_t place;
   WaveOperation operation;
   void* operands;
+
+  Progress progress() const { return {products, now.block_barriers}; }
 };
 
 struct Machine {

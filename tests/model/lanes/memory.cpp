@@ -34,7 +34,7 @@ void access_lds(unsigned offset, unsigned bytes, bool writes) {
   }
   running->has_unreleased_lds = true;
   machine->conflicts.record(call_chain(), {bytes, writes}, running->now.thread, offset,
-                            running->products);
+                            running->progress());
 }
 
 const Buffer& nearest_buffer(const char* address) {

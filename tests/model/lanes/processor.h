@@ -18,8 +18,9 @@ enum Feature : unsigned {
   kFlushesSubnormals = 64,  // the 16-bit inputs of MFMA and dot2
 };
 
-// Which lanes of a ds_read_b128 are served together.
-enum class WideReads { interleaved, gfx950, unknown };
+// Which lanes of a ds_read_b128 are served together, as measured in docs/empirical-lds of
+// nod-ai/amd-shark-ai. Where nobody has measured, the worse of the first two counts.
+enum class WideReads { consecutive, interleaved, gfx950, unknown };
 
 struct Processor {
   std::string_view name;
@@ -35,16 +36,15 @@ constexpr unsigned kKiB = 1024;
 
 constexpr std::array kProcessors{
     Processor{"gfx906", 64, kDot2, 64 * kKiB, 32, WideReads::unknown},
-    Processor{"gfx90a", 64, kDot2 | kMfma | kFlushesSubnormals, 64 * kKiB, 32,
-              WideReads::interleaved},
+    Processor{"gfx90a", 64, kDot2 | kMfma | kFlushesSubnormals, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx942", 64, kDot2 | kMfma, 64 * kKiB, 32, WideReads::interleaved},
     Processor{"gfx950", 64, kDot2 | kMfma | kMfmaDepth32 | kScaledConversions, 160 * kKiB, 64,
               WideReads::gfx950},
     Processor{"gfx1010", 32, 0, 64 * kKiB, 32, WideReads::unknown},
-    Processor{"gfx1030", 32, kDot2, 64 * kKiB, 32, WideReads::interleaved},
+    Processor{"gfx1030", 32, kDot2, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx1100", 32, kDot2 | kWmmaGfx11, 64 * kKiB, 32, WideReads::interleaved},
     Processor{"gfx1151", 32, kDot2 | kWmmaGfx11, 64 * kKiB, 32, WideReads::interleaved},
-    Processor{"gfx1201", 32, kDot2 | kWmmaGfx12, 64 * kKiB, 32, WideReads::unknown},
+    Processor{"gfx1201", 32, kDot2 | kWmmaGfx12, 64 * kKiB, 32, WideReads::consecutive},
 };
 
 // The target may have features after a colon.

@@ -93,7 +93,7 @@ void run_block(std::span<Lane> lanes) {
     }
     for (Lane& lane : lanes) require_same_place(lanes[0], lane);
   } while (lanes[0].stop != Stop::end);
-  machine->conflicts.finish_block([&](unsigned thread) { return lanes[thread].products; });
+  machine->conflicts.finish_block([&](unsigned thread) { return lanes[thread].progress(); });
 }
 
 std::string run(const Launch& launch) {

@@ -1,0 +1,99 @@
+"""Every AMD family's fused kernels in the lane model, against float64."""
+
+import random
+
+import pytest
+import torch
+from model.linear_case import LinearCase
+from reference import MAIN_FORMATS, SPLITS
+
+from torch_fpx_backend._native import core
+
+FAMILIES = ["gfx1030", "gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950", "gfx906", "gfx1010"]
+KINDS = ["small_m", "tiled"]
+DTYPES = ["float16", "bfloat16"]
+FUSED_SPLITS = [
+    split for split in SPLITS if split not in MAIN_FORMATS and int(split.split("_e")[1][0]) <= 4
+]
+
+
+def verify(model, case, kind, target, config=None):
+    conflicts = case.verify(model, case.emit(kind, target, config))
+    if kind == "tiled":
+        assert [str(conflict) for conflict in conflicts if conflict.main_loop_cycles] == []
+
+
+def tiled_block(target):
+    """The tokens and the rows of one block."""
+    problem = core.Problem("fp6_e3m2", "float16", 4096, [(4096, False)])
+    config = str(core.choose_tiled_config(problem, core.Target(target), 4096))
+    sizes = {name: int(size) for name, size in (item.split("=") for item in config.split())}
+    return sizes["tokens"], sizes["waves"] * sizes["row_tiles"] * core.TILE_ROWS
+
+
+@pytest.mark.parametrize("format", MAIN_FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("target", FAMILIES)
+def test_small_m(lane_model, target, dtype, format):
+    """With eight waves and two stages, a wave's loop turns twice before its last rounds."""
+    tokens, rows, depth = {
+        "fp6_e3m2": (1, 21, 6 * 1024 + 8),
+        "fp6_e2m3": (7, 32, 6 * 1024),
+        "nvfp4": (35, 19, 5 * 1024 + 131),
+    }[format]
+    verify(lane_model, LinearCase(format, dtype, tokens, [rows], depth), "small_m", target)
+
+
+@pytest.mark.parametrize("format", MAIN_FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("target", FAMILIES)
+def test_tiled(lane_model, target, dtype, format):
+    block_tokens, block_rows = tiled_block(target)
+    tokens, rows, depth = {
+        "fp6_e3m2": (block_tokens + 3, block_rows - 8, 328),
+        "fp6_e2m3": (block_tokens, block_rows, 384),
+        "nvfp4": (block_tokens - 5, block_rows + 19, 275),
+    }[format]
+    verify(lane_model, LinearCase(format, dtype, tokens, [rows], depth), "tiled", target)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "rows"), [("identity", [40, 5, 17]), ("swiglu", [37, 37, 8, 8])], ids=["3", "2x2"]
+)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("target", FAMILIES)
+def test_segments(lane_model, target, kind, epilogue, rows):
+    pick = random.Random(f"{target} {kind} {epilogue}")
+    tokens = pick.choice([2, 3, 16]) if kind == "small_m" else 27
+    case = LinearCase(pick.choice(MAIN_FORMATS), pick.choice(DTYPES), tokens, rows, 200, epilogue)
+    verify(lane_model, case, kind, target)
+
+
+@pytest.mark.parametrize("format", FUSED_SPLITS)
+def test_other_splits(lane_model, format):
+    """CDNA2 and CDNA4 decode in ways of their own, so they take turns with the rest."""
+    pick = random.Random(format)
+    others = [*FAMILIES, "gfx1151"]
+    target = ["gfx90a", "gfx950", pick.choice(others)][FUSED_SPLITS.index(format) % 3]
+    tokens, rows, depth = (pick.randint(1, most) for most in (20, 70, 700))
+    case = LinearCase(format, pick.choice(DTYPES), tokens, [rows], depth)
+    verify(lane_model, case, pick.choice(KINDS), target)
+
+
+@pytest.mark.parametrize("target", ["gfx1030", "gfx1151", "gfx942"])
+def test_a_block_of_several_row_tiles(lane_model, target):
+    """Only a weight too tall for the model gets such a config by default."""
+    case = LinearCase("fp6_e3m2", "float16", 15, [70], 1100)
+    verify(lane_model, case, "small_m", target, core.Config(16, 3, 2, 2))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_smallest_problem(lane_model, kind):
+    verify(lane_model, LinearCase("nvfp4", "float16", 1, [1], 1), kind, "gfx1100")
+
+
+@pytest.mark.parametrize("target", ["gfx1030", "gfx90a", "gfx950"])
+def test_bfloat16_activations_outside_the_range_of_float16(lane_model, target):
+    case = LinearCase("fp6_e3m2", "bfloat16", 4, [16, 16], 128)
+    case.x *= torch.tensor([[2.0**-60], [2.0**-30], [2.0**30], [2.0**60]], dtype=torch.bfloat16)
+    verify(lane_model, case, "small_m", target)
