@@ -40,6 +40,22 @@ double estimate_time(const Problem& problem, const Config& config, const Target&
              (rounds * kLoadLatency / config.stages + kStartAndFinish);
 }
 
+// When the busiest compute unit finishes, in the time that it takes to multiply one row and token.
+double estimate_time(const Problem& problem, const TiledConfig& config, const Target& target,
+                     i64 tokens) {
+  constexpr double kDecodingTokens = 24;  // that take as long to multiply as a weight to decode
+  constexpr double kStagingRows = 32;     // and as an activation to stage
+  const MatrixUnit& unit = *target.family->unit;
+  // Two instructions a pair would make the loop too long for the instruction cache.
+  if (unit.cycles == 0 && problem.dtype == Dtype::bfloat16 && config.tokens > 16) return kNever;
+
+  const int tiles = config.waves * config.row_tiles;
+  const i64 blocks = row_blocks(problem, tiles) * ceil_div(tokens, config.tokens);
+  const double rows = tiles * kTileRows * info(problem.epilogue).operands;
+  return static_cast<double>(ceil_div(blocks, target.family->hardware.compute_units)) *
+         (rows + kStagingRows) * (config.tokens + kDecodingTokens);
+}
+
 }  // namespace
 
 std::string_view name_of(Path path) {
@@ -51,10 +67,9 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
   if (!fused_obstacle(problem).empty()) return {Path::vendor_gemm};
   // The small-M kernel reads the weight once for each block of tokens.
   const i64 reads = ceil_div(token_class(tokens), target.family->unit->max_tokens);
-  if (target.family->was_timed) return {reads <= 2 ? Path::small_m : Path::vendor_gemm};
   if (reads == 1) return {Path::small_m, Path::vendor_gemm};
   if (reads == 2) return {Path::small_m, Path::tiled, Path::vendor_gemm};
-  if (reads <= 8) return {Path::tiled, Path::small_m, Path::vendor_gemm};
+  if (reads <= 8) return {Path::vendor_gemm, Path::tiled, Path::small_m};
   return {Path::vendor_gemm, Path::tiled};
 }
 
@@ -65,13 +80,15 @@ Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
       std::clamp<i64>(token_class(tokens), family.hardware.lanes / 16, family.unit->max_tokens));
   // With fewer tokens, the next kernel's waiting blocks would take places that this one can use.
   const bool yields_early = family.overlaps_launches && block_tokens >= 16;
-  // More rows only pay by sharing activations.
-  const int most_tiles = std::clamp(block_tokens / 4, 1, 4) / info(problem.epilogue).operands;
+  // More rows only pay by sharing activations, which matters little without a matrix unit.
+  const int useful_tiles = family.unit->cycles == 0 ? 1 : std::clamp(block_tokens / 4, 1, 4);
+  const int most_tiles = useful_tiles / info(problem.epilogue).operands;
 
-  Config best{block_tokens, 1, 2, 1, yields_early};
+  Config best{block_tokens, 1, 2, 2, yields_early};
   for (int row_tiles = 1; row_tiles <= std::max(most_tiles, 1); ++row_tiles) {
     for (const int waves : {2, 4, 8}) {
-      for (const int stages : {2, 1}) {
+      // One stage counts on other waves to hide each load, which only a timing can confirm.
+      for (int stages = 2; stages >= (family.was_timed ? 1 : 2); --stages) {
         const Config config{block_tokens, row_tiles, waves, stages, yields_early};
         if (estimate_time(problem, config, target) < estimate_time(problem, best, target)) {
           best = config;
@@ -83,10 +100,20 @@ Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
 }
 
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens) {
-  TiledConfig config = target.family->unit->tiled;
-  config.row_tiles /= info(problem.epilogue).operands;
-  if (config.tokens > 128 && token_class(tokens) <= 128) config.tokens = 128;
-  return config;
+  auto configs = target.family->unit->tiled;
+  // A second operand takes the place of half of the accumulators.
+  if (info(problem.epilogue).operands == 2) {
+    for (TiledConfig& config : configs) {
+      if (config.row_tiles > 1) {
+        config.row_tiles /= 2;
+      } else if (config.tokens > 64) {
+        config.tokens /= 2;
+      }
+    }
+  }
+  return std::ranges::min(configs, {}, [&](const TiledConfig& config) {
+    return estimate_time(problem, config, target, token_class(tokens));
+  });
 }
 
 }  // namespace fpx

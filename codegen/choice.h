@@ -11,7 +11,8 @@
 namespace fpx {
 
 // Every M up to one of these runs the same way, and so does every M past the last.
-constexpr std::array<i64, 10> kTokenClasses{2, 8, 16, 32, 64, 128, 256, 512, 1024, 2048};
+constexpr std::array<i64, 12> kTokenClasses{2,   8,   16,   32,   64,   128,
+                                            256, 512, 1024, 2048, 4096, 8192};
 
 constexpr i64 token_class(i64 tokens) {
   for (const i64 limit : kTokenClasses) {
@@ -24,7 +25,7 @@ enum class Path : std::uint8_t { small_m, tiled, vendor_gemm };
 
 std::string_view name_of(Path path);
 
-// The paths that may be the fastest, the likeliest first. On a family that was timed there is one.
+// The paths that may be the fastest, the likeliest first. The vendor's GEMM is always among them.
 std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens);
 
 Config choose_config(const Problem& problem, const Target& target, i64 tokens);

@@ -19,6 +19,9 @@ bool is_power_of_two(int value) { return value > 0 && std::has_single_bit(unsign
 
 int activation_bytes(int tokens, int steps) { return 2 * tokens * steps * kStepDepth; }
 
+// Matrix::kPlanePadding, for each plane that there can be.
+int padding(const MatrixUnit& unit) { return unit.cycles == 0 ? 16 * kQuarters : 0; }
+
 // Whether the threads load whole tokens, and all as many.
 bool load_evenly(int threads, int tokens, int steps) {
   const int pieces = steps * kStepDepth / kLoadDepth;
@@ -72,7 +75,8 @@ void validate(const TiledConfig& config, const Problem& problem, const Target& t
   validate_block(config, problem, target, *target.family->unit, [&](int lanes) {
     const int steps = config.stage_steps;
     return (steps == 2 || steps == 4 || steps == kSteps) && config.tokens % kMatrixTokens == 0 &&
-           is_power_of_two(config.row_tiles) && config.row_tiles * kTileRows <= kLoadDepth * lanes &&
+           is_power_of_two(config.row_tiles) &&
+           config.row_tiles * kTileRows <= kLoadDepth * lanes &&
            load_evenly(config.waves * lanes, config.tokens, steps);
   });
 }
@@ -93,7 +97,7 @@ int token_bytes(const Problem& problem, int row_tiles) {
 }
 
 int wave_bytes(const Problem& problem, const Config& config, const MatrixUnit& unit) {
-  return std::max(activation_bytes(config.tokens, kSteps) + unit.padding,
+  return std::max(activation_bytes(config.tokens, kSteps) + padding(unit),
                   config.tokens * token_bytes(problem, config.row_tiles));
 }
 
@@ -102,7 +106,7 @@ int shared_bytes(const Problem& problem, const Config& config, const MatrixUnit&
 }
 
 int buffer_bytes(const TiledConfig& config, const MatrixUnit& unit) {
-  return activation_bytes(config.tokens, config.stage_steps) + unit.padding;
+  return activation_bytes(config.tokens, config.stage_steps) + padding(unit);
 }
 
 int pass_tokens(const Problem& problem, const TiledConfig& config) {

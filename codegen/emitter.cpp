@@ -70,6 +70,7 @@ constexpr std::string_view kDequantizeMembers = R"(
   static constexpr int kRowBytes = {row_bytes};)";
 
 struct Template {
+  Kind kind;
   std::string_view header;
   std::string_view function;
   std::string arguments;
@@ -77,8 +78,9 @@ struct Template {
   const MatrixUnit* unit = nullptr;
 };
 
-KernelSource instantiate(const Template& kernel, const Format& format, const Target& target,
+KernelSource instantiate(const Template& kernel, const Problem& problem, const Target& target,
                          int threads) {
+  const Format& format = *problem.format;
   const std::string name = fmt::format("fpx_{}_{}", kernel.function, format.name);
   const std::string_view vendor = target.family->vendor == Vendor::amd ? "amd.h" : "nvidia.h";
   const std::string instantiation = fmt::format(
@@ -87,7 +89,9 @@ KernelSource instantiate(const Template& kernel, const Format& format, const Tar
       arg("block_scale", static_cast<int>(format.layout.block_scale)), arg("format", format.name),
       arg("threads", threads), arg("members", kernel.members), arg("name", name),
       arg("arguments", kernel.arguments), arg("function", kernel.function));
-  return {.name = name,
+  return {.kind = kernel.kind,
+          .problem = problem,
+          .name = name,
           .target = target,
           .text = fmt::format(kPreamble, arg("lanes", target.family->hardware.lanes)) +
                   join_device_headers(
@@ -120,16 +124,16 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   const i64 group = ceil_div(blocks, groups);
   kernel.arguments = fmt::format("LinearArguments<{}>", rows.size());
   kernel.members.insert(
-      0, fmt::format(kLinearMembers, arg("value", info(problem.dtype).device_type),
-                     arg("epilogue", info(problem.epilogue).device_type),
-                     arg("depth", problem.depth), arg("segments", rows.size()),
-                     arg("bias_mask", bias_mask), arg("rows", row_list), arg("group", group),
-                     arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
-                     arg("waves", config.waves),
-                     arg("token_bytes", token_bytes(problem, config.row_tiles))));
+      0,
+      fmt::format(kLinearMembers, arg("value", info(problem.dtype).device_type),
+                  arg("epilogue", info(problem.epilogue).device_type), arg("depth", problem.depth),
+                  arg("segments", rows.size()), arg("bias_mask", bias_mask), arg("rows", row_list),
+                  arg("group", group), arg("tokens", config.tokens),
+                  arg("row_tiles", config.row_tiles), arg("waves", config.waves),
+                  arg("token_bytes", token_bytes(problem, config.row_tiles))));
 
   KernelSource source =
-      instantiate(kernel, *problem.format, target, config.waves * target.family->hardware.lanes);
+      instantiate(kernel, problem, target, config.waves * target.family->hardware.lanes);
   source.launch.shared_bytes = shared_bytes(problem, config, *kernel.unit);
   source.launch.blocks = group;
   source.launch.groups = groups;
@@ -150,8 +154,9 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
   const std::string members = fmt::format(
       kSmallMMembers, arg("stages", config.stages), arg("yields_early", config.yields_early),
       arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.tokens))));
-  return emit_linear({"small_m.h", "small_m", "", members, &unit_for(target, config.tokens)},
-                     problem, config, target, row_blocks(problem, config.row_tiles), 64);
+  return emit_linear(
+      {Kind::small_m, "small_m.h", "small_m", "", members, &unit_for(target, config.tokens)},
+      problem, config, target, row_blocks(problem, config.row_tiles), 64);
 }
 
 KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target) {
@@ -160,22 +165,23 @@ KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const
       fmt::format(kTiledMembers, arg("stage_steps", config.stage_steps),
                   arg("buffer_bytes", buffer_bytes(config, *target.family->unit)),
                   arg("pass_tokens", pass_tokens(problem, config)));
-  return emit_linear({"tiled.h", "tiled", "", members, target.family->unit}, problem, config,
-                     target, row_blocks(problem, config.waves * config.row_tiles), 8);
+  return emit_linear({Kind::tiled, "tiled.h", "tiled", "", members, target.family->unit}, problem,
+                     config, target, row_blocks(problem, config.waves * config.row_tiles), 8);
 }
 
 KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 depth,
                              const Target& target) {
-  validate({&format, dtype, depth, SegmentShapes({rows, false})});
+  const Problem problem{&format, dtype, depth, SegmentShapes({rows, false})};
+  validate(problem);
   constexpr int kTilesPerBlock = 2;
   // The padding is one store of each quarter, which puts neighbouring rows in different banks.
   const int row_bytes = (kTileDepth + 2 * kQuarters) * info(dtype).bytes;
   const Template kernel{
-      "dequantize.h", "dequantize", "DequantizeArguments",
+      Kind::dequantize, "dequantize.h", "dequantize", "DequantizeArguments",
       fmt::format(kDequantizeMembers, arg("value", info(dtype).device_type), arg("rows", rows),
                   arg("depth", depth), arg("row_bytes", row_bytes))};
 
-  KernelSource source = instantiate(kernel, format, target, kTilesPerBlock * kChunks);
+  KernelSource source = instantiate(kernel, problem, target, kTilesPerBlock * kChunks);
   source.launch.shared_bytes = kTilesPerBlock * kTileRows * row_bytes;
   source.launch.blocks = ceil_div(tile_count(rows, depth), kTilesPerBlock);
   source.launch.overlaps_previous = target.family->overlaps_launches;
@@ -185,10 +191,11 @@ KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 de
 
 KernelSource emit_conversion(Conversion conversion, const Format& format, const Target& target) {
   constexpr int kThreads = 256;
-  const std::array kernels{Template{"conversions.h", "encode", "CastArguments", ""},
-                           Template{"conversions.h", "decode", "CastArguments", ""},
-                           Template{"conversions.h", "pack", "PackArguments", ""}};
-  return instantiate(kernels.at(static_cast<std::size_t>(conversion)), format, target, kThreads);
+  const std::array kernels{Template{Kind::encode, "conversions.h", "encode", "CastArguments", ""},
+                           Template{Kind::decode, "conversions.h", "decode", "CastArguments", ""},
+                           Template{Kind::pack, "conversions.h", "pack", "PackArguments", ""}};
+  return instantiate(kernels.at(static_cast<std::size_t>(conversion)),
+                     {&format, Dtype::float32, 0, {}}, target, kThreads);
 }
 
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target) {

@@ -30,7 +30,11 @@ struct Launch {
   }
 };
 
+enum class Kind : std::uint8_t { small_m, tiled, dequantize, encode, decode, pack };
+
 struct KernelSource {
+  Kind kind;
+  Problem problem;   // a conversion has only a format
   std::string name;  // of its entry point
   Target target;
   std::string text;  // complete: it includes nothing

@@ -16,15 +16,25 @@ struct Row {
   Family family;
 };
 
-constexpr MatrixUnit kPortable32{"portable", "portable.h", 12, 8, 64, {16, 2, 4, 4}};
-constexpr MatrixUnit kPortable64{"portable", "portable.h", 6, 8, 64, {16, 2, 2, 4}};
-constexpr MatrixUnit kDot2{"dot2", "dot2.h", 12, 16, 64, {32, 2, 4, 4}};
-constexpr MatrixUnit kWmma11{"WMMA", "rdna3.h", 24, 32, 0, {96, 2, 4, 4}};
-constexpr MatrixUnit kWmma12{"WMMA", "rdna4.h", 12, 32, 0, {128, 2, 8, 4}};
-constexpr MatrixUnit kMfma2{"MFMA", "cdna2.h", 6, 32, 0, {128, 2, 4, 4}};
-constexpr MatrixUnit kMfma3{"MFMA", "cdna3.h", 6, 32, 0, {256, 2, 8, 4}};
-constexpr MatrixUnit kMfma4{"MFMA", "cdna4.h", 6, 32, 0, {256, 2, 8, 4}};
-constexpr MatrixUnit kMmaSync{"mma.sync", "sm80.h", 12, 32, 0, {64, 4, 4, 4}};
+using Tiles = std::array<TiledConfig, 3>;
+constexpr Tiles kPortableTiles32{{{16, 2, 4, 4}, {16, 2, 2, 4}, {16, 1, 2, 4}}};
+constexpr Tiles kPortableTiles64{{{16, 4, 2, 4}, {16, 2, 2, 4}, {16, 1, 2, 4}}};
+constexpr Tiles kDot2Tiles{{{32, 2, 4, 4}, {16, 2, 4, 4}, {16, 2, 2, 4}}};
+constexpr Tiles kRdna3Tiles{{{128, 1, 8, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}};
+constexpr Tiles kRdna4Tiles{{{128, 2, 8, 4}, {128, 1, 8, 4}, {64, 1, 4, 4}}};
+constexpr Tiles kCdna2Tiles{{{128, 2, 4, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}};
+constexpr Tiles kCdna3Tiles{{{256, 2, 8, 4}, {128, 2, 4, 4}, {64, 1, 4, 4}}};
+constexpr Tiles kSm80Tiles{{{128, 2, 4, 4}, {64, 2, 4, 4}, {32, 1, 4, 4}}};
+
+constexpr MatrixUnit kPortable32{"portable", "portable.h", 0, 12, 8, kPortableTiles32};
+constexpr MatrixUnit kPortable64{"portable", "portable.h", 0, 6, 8, kPortableTiles64};
+constexpr MatrixUnit kDot2{"dot2", "dot2.h", 0, 12, 16, kDot2Tiles};
+constexpr MatrixUnit kWmma11{"WMMA", "rdna3.h", 32, 24, 32, kRdna3Tiles};
+constexpr MatrixUnit kWmma12{"WMMA", "rdna4.h", 16, 12, 32, kRdna4Tiles};
+constexpr MatrixUnit kMfma2{"MFMA", "cdna2.h", 32, 6, 32, kCdna2Tiles};
+constexpr MatrixUnit kMfma3{"MFMA", "cdna3.h", 16, 6, 32, kCdna3Tiles};
+constexpr MatrixUnit kMfma4{"MFMA", "cdna4.h", 16, 6, 32, kCdna3Tiles};
+constexpr MatrixUnit kMmaSync{"mma.sync", "sm80.h", 8, 12, 32, kSm80Tiles};
 
 constexpr Hardware kRdna2{32, 40, 128 * kKiB, 128 * kKiB, 64 * kKiB};
 constexpr Hardware kRdna3{32, 48, 192 * kKiB, 128 * kKiB, 64 * kKiB};

@@ -1,6 +1,7 @@
 // The GPU families, as data.
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstdint>
 #include <string>
@@ -24,10 +25,11 @@ struct TiledConfig {
 struct MatrixUnit {
   std::string_view name;
   std::string_view header;  // in codegen/device
-  int tile_registers;       // that a lane needs for a tile of FP6 weights
-  int max_tokens;           // of a small-M block
-  int padding;              // bytes that its activations need besides in shared memory
-  TiledConfig tiled;        // as large as the registers allow
+  int cycles;          // for which one instruction holds the unit; 0 for a lane's own arithmetic
+  int tile_registers;  // that a lane needs for a tile of FP6 weights
+  int max_tokens;      // of a small-M block
+  // The first is as large as the registers allow. The others fill the GPU with a smaller problem.
+  std::array<TiledConfig, 3> tiled;
 };
 
 // Of the family's largest member. A config must not depend on the card, or it could not be built

@@ -81,12 +81,14 @@ FPX_INLINE T round_to(float value) {
 FPX_INLINE float exponential(float value) { return __builtin_amdgcn_exp2f(value * 1.44269504F); }
 
 // The bits kMask of a and the rest of b, in one v_bfi_b32. The optimiser would split a mask whose
-// value it knew into two.
+// value it knew into two, and merge the parts into each user.
 template <u32 kMask>
 FPX_INLINE u32 select_bits(u32 a, u32 b) {
   u32 mask = kMask;
   asm("" : "+s"(mask));
-  return (a & mask) | (b & ~mask);
+  u32 selected = (a & mask) | (b & ~mask);
+  asm("" : "+v"(selected));
+  return selected;
 }
 
 // Bytes kByte and kByte + 2, sign-extended to 16 bits and moved up by kShift. The bits under

@@ -34,8 +34,8 @@ struct Dequantize {
                                       Pair* out) {
     Chunks<Spec, 1> chunk;
     BlockScales<Spec, 1> block_scales;
-    chunk.template load<Reuse::none>(tile, quarter, row);
-    block_scales.template load<Reuse::none>(tile, row);
+    chunk.template load<Reuse::none>({tile, 0}, quarter, row);
+    block_scales.template load<Reuse::none>({tile, 0}, row);
     static_for<kSteps>([&](auto step) {
       constexpr int kStep = decltype(step)::value;
       float scale = row_scale;

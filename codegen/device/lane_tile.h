@@ -12,11 +12,11 @@ struct PackedTile {
   BlockScales<Spec, Matrix::kLaneRows> block_scales;
 
   template <Reuse kReuse>
-  FPX_INLINE void load(const u8* tile, int lane) {
+  FPX_INLINE void load(TileAddress tile, int lane) {
     FPX_UNROLL
     for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
-      quarters[i].template load<kReuse>(tile, Matrix::first_quarter(lane) + i,
-                                        Matrix::first_row(lane));
+      quarters[i].template load<kReuse>(tile, Matrix::first_quarter(lane), Matrix::first_row(lane),
+                                        i);
     }
     block_scales.template load<kReuse>(tile, Matrix::first_row(lane));
   }

@@ -7,6 +7,7 @@
 #include "arguments.h"
 #include "epilogues.h"
 #include "pair_decoder.h"
+#include "unpack.h"
 
 namespace fpx {
 
@@ -52,11 +53,12 @@ struct OutputBlock {
 
   // Tile `tile` of a WaveSums that starts `row` rows into the block. Past N this repeats the last
   // one, whose sums are dropped.
-  FPX_INLINE const u8* tile_address(int row, int tile, int depth_tile) const {
+  FPX_INLINE TileAddress tile_address(int row, int tile, int depth_tile) const {
     const int row_tile =
         smaller((first_row + row) / kTileRows + tile % Spec::kRowTiles, (rows - 1) / kTileRows);
-    return segment[tile / Spec::kRowTiles].codes +
-           (i64{row_tile} * kDepthTiles + depth_tile) * Spec::layout().tile_bytes();
+    constexpr u32 kTileBytes = Spec::layout().tile_bytes();
+    return {segment[tile / Spec::kRowTiles].codes + i64{row_tile} * kDepthTiles * kTileBytes,
+            depth_tile * kTileBytes};
   }
 
   FPX_INLINE RowTerms load_terms(int row) const {

@@ -84,7 +84,8 @@ struct PairDecoder {
   template <int kHalf>
   FPX_INLINE static u32 decode(u32 quad, u32 factor) {
     if constexpr (kWidensBytes) {
-      constexpr u32 kUsed = code_to_byte(Spec::layout().element, (2U << (kExponentBits + kMantissaBits)) - 1);
+      constexpr u32 kUsed =
+          code_to_byte(Spec::layout().element, (2U << (kExponentBits + kMantissaBits)) - 1);
       return Matrix::widen_bytes<Value, kByteMantissaBits, kHalf>(quad & kUsed * kEachByte);
     } else {
       u32 pair = place_pair<Working, kExponentBits, kMantissaBits, kHalf>(quad);

@@ -39,11 +39,11 @@ struct Matrix : MatrixDefaults {
 
   template <class T>
   FPX_INLINE static void multiply(const u32 (&pairs)[2][4], const Operand& tokens, Sums& sums) {
-#define FPX_MMA(type)                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                              \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"              \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
-      : "r"(pairs[0][i]), "r"(pairs[1][i]), "r"(pairs[0][i + 1]), "r"(pairs[1][i + 1]),   \
+#define FPX_MMA(type)                                                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+      : "r"(pairs[0][i]), "r"(pairs[1][i]), "r"(pairs[0][i + 1]), "r"(pairs[1][i + 1]), \
         "r"(tokens.word[i]), "r"(tokens.word[i + 1]))
     FPX_UNROLL
     for (int i = 0; i < 4; i += 2) {

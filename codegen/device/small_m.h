@@ -43,7 +43,7 @@ struct SmallM {
   FPX_INLINE int depth_tile(int round) const { return round * Spec::kWaves + wave; }
 
   // Past K this repeats the last tile, whose activations are zero.
-  FPX_INLINE const u8* tile_address(int tile, int round) const {
+  FPX_INLINE TileAddress tile_address(int tile, int round) const {
     return block.tile_address(0, tile,
                               Block::kDepthTiles % Spec::kWaves == 0
                                   ? depth_tile(round)
@@ -61,7 +61,7 @@ struct SmallM {
     if (lane >= smaller(+kPrefetchedRounds, +kRounds)) return;
     FPX_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
-      prefetch_to_l2(tile_address(tile, lane), Spec::layout().tile_bytes());
+      prefetch_to_l2(tile_address(tile, lane).plus(0), Spec::layout().tile_bytes());
     }
   }
 
@@ -81,7 +81,6 @@ struct SmallM {
     if constexpr (kAfter >= 1) stage.template load<kEven>(depth_tile(round + 1));
     keep_order();
     multiply(slot);
-    keep_order();
     if constexpr (kAfter >= kStages) load_weights(slot, round + kStages);
     sync_wave();
   }

@@ -66,7 +66,6 @@ struct Tiled {
       }
       keep_order();
       sums.template add<Staged, kStage>(weights, buffer(current), lane);
-      keep_order();
       stage.template store<kEven>(buffer(current + 1), next);
       sync_block();
     });
@@ -74,23 +73,21 @@ struct Tiled {
 
   FPX_INLINE void store_outputs(u8* shared, int first, int token, int column,
                                 const typename Block::RowTerms (&terms)[kStoreRows]) const {
-    struct alignas(16) Sums8 {
+    struct alignas(16) Totals {
       float of[kStoreRows];
     } totals[Block::kOperands];
     FPX_UNROLL
     for (int i = 0; i < Block::kOperands; ++i) {
       totals[i] =
-          *reinterpret_cast<const Sums8*>(Sums::shared_sum(shared, token, i * kWaveRows + column));
+          *reinterpret_cast<const Totals*>(Sums::shared_sum(shared, token, i * kWaveRows + column));
     }
-    struct alignas(16) Outputs {
-      Value of[kStoreRows];
-    } outputs;
+    Value outputs[kStoreRows];
     FPX_UNROLL
     for (int j = 0; j < kStoreRows; ++j) {
       float operands[Block::kOperands];
       FPX_UNROLL
       for (int i = 0; i < Block::kOperands; ++i) operands[i] = totals[i].of[j];
-      outputs.of[j] = Block::finish(operands, terms[j]);
+      outputs[j] = Block::finish(operands, terms[j]);
     }
     const int row = wave * kWaveRows + column;
     const int inside = block.rows - block.first_row - row;
@@ -100,17 +97,16 @@ struct Tiled {
     } else {
       FPX_UNROLL
       for (int j = 0; j < kStoreRows; ++j) {
-        if (j < inside) to[j] = outputs.of[j];
+        if (j < inside) to[j] = outputs[j];
       }
     }
   }
 
-  template <class Outputs>
-  FPX_INLINE static Words<4> as_words(const Outputs& outputs) {
+  FPX_INLINE static Words<4> as_words(const Value (&outputs)[kStoreRows]) {
     Words<4> words;
     FPX_UNROLL
     for (int i = 0; i < 4; ++i) {
-      words.word[i] = outputs.of[2 * i].bits | u32{outputs.of[2 * i + 1].bits} << 16;
+      words.word[i] = outputs[2 * i].bits | u32{outputs[2 * i + 1].bits} << 16;
     }
     return words;
   }

@@ -20,13 +20,14 @@ struct TokenLayout {
   static constexpr int kSliceUnits = kRowBytes / 16 / kSlices;
 
   // Of token `first` + `token`. With `first` constant, most of it becomes an immediate offset.
-  FPX_INLINE static u32 offset(u32 first, u32 token, u32 plane, u32 unit) {
+  template <class Byte>
+  FPX_INLINE static Byte* address(Byte* shared, u32 first, u32 token, u32 plane, u32 unit) {
     constexpr u32 kTokensInBanks = larger(Matrix::kBankBytes / kRowBytes, 1);
     constexpr u32 kPermuted = smaller(+kRowBytes, +Matrix::kBankBytes) / 16;
     constexpr u32 kPeriod = kTokensInBanks * kPermuted;
     token += first % kPeriod;
-    return plane * kPlaneBytes + token * kRowBytes +
-           16 * (unit ^ (token / kTokensInBanks % kPermuted)) +
+    const u32 permuted = unit ^ (token / kTokensInBanks % kPermuted);
+    return shared + (plane * kPlaneBytes + token * kRowBytes + 16 * permuted) +
            first / kPeriod * kPeriod * kRowBytes;
   }
 
@@ -34,7 +35,7 @@ struct TokenLayout {
   FPX_INLINE static void store(u8* shared, u32 first, u32 token, u32 piece,
                                const Words<4>& values) {
     constexpr int kWords = 4 / Matrix::kPlanes;
-    u8* const to = shared + offset(first, token, 0, piece / Matrix::kPlanes) +
+    u8* const to = address(shared, first, token, 0, piece / Matrix::kPlanes) +
                    piece % Matrix::kPlanes * 4 * kWords;
     FPX_UNROLL
     for (int plane = 0; plane < Matrix::kPlanes; ++plane) {
@@ -49,9 +50,9 @@ struct TokenLayout {
   FPX_INLINE static Matrix::Operand load(const u8* shared, int token_tile, int slice, int lane) {
     return Matrix::load_tokens(
         [&](u32 token, u32 plane, u32 unit) {
-          return reinterpret_cast<const Words<4>*>(
-              shared + offset(token_tile * Matrix::kTokens, token % kTokens, plane,
-                              slice * kSliceUnits + unit));
+          return reinterpret_cast<const Words<4>*>(address(shared, token_tile * Matrix::kTokens,
+                                                           token % kTokens, plane,
+                                                           slice * kSliceUnits + unit));
         },
         lane);
   }

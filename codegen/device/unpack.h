@@ -5,20 +5,30 @@
 
 namespace fpx {
 
+// With a base that a loop keeps and a 32-bit offset, an AMD load needs no 64-bit arithmetic.
+struct TileAddress {
+  const u8* base;
+  u32 offset;
+
+  FPX_INLINE const u8* plus(u32 bytes) const { return base + (offset + bytes); }
+};
+
 // One quarter of kRows adjacent rows of a tile.
 template <class Spec, int kRows>
 struct Chunks {
   static constexpr int kBits = Spec::layout().element.bits();
   u32 words[kRows][kBits];
 
+  // Reads quarter `quarter` + `later_quarters`; the second is a constant.
   template <Reuse kReuse>
-  FPX_INLINE void load(const u8* tile, int quarter, int first_row) {
+  FPX_INLINE void load(TileAddress tile, int quarter, int first_row, int later_quarters = 0) {
     const int chunk = chunk_index(quarter, first_row);
     static_for<(kBits + 1) / 2>([&](auto plane) {
       constexpr int kFirst = 2 * decltype(plane)::value;
       constexpr int kCount = smaller(2, kBits - kFirst);
-      const auto loaded =
-          load_words<kRows * kCount, kReuse>(tile + Spec::layout().word_offset(chunk, kFirst));
+      const auto loaded = load_words<kRows * kCount, kReuse>(
+          tile.plus(4 * kCount * chunk) +
+          Spec::layout().word_offset(chunk_index(later_quarters, 0), kFirst));
       FPX_UNROLL
       for (int i = 0; i < kRows * kCount; ++i) {
         words[i / kCount][kFirst + i % kCount] = loaded.word[i];
@@ -46,9 +56,10 @@ struct BlockScales {
   Words<2 * kRows> loaded;
 
   template <Reuse kReuse>
-  FPX_INLINE void load(const u8* tile, int first_row) {
+  FPX_INLINE void load(TileAddress tile, int first_row) {
     if constexpr (Spec::layout().has_block_scales()) {
-      loaded = load_words<2 * kRows, kReuse>(tile + Spec::layout().block_scale_offset(first_row));
+      loaded = load_words<2 * kRows, kReuse>(tile.plus(kSteps * first_row) +
+                                             Spec::layout().block_scale_offset(0));
     }
   }
 

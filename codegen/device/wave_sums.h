@@ -14,9 +14,19 @@ struct WaveSums {
 
   Matrix::Sums sums[kTiles][kTokenTiles] = {};
 
-  // Adds what lies in shared memory, times stage kStage of the tiles.
+  // Adds what lies in shared memory, times stage kStage of the tiles. Operands are asked for a few
+  // products ahead: left alone, AMD's compiler waits for each, or hoists all until it spills.
   template <class Staged, int kStage>
   FPX_INLINE void add(const UnpackedTile<Spec> (&weights)[kTiles], const u8* shared, int lane) {
+    constexpr int kOperands = Staged::kSlices * kTokenTiles;
+    constexpr int kAhead = smaller<int>(smaller(3, kOperands), 64 / sizeof(Matrix::Operand));
+    Matrix::Operand tokens[kAhead + 1];
+    const auto ask_for = [&](int index) {
+      tokens[index % (kAhead + 1)] =
+          Staged::load(shared, index % kTokenTiles, index / kTokenTiles, lane);
+    };
+    FPX_UNROLL
+    for (int index = 0; index < kAhead; ++index) ask_for(index);
     static_for<Staged::kSlices>([&](auto slice) {
       constexpr int kSlice = decltype(slice)::value;
       typename UnpackedTile<Spec>::Pairs pairs[kTiles];
@@ -26,11 +36,14 @@ struct WaveSums {
       }
       FPX_UNROLL
       for (int i = 0; i < kTokenTiles; ++i) {
-        const Matrix::Operand tokens = Staged::load(shared, i, kSlice, lane);
+        const int index = kSlice * kTokenTiles + i;
+        if (index + kAhead < kOperands) ask_for(index + kAhead);
         FPX_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
-          Matrix::multiply<typename Spec::Value>(pairs[tile], tokens, sums[tile][i]);
+          Matrix::multiply<typename Spec::Value>(pairs[tile], tokens[index % (kAhead + 1)],
+                                                 sums[tile][i]);
         }
+        keep_order();
       }
     });
   }

@@ -26,6 +26,8 @@ BuiltKernel build(const KernelSource& source) {
   BuiltKernel built{
       key, {source.properties, recipe, source.text, compiler.compile(source)}, false, {}};
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  built.entry.properties.emplace_back("threads", std::to_string(source.launch.threads));
+  built.entry.properties.emplace_back("shared_bytes", std::to_string(source.launch.shared_bytes));
   built.entry.properties.emplace_back("compiler", compiler.path());
   built.entry.properties.emplace_back("compile_seconds", fmt::format("{:.2f}", taken.count()));
   log(LogLevel::info,
