@@ -26,7 +26,7 @@ add_custom_command(
   DEPENDS ${device_headers} cmake/embed_headers.cmake
   VERBATIM)
 
-file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/runtime/*.cpp csrc/cpu/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/check/*.cpp csrc/cpu/*.cpp csrc/runtime/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "block_kernels\\.cpp$")
 add_library(fpx_core SHARED ${core_sources} "${embedded_headers}")
 target_include_directories(fpx_core PRIVATE "${PROJECT_BINARY_DIR}/generated")
@@ -60,7 +60,8 @@ foreach(library fpx_core fpx_ops)
                       "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 endforeach()
 
-pybind11_add_module(_core NO_EXTRAS csrc/bindings/module.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${binding_sources})
 target_link_libraries(_core PRIVATE fpx_core)
 
 install(TARGETS fpx_core fpx_ops _core LIBRARY DESTINATION torch_fpx_backend)

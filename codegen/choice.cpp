@@ -17,7 +17,7 @@ int estimate_registers(const Problem& problem, const Config& config, const Targe
 }
 
 // When the busiest compute unit finishes, in the time that it takes to read one tile. The constants
-// were fitted to benchmarks/tune_small_m.py on an H100.
+// were fitted to benchmarks/tune.py on an H100.
 double estimate_time(const Problem& problem, const Config& config, const Target& target) {
   constexpr double kTokensPerTile = 16;  // whose activations cost as much as a tile
   constexpr double kLoadLatency = 2;
@@ -28,7 +28,11 @@ double estimate_time(const Problem& problem, const Config& config, const Target&
   const int shared = shared_bytes(problem, config, unit_for(target, config.tokens));
   const int resident = std::min(hardware.registers / (registers * hardware.lanes * config.waves),
                                 hardware.unit_shared_bytes / shared);
-  if (registers > kLaneRegisters || shared > hardware.shared_bytes || resident == 0) return kNever;
+  // Spills are ruled out with room to spare where no timing would show them.
+  const int sums = config.row_tiles * kTileRows * config.tokens / hardware.lanes;
+  const int reserve = target.family->was_timed ? 0 : 16 + sums * info(problem.epilogue).operands;
+  if (registers + reserve > kLaneRegisters || shared > hardware.shared_bytes || resident == 0)
+    return kNever;
 
   const i64 blocks = ceil_div(row_blocks(problem, config.row_tiles), hardware.compute_units);
   const auto rounds =

@@ -20,13 +20,16 @@ struct Grid {
 struct Launch {
   int threads;
   int shared_bytes = 0;
-  i64 blocks = 0;  // along x, for each block of tokens if it has them; 0 where the arguments decide
+  i64 blocks = 0;  // along x, for each block of tokens if it has them; 0 for a conversion
   i64 groups = 1;  // along y
   int block_tokens = 0;
   bool overlaps_previous = false;
 
-  Grid grid(i64 tokens) const {
-    return {blocks * (block_tokens == 0 ? 1 : ceil_div(tokens, block_tokens)), groups};
+  // `size` is M, or the items of a conversion, whose threads take several if they must.
+  Grid grid(i64 size) const {
+    constexpr i64 kMaxConversionBlocks = i64{1} << 16;
+    if (blocks == 0) return {smaller(ceil_div(size, threads), kMaxConversionBlocks)};
+    return {blocks * (block_tokens == 0 ? 1 : ceil_div(size, block_tokens)), groups};
   }
 };
 

@@ -43,6 +43,15 @@ const Format& find_format(std::string_view name) {
       fmt::format("unknown format {:?}; the formats are {}", name, fmt::join(names, ", ")));
 }
 
+int bit_position(const Layout& layout, int row, int k, int bit) {
+  const int byte = k % 2 * 2 + k % kStepDepth / 8;
+  const int in_quad = 8 * byte + nth_set_bit(code_to_byte(layout.element, 1U << bit), 0);
+  const QuadPieces pieces = quad_pieces(layout.element, k / kStepDepth);
+  const Piece& piece = *std::find_if(pieces.piece, pieces.piece + pieces.count,
+                                     [&](Piece each) { return (each.mask >> in_quad & 1) != 0; });
+  return 8 * layout.word_offset(chunk_index(k % 8 / 2, row), piece.word) + in_quad - piece.shift;
+}
+
 const DtypeInfo& info(Dtype dtype) { return kDtypes.at(static_cast<std::size_t>(dtype)); }
 
 Dtype find_dtype(std::string_view name) {

@@ -41,6 +41,9 @@ inline constexpr std::array kFormats{
 // Takes any letter case and the short names. Allocates only to throw std::invalid_argument.
 const Format& find_format(std::string_view name);
 
+// Which bit of its tile holds that bit of a code.
+int bit_position(const Layout& layout, int row, int k, int bit);
+
 enum class Dtype : std::uint8_t { float16, bfloat16, float32 };
 
 struct DtypeInfo {

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._aten_dequantize import dequantize_with_aten
 from ._native import core
 from ._torch_private import in_forward_mode_autograd, in_function_transform
 
@@ -23,6 +24,7 @@ _SCHEMAS = (
     # One op, so that no compiler keeps the dequantized weight from the forward pass for it.
     f"linear_backward(Tensor grad, {_WEIGHT}) -> Tensor",
     f"dequantize({_WEIGHT}, str dtype) -> Tensor",
+    "dequantize_with_aten(Tensor(a!) out, Tensor codes, Tensor scales, int format_index) -> ()",
     "encode(Tensor values, str format) -> Tensor",
     "decode(Tensor codes, str format) -> Tensor",
     "pack(Tensor codes, Tensor? block_scales, str format) -> Tensor",
@@ -158,6 +160,7 @@ def _linear_backward(
 
 for _key in ("CPU", "CUDA"):
     _library.impl("linear_backward", _linear_backward, _key)
+    _library.impl("dequantize_with_aten", dequantize_with_aten, _key)
 
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -33,6 +33,9 @@ FPX_INLINE u8* shared_memory() {
   return fpx_shared;
 }
 
+// A barrier waits for all loads in flight, so a prefetch goes after it.
+constexpr bool kLoadsCrossBarriers = false;
+
 FPX_INLINE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();

@@ -18,6 +18,9 @@ FPX_INLINE u8* shared_memory() {
   return fpx_shared;
 }
 
+// A prefetch goes before a barrier: nothing else stops ptxas from sinking it to its first use.
+constexpr bool kLoadsCrossBarriers = true;
+
 FPX_INLINE void sync_block() { __syncthreads(); }
 FPX_INLINE void sync_wave() { __syncwarp(); }
 FPX_INLINE void keep_order() {}

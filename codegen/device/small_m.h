@@ -125,6 +125,7 @@ struct SmallM {
     const auto terms = block.load_terms(row);
     load_weights(0, 0);
     stage.template load<kEven>(depth_tile(0));
+    keep_order();
     FPX_UNROLL
     for (int slot = 1; slot < kStages; ++slot) load_weights(slot, slot);
     accumulate();

@@ -64,10 +64,11 @@ struct Tiled {
       if constexpr (kStage == kTileStages - 1) {
         load_weights(smaller(depth_tile + 1, Block::kDepthTiles - 1));
       }
+      if constexpr (kLoadsCrossBarriers) sync_block();
       keep_order();
       sums.template add<Staged, kStage>(weights, buffer(current), lane);
       stage.template store<kEven>(buffer(current + 1), next);
-      sync_block();
+      if constexpr (!kLoadsCrossBarriers) sync_block();
     });
   }
 
@@ -137,8 +138,9 @@ struct Tiled {
     stage.template load<kEven>(0);
     load_weights(0);
     stage.template store<kEven>(buffer(0), 0);
-    sync_block();
+    if constexpr (!kLoadsCrossBarriers) sync_block();
     _Pragma("unroll 1") for (int tile = 0; tile < Block::kDepthTiles; ++tile) run_tile(tile);
+    if constexpr (kLoadsCrossBarriers) sync_block();
     let_next_kernel_start();
     finish();
   }

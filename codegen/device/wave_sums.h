@@ -34,17 +34,17 @@ struct WaveSums {
       for (int tile = 0; tile < kTiles; ++tile) {
         weights[tile].template decode<kStage * Staged::kSlices + kSlice>(pairs[tile]);
       }
-      FPX_UNROLL
-      for (int i = 0; i < kTokenTiles; ++i) {
-        const int index = kSlice * kTokenTiles + i;
-        if (index + kAhead < kOperands) ask_for(index + kAhead);
+      static_for<kTokenTiles>([&](auto token_tile) {
+        constexpr int kTokenTile = decltype(token_tile)::value;
+        constexpr int kIndex = kSlice * kTokenTiles + kTokenTile;
+        if constexpr (kIndex + kAhead < kOperands) ask_for(kIndex + kAhead);
         FPX_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
-          Matrix::multiply<typename Spec::Value>(pairs[tile], tokens[index % (kAhead + 1)],
-                                                 sums[tile][i]);
+          Matrix::multiply<typename Spec::Value>(pairs[tile], tokens[kIndex % (kAhead + 1)],
+                                                 sums[tile][kTokenTile]);
         }
         keep_order();
-      }
+      });
     });
   }
 

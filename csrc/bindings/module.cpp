@@ -3,17 +3,14 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include <array>
-#include <bit>
-#include <cstdint>
-#include <stdexcept>
+#include <optional>
+#include <vector>
 
 #include "codegen/choice.h"
-#include "csrc/cpu/linear.h"
+#include "csrc/bindings/devices.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/compiler.h"
 #include "csrc/runtime/disk_cache.h"
-#include "csrc/runtime/gpu.h"
 #include "csrc/runtime/library_search.h"
 #include "csrc/runtime/log.h"
 
@@ -41,18 +38,17 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 depth,
   return problem;
 }
 
-// For tuning and for tests, which own the memory. A segment is the addresses in struct Segment.
-void launch_fused(Gpu& gpu, const Problem& problem, std::uintptr_t x, i64 x_stride, i64 tokens,
-                  const std::vector<std::array<std::uintptr_t, 4>>& segments, std::uintptr_t stream,
-                  std::optional<Config> config) {
-  if (segments.size() != problem.segments.size()) {
-    throw std::invalid_argument("the problem has another number of segments");
+// [bit of a code][row][k]: which bit of its tile that is.
+std::vector<int> code_bit_positions(const Format& format) {
+  const Element element = format.layout.element;
+  std::vector<int> positions(std::size_t{kTileRows} * kTileDepth * element.bits());
+  for (int i = 0; i < kTileRows * kTileDepth; ++i) {
+    for (int bit = 0; bit < element.bits(); ++bit) {
+      positions[bit * kTileRows * kTileDepth + i] =
+          bit_position(format.layout, i / kTileDepth, i % kTileDepth, bit);
+    }
   }
-  LinearArguments<kMaxSegments> arguments{std::bit_cast<const void*>(x), x_stride, tokens, {}};
-  for (std::size_t i = 0; i < segments.size(); ++i) {
-    arguments.segment[i] = std::bit_cast<Segment>(segments[i]);
-  }
-  gpu.linear(problem, arguments, std::bit_cast<Stream>(stream), config);
+  return positions;
 }
 
 void bind_formats(py::module_& module) {
@@ -70,6 +66,7 @@ void bind_formats(py::module_& module) {
         return f.layout.has_block_scales() ? std::optional(kStepDepth) : std::nullopt;
       });
   module.def("find_format", find_format, py::return_value_policy::reference);
+  module.def("code_bit_positions", code_bit_positions);
   module.def("formats", [] { return kFormats; });
 }
 
@@ -83,6 +80,7 @@ void bind_generator(py::module_& module) {
   py::class_<Target>(module, "Target")
       .def(py::init(&parse_target))
       .def_readonly("name", &Target::name)
+      .def_property_readonly("unit", [](const Target& target) { return target.family->unit->name; })
       .def("portable_twin", portable_twin)
       .def_property_readonly("family", [](const Target& target) { return target.family->name; })
       .def_property_readonly("lanes", [](const Target& t) { return t.family->hardware.lanes; })
@@ -101,7 +99,7 @@ void bind_generator(py::module_& module) {
       .def("__str__", py::overload_cast<const TiledConfig&>(describe));
   py::class_<KernelSource>(module, "KernelSource")
       .def_readonly("name", &KernelSource::name)
-      .def_readonly("text", &KernelSource::text)
+      .def_readwrite("text", &KernelSource::text)
       .def_readonly("properties", &KernelSource::properties)
       .def_property_readonly("threads", [](const KernelSource& s) { return s.launch.threads; })
       .def_property_readonly("shared_bytes",
@@ -113,8 +111,7 @@ void bind_generator(py::module_& module) {
            })
       .def("__str__", py::overload_cast<const KernelSource&>(describe));
 
-  module.attr("MAX_FUSED_TOKENS") = 64;
-  module.def("fused_obstacle", [](const Problem& p, const Target&) { return fused_obstacle(p); });
+  module.def("fused_obstacle", fused_obstacle);
   module.def("choose_config", choose_config);
   module.def("choose_tiled_config", choose_tiled_config);
   module.def("emit_tiled", emit_tiled);
@@ -129,7 +126,9 @@ void bind_cache(py::module_& module) {
       .def_readonly("properties", &CacheEntry::properties)
       .def_readonly("recipe", &CacheEntry::recipe)
       .def_readonly("source", &CacheEntry::source)
-      .def_property_readonly("binary", [](const CacheEntry& e) { return py::bytes(e.binary); });
+      .def_property(
+          "binary", [](const CacheEntry& e) { return py::bytes(e.binary); },
+          [](CacheEntry& e, const py::bytes& binary) { e.binary = binary; });
   py::class_<BuiltKernel>(module, "BuiltKernel")
       .def_readonly("key", &BuiltKernel::key)
       .def_readonly("entry", &BuiltKernel::entry)
@@ -138,22 +137,15 @@ void bind_cache(py::module_& module) {
 
   module.def("set_package_directories", set_package_directories);
   module.def("compiler_path", [](Vendor vendor) { return compiler_for(vendor).path(); });
+  module.def("describe_comgr", [] { return std::pair{comgr().path(), comgr().processors()}; });
   module.def("build", build, ReleasesGil());
   module.def("cache_directory", cache_directory);
   module.def("cached_keys", cached_keys);
   module.def("read_entry", read_entry);
+  module.def("write_entry", write_entry);
   module.def("disassemble_amd", [](const Target& target, std::string_view code_object) {
     return comgr().disassemble(target, code_object);
   });
-}
-
-void bind_devices(py::module_& module) {
-  py::class_<Gpu>(module, "Gpu")
-      .def_static("get", Gpu::get, py::return_value_policy::reference, ReleasesGil())
-      .def_property_readonly("target", &Gpu::target)
-      .def("launch_fused", launch_fused, "problem"_a, "x"_a, "x_stride"_a, "tokens"_a, "segments"_a,
-           "stream"_a, "config"_a = std::nullopt, ReleasesGil());
-  module.def("cpu_instruction_set", cpu::instruction_set);
 }
 
 }  // namespace

@@ -15,6 +15,17 @@ namespace {
 
 constexpr i64 kElementsPerThread = i64{1} << 15;
 
+Device cpu_device() { return {aoti_torch_device_type_cpu(), -1}; }
+
+// False if the kernel failed its check, of which the user has been warned. The CPU then serves.
+bool convert_on_gpu(Conversion conversion, const Format& format, Device device, i64 items,
+                    const void* arguments) {
+  const TorchCaller caller(device);
+  const LoadedKernel* const kernel = caller.gpu().converter(conversion, format, caller);
+  if (kernel != nullptr) caller.launch(*kernel, items, arguments);
+  return kernel != nullptr;
+}
+
 Tensor cast(Conversion conversion, Tensor& in, std::int32_t out_dtype, const Format& format) {
   in.make_dense();
   Tensor out = Tensor::empty(in.sizes(), out_dtype, in.device());
@@ -24,7 +35,10 @@ Tensor cast(Conversion conversion, Tensor& in, std::int32_t out_dtype, const For
     parallel_for(arguments.count, kElementsPerThread,
                  [&](i64 first, i64 end) { convert(format, arguments, first, end); });
   } else if (arguments.count > 0) {
-    gpu_of(in.device()).cast(conversion, format, arguments, current_stream(in.device()));
+    if (!convert_on_gpu(conversion, format, in.device(), arguments.count, &arguments)) {
+      Tensor on_cpu = in.copied_to(cpu_device());
+      out.copy_from(cast(conversion, on_cpu, out_dtype, format));
+    }
   }
   return out;
 }
@@ -76,7 +90,11 @@ Tensor pack(Tensor codes, std::optional<Tensor> block_scales, const Format& form
     parallel_for(tile_count(rows, depth), kElementsPerThread / kTileRows / kTileDepth,
                  [&](i64 first, i64 end) { cpu::pack(format, arguments, first, end); });
   } else if (tiles.count() > 0) {
-    gpu_of(codes.device()).pack(format, arguments, current_stream(codes.device()));
+    const i64 chunks = tile_count(rows, depth) * kChunks;
+    if (!convert_on_gpu(Conversion::pack, format, codes.device(), chunks, &arguments)) {
+      if (block_scales) block_scales = block_scales->copied_to(cpu_device());
+      tiles.copy_from(pack(codes.copied_to(cpu_device()), std::move(block_scales), format));
+    }
   }
   return tiles;
 }

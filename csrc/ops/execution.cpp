@@ -1,7 +1,10 @@
 #include "csrc/ops/execution.h"
 
+#include <atomic>
+#include <functional>
 #include <stdexcept>
 
+#include "csrc/runtime/log.h"
 #include "csrc/runtime/shared_library.h"
 
 namespace fpx::ops {
@@ -31,6 +34,31 @@ const TorchGpu& torch_gpu() {
   return found;
 }
 
+Stream current_stream(Device device) {
+  void* stream = nullptr;
+  check(torch_gpu().stream(device.index, &stream), "give its current stream");
+  return static_cast<Stream>(stream);
+}
+
+// The stable interface has no such query, and Python is too slow to ask at every call.
+std::function<bool()> find_determinism_query() {
+  try {
+    const SharedLibrary torch("libtorch_cpu.so");
+    void* (*const context)() = torch["_ZN2at13globalContextEv"];
+    bool (*const is_on)(void*) = torch["_ZNK2at7Context23deterministicAlgorithmsEv"];
+    return [=] { return is_on(context()); };
+  } catch (const std::runtime_error&) {
+    return [] {
+      static std::atomic_flag warned;
+      if (!warned.test_and_set()) {
+        log(LogLevel::warning,
+            "this torch does not say whether it must be deterministic, so no kernel is timed");
+      }
+      return true;
+    };
+  }
+}
+
 }  // namespace
 
 int thread_count() {
@@ -39,12 +67,24 @@ int thread_count() {
   return static_cast<int>(threads);
 }
 
-Gpu& gpu_of(Device device) { return Gpu::get(torch_gpu().vendor, device.index); }
+TorchCaller::TorchCaller(Device device)
+    : device_(device),
+      gpu_(Gpu::get(torch_gpu().vendor, device.index)),
+      stream_(current_stream(device)) {}
 
-Stream current_stream(Device device) {
-  void* stream = nullptr;
-  check(torch_gpu().stream(device.index, &stream), "give its current stream");
-  return static_cast<Stream>(stream);
+void TorchCaller::launch(const LoadedKernel& kernel, i64 size, const void* arguments) const {
+  gpu_.driver().launch(kernel, kernel.launch.grid(size), stream_, arguments);
+}
+
+DeviceMemory TorchCaller::allocate(std::size_t bytes) const {
+  const auto owner = std::make_shared<Tensor>(
+      Tensor::empty(dims(static_cast<i64>(bytes)), aoti_torch_dtype_uint8(), device_));
+  return {owner, owner->data<u8>()};
+}
+
+bool wants_determinism() {
+  static const auto is_on = find_determinism_query();
+  return is_on();
 }
 
 void gpu_matmul(const Tensor& out, const Tensor& left, const Tensor& right, const Tensor* bias) {

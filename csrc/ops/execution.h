@@ -17,8 +17,25 @@ void parallel_for(i64 count, i64 grain, Body body) {
   check(torch_parallel_for(0, count, grain, call, &body), "run a parallel loop");
 }
 
-Gpu& gpu_of(Device device);
-Stream current_stream(Device device);
+// torch's current stream and its allocator, on one GPU.
+class TorchCaller : public Caller {
+ public:
+  explicit TorchCaller(Device device);
+
+  Gpu& gpu() const { return gpu_; }
+  void launch(const LoadedKernel& kernel, i64 size, const void* arguments) const;
+
+  Stream stream() const final { return stream_; }
+  DeviceMemory allocate(std::size_t bytes) const final;
+
+ private:
+  Device device_;
+  Gpu& gpu_;
+  Stream stream_;
+};
+
+// Whether torch.use_deterministic_algorithms is on.
+bool wants_determinism();
 
 // out = left * right + bias, by the vendor's library. Neither autograd nor autocast sees it.
 void gpu_matmul(const Tensor& out, const Tensor& left, const Tensor& right, const Tensor* bias);

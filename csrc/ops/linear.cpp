@@ -108,20 +108,48 @@ void dequantize_and_multiply(Tensor& x, const PackedWeight& weight,
   }
 }
 
+class GpuLinear final : public TorchCaller {
+ public:
+  GpuLinear(Tensor& x, const PackedWeight& weight, const std::optional<Tensor>& bias,
+            const Tensor& out)
+      : TorchCaller(x.device()), x_(x), weight_(weight), bias_(bias), out_(out) {}
+
+  bool allows_timing() const override { return !wants_determinism(); }
+
+  void run(const Plan& plan) const override {
+    if (plan.path == Path::vendor_gemm) {
+      dequantize_and_multiply(x_, weight_, bias_, out_);
+      return;
+    }
+    if (row_stride(x_) > kMaxFusedExtent) x_.rebind_to_copy(x_.dtype());
+    const i64 stride = make_matrix(x_, activation_dtype(x_), weight_.depth() % 8 == 0 ? 8 : 1);
+    const i64 tokens = x_.count() / weight_.depth();
+    // Keeps the grid inside HIP's limit of 2^32 threads along x.
+    constexpr i64 kTokensAtOnce = i64{1} << 20;
+    for (i64 first = 0; first < tokens; first += kTokensAtOnce) {
+      const Segment segment{weight_.codes(), weight_.scales(), bias_ ? bias_->data() : nullptr,
+                            out_.data<u16>() + first * weight_.rows()};
+      const LinearArguments<1> arguments{x_.data<u16>() + first * stride,
+                                         stride,
+                                         std::min(kTokensAtOnce, tokens - first),
+                                         {segment}};
+      launch(*plan.kernel, arguments.tokens, &arguments);
+    }
+  }
+
+ private:
+  Tensor& x_;
+  const PackedWeight& weight_;
+  const std::optional<Tensor>& bias_;
+  const Tensor& out_;
+};
+
 Tensor linear_on_gpu(Tensor& x, const PackedWeight& weight, const std::optional<Tensor>& bias,
                      Sizes out_sizes) {
   Tensor out = Tensor::empty(out_sizes, x.dtype(), x.device());
-  Gpu& gpu = gpu_of(x.device());
   const Problem problem = weight.problem(activation_dtype(x), bias.has_value());
-  const i64 tokens = x.count() / weight.depth();
-  if (!gpu.fuses(problem, tokens)) {
-    dequantize_and_multiply(x, weight, bias, out);
-    return out;
-  }
-  if (row_stride(x) > kMaxFusedExtent) x.rebind_to_copy(x.dtype());
-  const i64 stride = make_matrix(x, problem.dtype, weight.depth() % 8 == 0 ? 8 : 1);
-  const Segment segment{weight.codes(), weight.scales(), bias ? bias->data() : nullptr, out.data()};
-  gpu.linear(problem, {x.data(), stride, tokens, {segment}}, current_stream(x.device()));
+  const GpuLinear call(x, weight, bias, out);
+  call.run(call.gpu().plan(problem, x.count() / weight.depth(), call));
   return out;
 }
 

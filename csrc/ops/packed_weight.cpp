@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <stdexcept>
 #include <utility>
 
@@ -46,18 +47,42 @@ Problem PackedWeight::problem(Dtype dtype, bool has_bias) const {
 cpu::Weight PackedWeight::on_cpu() const { return {format_, codes(), scales(), rows(), depth_}; }
 
 Tensor PackedWeight::dequantize(Dtype dtype) const {
-  const Dtype written = device().is_cpu() ? Dtype::float32 : dtype;
-  Tensor out = Tensor::empty(dims(rows(), depth_), torch_dtype(written), device());
-  if (device().is_cpu()) {
-    const cpu::Weight weight = on_cpu();
-    parallel_for(cpu::dequantize_jobs(weight), 1, [&, to = out.data<float>()](i64 first, i64 end) {
-      cpu::dequantize(weight, to, first, end);
-    });
-  } else if (out.count() > 0) {
-    gpu_of(device()).dequantize(problem(dtype, false), {codes(), scales(), out.data()},
-                                current_stream(device()));
-  }
-  if (written != dtype) out.rebind_to_copy(torch_dtype(dtype));
+  if (device().is_cpu()) return dequantize_on_cpu(dtype);
+  const auto allocate = [&] {
+    return Tensor::empty(dims(rows(), depth_), torch_dtype(dtype), device());
+  };
+  if (rows() == 0 || depth_ == 0) return allocate();
+
+  // The kernel comes first, so that its check has freed its own copy of the layer.
+  const TorchCaller caller(device());
+  const LoadedKernel* const kernel = caller.gpu().dequantizer(problem(dtype, false), caller);
+  if (kernel == nullptr) return dequantize_with_aten(dtype);
+  Tensor out = allocate();
+  const DequantizeArguments arguments{codes(), scales(), out.data()};
+  caller.launch(*kernel, 0, &arguments);
+  return out;
+}
+
+Tensor PackedWeight::dequantize_on_cpu(Dtype dtype) const {
+  Tensor out = Tensor::empty(dims(rows(), depth_), aoti_torch_dtype_float32(), device());
+  const cpu::Weight weight = on_cpu();
+  parallel_for(cpu::dequantize_jobs(weight), 1, [&, to = out.data<float>()](i64 first, i64 end) {
+    cpu::dequantize(weight, to, first, end);
+  });
+  if (dtype != Dtype::float32) out.rebind_to_copy(torch_dtype(dtype));
+  return out;
+}
+
+Tensor PackedWeight::dequantize_with_aten(Dtype dtype) const {
+  Tensor out = Tensor::empty(dims(rows(), depth_), torch_dtype(dtype), device());
+  // The callee owns what the stack holds.
+  const auto lend = [](const Tensor& tensor) {
+    return std::bit_cast<StableIValue>(tensor.view(tensor.sizes(), tensor.strides()).release());
+  };
+  std::array stack{lend(out), lend(codes_), lend(scales_),
+                   static_cast<StableIValue>(format_ - kFormats.data())};
+  check(torch_call_dispatcher("fpx::dequantize_with_aten", "", stack.data(), kTorch210),
+        "dequantize a weight");
   return out;
 }
 

@@ -25,6 +25,9 @@ class PackedWeight {
   Tensor dequantize(Dtype dtype) const;
 
  private:
+  Tensor dequantize_on_cpu(Dtype dtype) const;
+  Tensor dequantize_with_aten(Dtype dtype) const;
+
   Tensor codes_;
   Tensor scales_;
   const Format* format_;

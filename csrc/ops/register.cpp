@@ -14,9 +14,6 @@
 namespace fpx::ops {
 namespace {
 
-// The version of the stack's conventions.
-constexpr std::uint64_t kTorch210 = std::uint64_t{2} << 56 | std::uint64_t{10} << 48;
-
 Tensor take_tensor(StableIValue value) { return Tensor(std::bit_cast<AtenTensorHandle>(value)); }
 
 std::optional<Tensor> take_optional_tensor(StableIValue value) {

@@ -58,6 +58,9 @@ AOTITorchError torch_library_impl(TorchLibraryHandle, const char* name,
                                   void (*kernel)(StableIValue*, std::uint64_t, std::uint64_t),
                                   std::uint64_t torch_version);
 
+AOTITorchError torch_call_dispatcher(const char* name, const char* overload, StableIValue* stack,
+                                     std::uint64_t torch_version);
+
 // These three are in libtorch_cuda or libtorch_hip, and are looked up at run time.
 AOTITorchError aoti_torch_get_current_cuda_stream(std::int32_t device_index, void**);
 AOTITorchError aoti_torch_cuda_mm_out(AtenTensorHandle out, AtenTensorHandle, AtenTensorHandle);
@@ -66,3 +69,10 @@ AOTITorchError aoti_torch_cuda_addmm_out(AtenTensorHandle out, AtenTensorHandle 
                                          double alpha);
 
 }  // extern "C"
+
+namespace fpx::ops {
+
+// The version of the stack's conventions.
+constexpr std::uint64_t kTorch210 = std::uint64_t{2} << 56 | std::uint64_t{10} << 48;
+
+}  // namespace fpx::ops

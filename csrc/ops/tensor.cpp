@@ -103,6 +103,12 @@ void Tensor::copy_from(const Tensor& source) const {
   check(aoti_torch_copy_(handle(), source.handle(), 0), "copy a tensor");
 }
 
+Tensor Tensor::copied_to(Device device) const {
+  Tensor copy = empty(sizes_, dtype_, device);
+  copy.copy_from(*this);
+  return copy;
+}
+
 void Tensor::rebind_to_copy(std::int32_t dtype) {
   Tensor copy = empty(sizes_, dtype, device_);
   copy.copy_from(*this);

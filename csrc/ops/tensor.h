@@ -53,6 +53,8 @@ class Tensor {
   Tensor view(Sizes sizes, Sizes strides, std::int64_t offset = 0) const;
   void copy_from(const Tensor& source) const;
 
+  Tensor copied_to(Device device) const;
+
   // Replaces this handle by one to a dense copy. The caller's tensor is untouched.
   void rebind_to_copy(std::int32_t dtype);
   // The same, unless the tensor is dense and aligned already.

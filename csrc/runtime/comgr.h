@@ -14,6 +14,7 @@ class Comgr {
  public:
   explicit Comgr(SharedLibrary library);
 
+  std::string path() const { return library_.path().string(); }
   std::string identity() const { return library_.identity(); }
 
   // Checks the target's features too.

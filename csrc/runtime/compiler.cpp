@@ -20,6 +20,12 @@ void check(const RtcApi& api, int status) {
   throw std::runtime_error(fmt::format("{} error {} {}", api.prefix, status, text ? text : ""));
 }
 
+std::string requirement(const Target& target) {
+  const Family& family = *target.family;
+  return family.needs.empty() ? ""
+                              : fmt::format(" ({} needs {} or later)", family.name, family.needs);
+}
+
 std::string read_log(const RtcApi& api, RtcApi::Program program) {
   std::size_t size = 0;
   check(api, api.log_size(program, &size));
@@ -39,16 +45,16 @@ std::string run(const RtcApi& api, const KernelSource& source,
   std::ranges::transform(flags, arguments.begin(), &std::string::c_str);
   const int status = api.compile(program, static_cast<int>(arguments.size()), arguments.data());
   if (status == RtcApi::kInvalidOption) {
-    throw std::invalid_argument(fmt::format("{} cannot compile for {}: {}",
-                                            api.library.path().string(), source.target.name,
-                                            read_log(api, program)));
+    throw std::invalid_argument(
+        fmt::format("{} cannot compile for {}: {}", api.library.path().string(),
+                    source.target.name + requirement(source.target), read_log(api, program)));
   }
   if (status != 0) {
     const std::string log = read_log(api, program);
-    throw std::runtime_error(
-        fmt::format("{} failed to compile {} for {} with error {}:\n{}",
-                    api.library.path().string(), source.name, source.target.name, status,
-                    log.empty() ? "it gave no reason; check that TMPDIR can be written to" : log));
+    throw std::runtime_error(fmt::format(
+        "{} failed to compile {} for {} with error {}:\n{}", api.library.path().string(),
+        source.name, source.target.name + requirement(source.target), status,
+        log.empty() ? "it gave no reason; check that TMPDIR can be written to" : log));
   }
 
   std::size_t size = 0;
@@ -72,7 +78,7 @@ class HipRtc final : public Compiler {
     // hipRTC would crash the process.
     if (!comgr_.knows(source.target)) {
       throw std::invalid_argument(fmt::format("{} does not know the target {}; it knows {}", path(),
-                                              source.target.name,
+                                              source.target.name + requirement(source.target),
                                               fmt::join(comgr_.processors(), ", ")));
     }
     return run(api_, source, flags(source.target));
@@ -87,9 +93,19 @@ class HipRtc final : public Compiler {
   }
 
   // The one beside the process's HIP runtime makes code objects that this runtime can load.
-  RtcApi api_{open_library({"libhiprtc", "FPX_HIPRTC", loaded_directory("libamdhip64"),
-                            "Install ROCm 6.3 or later, or set FPX_HIPRTC to the file."}),
-              "hiprtc", "Code"};
+  static SharedLibrary open_hiprtc() {
+    const LibraryQuery query{"libhiprtc", "FPX_HIPRTC", loaded_directory("libamdhip64"),
+                             "Install ROCm 6.3 or later, or set FPX_HIPRTC to the file."};
+    // In a wheel the loader would not find comgr, whose file name has no version.
+    if (const auto file = locate_library(query)) {
+      if (const auto comgr = find_in(file->parent_path(), "libamd_comgr")) {
+        SharedLibrary::try_open(comgr->string());
+      }
+    }
+    return open_library(query);
+  }
+
+  RtcApi api_{open_hiprtc(), "hiprtc", "Code"};
   // hipRTC opens comgr by its soname, which finds a library that is already loaded.
   Comgr comgr_{open_library({"libamd_comgr", nullptr, api_.library.path().parent_path(),
                              "It comes with ROCm, and hipRTC needs it."})};

@@ -24,6 +24,7 @@ struct CudaLaunchConfig {
 };
 
 struct CudaApi {
+  using Address = unsigned long long;
   using Context = struct OpaqueContext*;
   using Module = struct OpaqueModule*;
 
@@ -47,6 +48,20 @@ struct CudaApi {
   int (*get_function)(Function*, Module, const char*) = library["cuModuleGetFunction"];
   int (*set_function_attribute)(Function, int, int) = library["cuFuncSetAttribute"];
   int (*launch)(const CudaLaunchConfig*, Function, void**, void**) = library["cuLaunchKernelEx"];
+
+  int (*get_version)(int*) = library["cuDriverGetVersion"];
+  int (*count_devices)(int*) = library["cuDeviceGetCount"];
+  int (*get_name)(char*, int, int) = library["cuDeviceGetName"];
+  int (*allocate)(Address*, std::size_t) = library["cuMemAlloc_v2"];
+  int (*free)(Address) = library["cuMemFree_v2"];
+  int (*upload)(Address, const void*, std::size_t, Stream) = library["cuMemcpyHtoDAsync_v2"];
+  int (*download)(void*, Address, std::size_t, Stream) = library["cuMemcpyDtoHAsync_v2"];
+  int (*fill)(Address, unsigned char, std::size_t, Stream) = library["cuMemsetD8Async"];
+  int (*synchronize)(Stream) = library["cuStreamSynchronize"];
+  int (*create_event)(Event*, unsigned) = library["cuEventCreate"];
+  int (*destroy_event)(Event) = library["cuEventDestroy_v2"];
+  int (*record_event)(Event, Stream) = library["cuEventRecord"];
+  int (*elapsed_time)(float*, Event, Event) = library["cuEventElapsedTime"];
 };
 
 }  // namespace fpx

@@ -1,15 +1,20 @@
 #include <fmt/format.h>
 
+#include <bit>
 #include <stdexcept>
 
 #include "csrc/runtime/cuda_api.h"
 #include "csrc/runtime/driver.h"
+#include "csrc/runtime/library_search.h"
 
 namespace fpx {
 namespace {
 
 const CudaApi& cuda() {
-  static const CudaApi api{SharedLibrary("libcuda.so.1")};
+  static const CudaApi api{[] {
+    if (auto library = SharedLibrary::try_open("libcuda.so.1")) return *std::move(library);
+    throw LibraryNotFound("libcuda.so.1 was not found. It comes with NVIDIA's driver.");
+  }()};
   return api;
 }
 
@@ -48,12 +53,14 @@ class CudaDriver final : public Driver {
     check(cuda().retain_primary_context(&context_, device_), "open the device");
   }
 
-  std::string target_name() const override {
+  DeviceDescription describe() const override {
     int major = 0;
     int minor = 0;
     check(cuda().get_attribute(&major, CudaApi::kCapabilityMajor, device_), "describe the device");
     check(cuda().get_attribute(&minor, CudaApi::kCapabilityMinor, device_), "describe the device");
-    return fmt::format("sm_{}{}", major, minor);
+    std::array<char, 256> name{};
+    check(cuda().get_name(name.data(), name.size() - 1, device_), "describe the device");
+    return {name.data(), fmt::format("sm_{}{}", major, minor), cuda().library.identity()};
   }
 
   bool is_capturing(Stream stream) const override {
@@ -89,12 +96,75 @@ class CudaDriver final : public Driver {
     check(cuda().launch(&config, kernel.function, &parameter, nullptr), "launch a kernel");
   }
 
+  DeviceMemory allocate(std::size_t bytes) const override {
+    const ContextScope scope(context_);
+    CudaApi::Address memory = 0;
+    check(cuda().allocate(&memory, bytes), "allocate memory");
+    return {std::bit_cast<u8*>(memory), [](u8* freed) { cuda().free(address(freed)); }};
+  }
+
+  void upload(u8* to, std::span<const std::byte> from, Stream stream) const override {
+    const ContextScope scope(context_);
+    check(cuda().upload(address(to), from.data(), from.size(), stream), "copy to the device");
+    wait_for(stream);
+  }
+
+  void download(std::span<std::byte> to, const u8* from, Stream stream) const override {
+    const ContextScope scope(context_);
+    check(cuda().download(to.data(), address(from), to.size(), stream), "copy from the device");
+    wait_for(stream);
+  }
+
+  void fill(u8* to, u8 value, std::size_t bytes, Stream stream) const override {
+    const ContextScope scope(context_);
+    check(cuda().fill(address(to), value, bytes, stream), "fill memory");
+  }
+
+  float milliseconds(const std::function<void()>& enqueue, Stream stream) const override {
+    const ContextScope scope(context_);
+    const OwnedEvent start = record(stream);
+    enqueue();
+    const OwnedEvent end = record(stream);
+    wait_for(stream);
+    float taken = 0;
+    check(cuda().elapsed_time(&taken, start.get(), end.get()), "read a time");
+    return taken;
+  }
+
  private:
+  using OwnedEvent = std::unique_ptr<OpaqueEvent, int (*)(Event)>;
+
+  static CudaApi::Address address(const u8* memory) {
+    return std::bit_cast<CudaApi::Address>(memory);
+  }
+
+  static OwnedEvent record(Stream stream) {
+    Event event = nullptr;
+    check(cuda().create_event(&event, 0), "make an event");
+    OwnedEvent owned(event, cuda().destroy_event);
+    check(cuda().record_event(event, stream), "record an event");
+    return owned;
+  }
+
+  static void wait_for(Stream stream) { check(cuda().synchronize(stream), "finish its work"); }
+
   int device_ = 0;
   CudaApi::Context context_ = nullptr;
 };
 
 }  // namespace
+
+RuntimeDescription describe_cuda() {
+  RuntimeDescription runtime{cuda().library.path().string(), 0, 0, {}};
+  try {
+    check(cuda().get_version(&runtime.version), "tell its version");
+    check(cuda().initialize(0), "start");
+    check(cuda().count_devices(&runtime.devices), "count the devices");
+  } catch (const std::runtime_error& error) {
+    runtime.error = error.what();
+  }
+  return runtime;
+}
 
 std::unique_ptr<Driver> open_cuda_device(int ordinal) {
   return std::make_unique<CudaDriver>(ordinal);

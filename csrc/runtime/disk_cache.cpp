@@ -22,6 +22,8 @@ constexpr const char* kExtension = ".fpxk";
 
 fs::path entry_path(const std::string& key) { return cache_directory() / (key + kExtension); }
 
+fs::path note_path(const std::string& key) { return cache_directory() / (key + ".fpxn"); }
+
 [[noreturn]] void fail_to_write(int error) {
   throw std::system_error(error, std::generic_category(),
                           "cannot write to " + cache_directory().string());
@@ -39,6 +41,25 @@ int write_and_close(int file, std::string_view bytes) {
     }
   }
   return close(file) != 0 && error == 0 ? errno : error;
+}
+
+void write_atomically(const fs::path& path, std::string_view bytes) {
+  const fs::path directory = cache_directory();
+  if (directory.empty()) throw std::runtime_error("neither FPX_CACHE_DIR nor HOME is set");
+  std::error_code failure;
+  // It holds executable code.
+  if (fs::create_directories(directory, failure)) fs::permissions(directory, fs::perms::owner_all);
+  if (failure) fail_to_write(failure.value());
+
+  std::string temporary = path.string() + ".XXXXXX";
+  const int file = mkstemp(temporary.data());
+  if (file < 0) fail_to_write(errno);
+  int error = write_and_close(file, bytes);
+  if (error == 0 && rename(temporary.c_str(), path.c_str()) != 0) error = errno;
+  if (error != 0) {
+    unlink(temporary.c_str());
+    fail_to_write(error);
+  }
 }
 
 }  // namespace
@@ -76,22 +97,21 @@ std::optional<CacheEntry> read_entry(const std::string& key) {
 }
 
 void write_entry(const std::string& key, const CacheEntry& entry) {
-  const fs::path directory = cache_directory();
-  if (directory.empty()) throw std::runtime_error("neither FPX_CACHE_DIR nor HOME is set");
-  std::error_code failure;
-  // It holds executable code.
-  if (fs::create_directories(directory, failure)) fs::permissions(directory, fs::perms::owner_all);
-  if (failure) fail_to_write(failure.value());
+  write_atomically(entry_path(key), serialize(entry));
+}
 
-  std::string temporary = entry_path(key).string() + ".XXXXXX";
-  const int file = mkstemp(temporary.data());
-  if (file < 0) fail_to_write(errno);
-  int error = write_and_close(file, serialize(entry));
-  if (error == 0 && rename(temporary.c_str(), entry_path(key).c_str()) != 0) error = errno;
-  if (error != 0) {
-    unlink(temporary.c_str());
-    fail_to_write(error);
-  }
+std::string read_note(const std::string& key) {
+  if (cache_directory().empty()) return {};
+  std::ifstream file(note_path(key));
+  std::string line;
+  // A note that was cut short has no end of line, and text from a file must not steer a terminal.
+  const bool whole = std::getline(file, line) && !file.eof();
+  return whole && std::ranges::all_of(line, [](char c) { return c >= ' ' && c <= '~'; }) ? line
+                                                                                         : "";
+}
+
+void write_note(const std::string& key, std::string_view text) {
+  write_atomically(note_path(key), fmt::format("{}\n", text));
 }
 
 }  // namespace fpx

@@ -1,4 +1,5 @@
-// The directory of compiled kernels: one file for each, named by its key.
+// The directory of compiled kernels: one file for each, named by its key. Beside them lie notes of
+// one line, on what this machine's GPUs were found to do with them.
 #pragma once
 
 #include <filesystem>
@@ -20,5 +21,9 @@ std::optional<CacheEntry> read_entry(const std::string& key);
 
 // Readers see all of it or none. Throws std::runtime_error.
 void write_entry(const std::string& key, const CacheEntry& entry);
+
+// Empty if there is none.
+std::string read_note(const std::string& key);
+void write_note(const std::string& key, std::string_view text);
 
 }  // namespace fpx

@@ -4,18 +4,23 @@
 
 #include <algorithm>
 #include <atomic>
-#include <mutex>
+#include <limits>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
-#include "codegen/choice.h"
+#include "csrc/check/check.h"
 #include "csrc/runtime/build.h"
+#include "csrc/runtime/compiler.h"
+#include "csrc/runtime/disk_cache.h"
+#include "csrc/runtime/environment.h"
 #include "csrc/runtime/log.h"
 
 namespace fpx {
 namespace {
 
-constexpr i64 kMaxConversionBlocks = i64{1} << 16;
+constexpr std::string_view kPassed = "passed";
+constexpr std::string_view kFailed = "failed: ";
 
 void warn_once_of_unwritable_cache(const std::string& reason) {
   static std::atomic_flag warned;
@@ -24,93 +29,207 @@ void warn_once_of_unwritable_cache(const std::string& reason) {
       fmt::format("kernels are kept in memory only, and will be compiled again: {}", reason));
 }
 
+void remember(const std::string& key, std::string_view note) {
+  try {
+    write_note(key, note);
+  } catch (const std::runtime_error& error) {
+    warn_once_of_unwritable_cache(error.what());
+  }
+}
+
+std::string binary_of(const KernelSource& source) {
+  BuiltKernel built = build(source);
+  if (!built.write_error.empty()) warn_once_of_unwritable_cache(built.write_error);
+  return std::move(built.entry.binary);
+}
+
+bool times_paths(const Family& family) {
+  const std::string setting = environment("FPX_TIMING");
+  if (setting.empty()) return !family.was_timed;
+  if (setting != "0" && setting != "1") {
+    throw std::invalid_argument(fmt::format("FPX_TIMING is 0 or 1, not {:?}", setting));
+  }
+  log(LogLevel::info, fmt::format("FPX_TIMING={} is in force", setting));
+  return setting == "1";
+}
+
+// The least of a few rounds, after a call that lets the vendor's library set itself up.
+float time_plan(const Plan& plan, const Driver& driver, const Caller& caller) {
+  constexpr int kRounds = 3;
+  constexpr int kCalls = 2;
+  caller.run(plan);
+  float least = std::numeric_limits<float>::infinity();
+  for (int round = 0; round < kRounds; ++round) {
+    const auto calls = [&] {
+      for (int call = 0; call < kCalls; ++call) caller.run(plan);
+    };
+    least = std::min(least, driver.milliseconds(calls, caller.stream()) / kCalls);
+  }
+  return least;
+}
+
+// A later plan must win clearly, so that noise does not decide.
+const Plan& fastest(const std::vector<Plan>& plans, const Driver& driver, const Caller& caller) {
+  constexpr float kClearWin = 0.95F;
+  const Plan* best = &plans.front();
+  float least = std::numeric_limits<float>::infinity();
+  for (const Plan& plan : plans) {
+    const float taken = time_plan(plan, driver, caller);
+    log(LogLevel::info, fmt::format("{} takes {:.1f} us", name_of(plan.path), 1000 * taken));
+    if (taken < kClearWin * least) std::tie(best, least) = std::pair{&plan, taken};
+  }
+  return *best;
+}
+
+struct Candidate {
+  Path path;
+  KernelSource source;
+  std::string config;
+};
+
+Candidate candidate(Path path, const Problem& problem, const Target& target, i64 tokens) {
+  if (path == Path::small_m) {
+    const Config config = choose_config(problem, target, tokens);
+    return {path, emit_small_m(problem, config, target), describe(config)};
+  }
+  if (path == Path::tiled) {
+    const TiledConfig config = choose_tiled_config(problem, target, tokens);
+    return {path, emit_tiled(problem, config, target), describe(config)};
+  }
+  const i64 rows = problem.segments[0].rows;
+  return {path, emit_dequantize(*problem.format, problem.dtype, rows, problem.depth, target), ""};
+}
+
 }  // namespace
 
 Gpu::Gpu(std::unique_ptr<Driver> driver)
-    : driver_(std::move(driver)), target_(parse_target(driver_->target_name())) {}
+    : driver_(std::move(driver)),
+      description_(driver_->describe()),
+      target_(parse_target(description_.target)),
+      times_paths_(times_paths(*target_.family)) {}
 
 Gpu& Gpu::get(Vendor vendor, int ordinal) {
-  static std::mutex mutex;
   // Never destroyed: another thread may still launch while the process exits.
-  static auto& gpus = *new std::map<std::pair<Vendor, int>, std::unique_ptr<Gpu>>;
-  const std::scoped_lock lock(mutex);
-  std::unique_ptr<Gpu>& gpu = gpus[{vendor, ordinal}];
-  if (!gpu) {
-    gpu.reset(
+  static auto& gpus = *new Memo<std::pair<Vendor, int>, std::unique_ptr<Gpu>>;
+  return *gpus.find_or_make({vendor, ordinal}, [&] {
+    return std::unique_ptr<Gpu>(
         new Gpu(vendor == Vendor::amd ? open_hip_device(ordinal) : open_cuda_device(ordinal)));
-  }
-  return *gpu;
+  });
 }
 
-LoadedKernel Gpu::load(const KernelSource& source, Stream stream) {
-  if (driver_->is_capturing(stream)) {
-    throw std::runtime_error(
-        fmt::format("a kernel cannot be loaded while a graph is captured. Run the same call once "
-                    "before the capture, as a warm-up. It needs {}",
-                    describe(source)));
-  }
-  BuiltKernel built = build(source);
-  if (!built.write_error.empty()) warn_once_of_unwritable_cache(built.write_error);
-
-  std::unique_lock lock(mutex_);
-  const std::string& binary = binaries_.emplace_back(std::move(built.entry.binary));
+LoadedKernel Gpu::load(const KernelSource& source, std::string binary) {
+  std::unique_lock lock(binaries_mutex_);
+  const std::string& kept = binaries_.emplace_back(std::move(binary));
   lock.unlock();
-  return {driver_->load(source, binary), source.launch};
+  return {driver_->load(source, kept), source.launch};
 }
 
-// No lock is held during a compile. Two threads may then load one kernel, and the first is kept.
-template <class Key, class Emit>
-const LoadedKernel& Gpu::find_or_load(std::map<Key, LoadedKernel>& kernels, const Key& key,
-                                      Stream stream, Emit emit) {
-  {
-    const std::shared_lock lock(mutex_);
-    if (const auto found = kernels.find(key); found != kernels.end()) return found->second;
+LoadedKernel Gpu::load_unchecked(const KernelSource& source) {
+  return load(source, binary_of(source));
+}
+
+std::string Gpu::machine_key(std::string_view subject) const {
+  return cache_key(
+      fmt::format("{}; {}; {}", description_.name, description_.target, description_.runtime),
+      subject);
+}
+
+void Gpu::require_no_capture(const KernelSource& source, const Caller& caller) const {
+  if (!driver_->is_capturing(caller.stream())) return;
+  throw std::runtime_error(
+      fmt::format("a kernel cannot be loaded, checked or timed while a graph is captured. Run the "
+                  "same call once before the capture, as a warm-up. It needs {}",
+                  describe(source)));
+}
+
+const LoadedKernel* Gpu::load_checked(const KernelSource& source, const Caller& caller) {
+  const auto& kernel = kernels_.find_or_make(source.text, [&]() -> std::optional<LoadedKernel> {
+    require_no_capture(source, caller);
+    std::string binary = binary_of(source);
+    const std::string key = machine_key(binary);
+    std::string verdict = read_note(key);
+    std::optional<LoadedKernel> loaded;
+    if (!verdict.starts_with(kFailed)) loaded = load(source, std::move(binary));
+    if (loaded && verdict != kPassed) {
+      const std::string fault = find_fault(source, *loaded, *driver_, caller);
+      verdict = fault.empty() ? std::string(kPassed) : std::string(kFailed) + fault;
+      remember(key, verdict);
+      log(LogLevel::debug, fmt::format("checked {}: {}", describe(source), verdict));
+    }
+    if (verdict == kPassed) return loaded;
+    log(LogLevel::warning,
+        fmt::format("a kernel gives wrong results on {}, so a slower path takes its place. Please "
+                    "report this, with the output of `fpx doctor` and `fpx check`. {} {}",
+                    description_.name, describe(source), verdict));
+    return std::nullopt;
+  });
+  return kernel ? &*kernel : nullptr;
+}
+
+Plan Gpu::make_plan(const Problem& problem, i64 tokens, bool timed, const Caller& caller) {
+  std::vector<Candidate> candidates;
+  std::string subject = fmt::format("{} {}", token_class(tokens),
+                                    compiler_for(target_.family->vendor).recipe(target_));
+  for (const Path path : paths(problem, target_, tokens)) {
+    subject += candidates.emplace_back(candidate(path, problem, target_, tokens)).source.text;
   }
-  const LoadedKernel kernel = load(emit(), stream);
-  const std::scoped_lock lock(mutex_);
-  return kernels.emplace(key, kernel).first->second;
+  const Path default_path = candidates.front().path;
+  const std::string key = machine_key(subject);
+  const std::string winner = timed ? read_note(key) : "";
+  const auto has_won = [&](const Candidate& each) { return name_of(each.path) == winner; };
+  const bool needs_timing =
+      timed && candidates.size() > 1 && std::ranges::none_of(candidates, has_won);
+  if (needs_timing) require_no_capture(candidates.front().source, caller);
+  std::ranges::stable_partition(candidates, has_won);
+
+  std::vector<Plan> plans;
+  bool any_failed = false;
+  for (const Candidate& each : candidates) {
+    const bool is_fused = each.path != Path::vendor_gemm;
+    const LoadedKernel* const kernel = is_fused ? load_checked(each.source, caller) : nullptr;
+    if (is_fused && kernel == nullptr) {
+      any_failed = any_failed || plans.empty();
+      continue;
+    }
+    plans.push_back({each.path, kernel, each.config, ""});
+    if (!needs_timing) break;
+  }
+
+  Plan plan = plans.size() > 1 ? fastest(plans, *driver_, caller) : plans.front();
+  if (plans.size() > 1) remember(key, name_of(plan.path));
+  if (any_failed) {
+    plan.reason = "a faster kernel failed its check on this GPU";
+  } else if (plan.path != default_path) {
+    plan.reason = "it was the fastest when timed on this GPU";
+  }
+  log(LogLevel::info,
+      fmt::format("{} {} N={} K={} runs as {} at M={}{}{}", problem.format->name,
+                  info(problem.dtype).name, problem.segments[0].rows, problem.depth,
+                  name_of(plan.path), tokens, plan.reason.empty() ? "" : ": ", plan.reason));
+  return plan;
 }
 
-bool Gpu::fuses(const Problem& problem, i64 tokens) const {
-  return tokens <= 64 && fused_obstacle(problem).empty();
+const Plan& Gpu::plan(const Problem& problem, i64 tokens, const Caller& caller) {
+  const bool timed = times_paths_ && caller.allows_timing();
+  return plans_.find_or_make({problem, token_class(tokens), timed},
+                             [&] { return make_plan(problem, tokens, timed, caller); });
 }
 
-void Gpu::linear(const Problem& problem, const LinearArguments<kMaxSegments>& arguments,
-                 Stream stream, std::optional<Config> config) {
-  const int tokens = config ? config->tokens : int(token_class(arguments.tokens));
-  const LoadedKernel& kernel = find_or_load(fused_, FusedKey{problem, tokens, config}, stream, [&] {
-    return emit_small_m(problem, config ? *config : choose_config(problem, target_, tokens),
-                        target_);
+const Plan* Gpu::known_plan(const Problem& problem, i64 tokens, bool allows_timing) const {
+  return plans_.find({problem, token_class(tokens), times_paths_ && allows_timing});
+}
+
+const LoadedKernel* Gpu::dequantizer(const Problem& problem, const Caller& caller) {
+  return dequantizers_.find_or_make(problem, [&] {
+    return load_checked(candidate(Path::vendor_gemm, problem, target_, 0).source, caller);
   });
-  const Grid grid = kernel.launch.grid(arguments.tokens);
-  driver_->launch(kernel, grid, stream, &arguments);
 }
 
-void Gpu::dequantize(const Problem& problem, const DequantizeArguments& arguments, Stream stream) {
-  const LoadedKernel& kernel = find_or_load(dequantizers_, problem, stream, [&] {
-    return emit_dequantize(*problem.format, problem.dtype, problem.segments[0].rows, problem.depth,
-                           target_);
+const LoadedKernel* Gpu::converter(Conversion conversion, const Format& format,
+                                   const Caller& caller) {
+  return converters_.find_or_make({conversion, &format}, [&] {
+    return load_checked(emit_conversion(conversion, format, target_), caller);
   });
-  driver_->launch(kernel, kernel.launch.grid(0), stream, &arguments);
-}
-
-void Gpu::convert(Conversion conversion, const Format& format, i64 items, const void* arguments,
-                  Stream stream) {
-  const LoadedKernel& kernel =
-      find_or_load(conversions_, std::pair{conversion, &format}, stream,
-                   [&] { return emit_conversion(conversion, format, target_); });
-  const i64 blocks = std::min(ceil_div(items, kernel.launch.threads), kMaxConversionBlocks);
-  driver_->launch(kernel, {blocks}, stream, arguments);
-}
-
-void Gpu::cast(Conversion conversion, const Format& format, const CastArguments& arguments,
-               Stream stream) {
-  convert(conversion, format, arguments.count, &arguments, stream);
-}
-
-void Gpu::pack(const Format& format, const PackArguments& arguments, Stream stream) {
-  convert(Conversion::pack, format, tile_count(arguments.rows, arguments.depth) * kChunks,
-          &arguments, stream);
 }
 
 }  // namespace fpx

@@ -1,60 +1,58 @@
-// One GPU, with the kernels that are loaded on it.
+// One GPU, with the kernels that are loaded on it and the plans that use them.
 #pragma once
 
 #include <list>
-#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
-#include <shared_mutex>
 #include <string>
+#include <tuple>
 
-#include "codegen/emitter.h"
-#include "csrc/runtime/driver.h"
+#include "csrc/runtime/caller.h"
+#include "csrc/runtime/memo.h"
 
 namespace fpx {
 
-// Each method queues its work on the stream, after building the kernel if this is its first use.
-// Later calls neither format, hash nor allocate. Any thread may call.
+// At its first use a kernel is built, loaded and checked, and one that fails its check is never
+// handed out. Later calls neither format, hash nor allocate. Any thread may call.
 class Gpu {
  public:
   static Gpu& get(Vendor vendor, int ordinal);
 
+  const Driver& driver() const { return *driver_; }
   const Target& target() const { return target_; }
+  const DeviceDescription& description() const { return description_; }
 
-  // Whether `linear` takes the problem at this M. If not, dequantize and call the vendor's GEMM.
-  bool fuses(const Problem& problem, i64 tokens) const;
+  const Plan& plan(const Problem& problem, i64 tokens, const Caller& caller);
+  // The plan that a call has already settled on, if one has.
+  const Plan* known_plan(const Problem& problem, i64 tokens, bool allows_timing) const;
 
-  void linear(const Problem& problem, const LinearArguments<kMaxSegments>& arguments, Stream stream,
-              std::optional<Config> config = std::nullopt);
-  void dequantize(const Problem& problem, const DequantizeArguments& arguments, Stream stream);
-  void cast(Conversion conversion, const Format& format, const CastArguments& arguments,
-            Stream stream);
-  void pack(const Format& format, const PackArguments& arguments, Stream stream);
+  // Null if the kernel is wrong on this GPU.
+  const LoadedKernel* dequantizer(const Problem& problem, const Caller& caller);
+  const LoadedKernel* converter(Conversion conversion, const Format& format, const Caller& caller);
+
+  // Neither checked nor remembered: for tuning, for tests, and for the check itself.
+  LoadedKernel load_unchecked(const KernelSource& source);
 
  private:
-  struct FusedKey {
-    Problem problem;
-    int tokens;
-    std::optional<Config> config;
-
-    auto operator<=>(const FusedKey&) const = default;
-  };
-
   explicit Gpu(std::unique_ptr<Driver> driver);
 
-  template <class Key, class Emit>
-  const LoadedKernel& find_or_load(std::map<Key, LoadedKernel>& kernels, const Key& key,
-                                   Stream stream, Emit emit);
-  LoadedKernel load(const KernelSource& source, Stream stream);
-  void convert(Conversion conversion, const Format& format, i64 items, const void* arguments,
-               Stream stream);
+  LoadedKernel load(const KernelSource& source, std::string binary);
+  std::string machine_key(std::string_view subject) const;
+  void require_no_capture(const KernelSource& source, const Caller& caller) const;
+  const LoadedKernel* load_checked(const KernelSource& source, const Caller& caller);
+  Plan make_plan(const Problem& problem, i64 tokens, bool timed, const Caller& caller);
 
   std::unique_ptr<Driver> driver_;
+  DeviceDescription description_;
   Target target_;
-  std::shared_mutex mutex_;
-  std::map<FusedKey, LoadedKernel> fused_;
-  std::map<Problem, LoadedKernel> dequantizers_;
-  std::map<std::pair<Conversion, const Format*>, LoadedKernel> conversions_;
+  bool times_paths_;
+
+  Memo<std::string, std::optional<LoadedKernel>> kernels_;  // by source
+  Memo<std::tuple<Problem, i64, bool>, Plan> plans_;
+  Memo<Problem, const LoadedKernel*> dequantizers_;
+  Memo<std::pair<Conversion, const Format*>, const LoadedKernel*> converters_;
+  std::mutex binaries_mutex_;
   std::list<std::string> binaries_;  // a runtime may read its code object late
 };
 

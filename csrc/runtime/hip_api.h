@@ -11,7 +11,8 @@ namespace fpx {
 
 // hipDeviceProp_t as of ROCm 6.0, which the R0600 symbol keeps.
 struct alignas(8) HipDeviceProperties {
-  std::array<char, 1160> before;
+  std::array<char, 256> name;
+  std::array<char, 904> between;
   std::array<char, 256> gcn_arch_name;
   std::array<char, 56> after;
 };
@@ -31,6 +32,19 @@ struct HipApi {
   int (*get_function)(Function*, Module, const char*) = library["hipModuleGetFunction"];
   int (*launch)(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                 Stream, void**, void**) = library["hipModuleLaunchKernel"];
+
+  int (*get_version)(int*) = library["hipRuntimeGetVersion"];
+  int (*count_devices)(int*) = library["hipGetDeviceCount"];
+  int (*allocate)(void**, std::size_t) = library["hipMalloc"];
+  int (*free)(void*) = library["hipFree"];
+  int (*upload)(void*, const void*, std::size_t, Stream) = library["hipMemcpyHtoDAsync"];
+  int (*download)(void*, void*, std::size_t, Stream) = library["hipMemcpyDtoHAsync"];
+  int (*fill)(void*, unsigned char, std::size_t, Stream) = library["hipMemsetD8Async"];
+  int (*synchronize)(Stream) = library["hipStreamSynchronize"];
+  int (*create_event)(Event*) = library["hipEventCreate"];
+  int (*destroy_event)(Event) = library["hipEventDestroy"];
+  int (*record_event)(Event, Stream) = library["hipEventRecord"];
+  int (*elapsed_time)(float*, Event, Event) = library["hipEventElapsedTime"];
 };
 
 }  // namespace fpx

@@ -48,11 +48,13 @@ class HipDriver final : public Driver {
  public:
   explicit HipDriver(int ordinal) : ordinal_(ordinal) {}
 
-  std::string target_name() const override {
+  DeviceDescription describe() const override {
     HipDeviceProperties properties{};
     check(hip().get_properties(&properties, ordinal_), "describe the device");
-    const auto& name = properties.gcn_arch_name;
-    return {name.data(), strnlen(name.data(), name.size())};
+    const auto text = [](const auto& field) {
+      return std::string(field.data(), strnlen(field.data(), field.size()));
+    };
+    return {text(properties.name), text(properties.gcn_arch_name), hip().library.identity()};
   }
 
   bool is_capturing(Stream stream) const override {
@@ -84,11 +86,70 @@ class HipDriver final : public Driver {
           "launch a kernel");
   }
 
+  DeviceMemory allocate(std::size_t bytes) const override {
+    const DeviceScope scope(ordinal_);
+    void* memory = nullptr;
+    check(hip().allocate(&memory, bytes), "allocate memory");
+    return {static_cast<u8*>(memory), hip().free};
+  }
+
+  void upload(u8* to, std::span<const std::byte> from, Stream stream) const override {
+    const DeviceScope scope(ordinal_);
+    check(hip().upload(to, from.data(), from.size(), stream), "copy to the device");
+    wait_for(stream);
+  }
+
+  void download(std::span<std::byte> to, const u8* from, Stream stream) const override {
+    const DeviceScope scope(ordinal_);
+    check(hip().download(to.data(), const_cast<u8*>(from), to.size(), stream),
+          "copy from the device");
+    wait_for(stream);
+  }
+
+  void fill(u8* to, u8 value, std::size_t bytes, Stream stream) const override {
+    const DeviceScope scope(ordinal_);
+    check(hip().fill(to, value, bytes, stream), "fill memory");
+  }
+
+  float milliseconds(const std::function<void()>& enqueue, Stream stream) const override {
+    const DeviceScope scope(ordinal_);
+    const OwnedEvent start = record(stream);
+    enqueue();
+    const OwnedEvent end = record(stream);
+    wait_for(stream);
+    float taken = 0;
+    check(hip().elapsed_time(&taken, start.get(), end.get()), "read a time");
+    return taken;
+  }
+
  private:
+  using OwnedEvent = std::unique_ptr<OpaqueEvent, int (*)(Event)>;
+
+  static OwnedEvent record(Stream stream) {
+    Event event = nullptr;
+    check(hip().create_event(&event), "make an event");
+    OwnedEvent owned(event, hip().destroy_event);
+    check(hip().record_event(event, stream), "record an event");
+    return owned;
+  }
+
+  static void wait_for(Stream stream) { check(hip().synchronize(stream), "finish its work"); }
+
   int ordinal_;
 };
 
 }  // namespace
+
+RuntimeDescription describe_hip() {
+  RuntimeDescription runtime{hip().library.path().string(), 0, 0, {}};
+  try {
+    check(hip().get_version(&runtime.version), "tell its version");
+    check(hip().count_devices(&runtime.devices), "count the devices");
+  } catch (const std::runtime_error& error) {
+    runtime.error = error.what();
+  }
+  return runtime;
+}
 
 std::unique_ptr<Driver> open_hip_device(int ordinal) {
   return std::make_unique<HipDriver>(ordinal);

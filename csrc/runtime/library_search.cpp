@@ -45,6 +45,10 @@ std::vector<fs::path> search_directories(const LibraryQuery& query) {
   return directories;
 }
 
+std::string named_file(const LibraryQuery& query) {
+  return query.variable ? environment(query.variable) : "";
+}
+
 }  // namespace
 
 void set_package_directories(std::vector<fs::path> directories) {
@@ -79,18 +83,22 @@ std::optional<fs::path> find_in(const fs::path& directory, std::string_view stem
   return newest;
 }
 
+std::optional<fs::path> locate_library(const LibraryQuery& query) {
+  if (const std::string file = named_file(query); !file.empty()) return file;
+  for (const fs::path& directory : search_directories(query)) {
+    if (auto file = find_in(directory, query.stem)) return file;
+  }
+  return std::nullopt;
+}
+
 SharedLibrary open_library(const LibraryQuery& query) {
-  if (const std::string file = query.variable ? environment(query.variable) : ""; !file.empty()) {
+  if (const auto file = locate_library(query)) {
     try {
-      return SharedLibrary(file);
+      return SharedLibrary(file->string());
     } catch (const std::runtime_error& error) {
+      if (named_file(query).empty()) throw;
       throw std::runtime_error(fmt::format("{}: {}", query.variable, error.what()));
     }
-  }
-  std::vector<std::string> searched;
-  for (const fs::path& directory : search_directories(query)) {
-    if (const auto file = find_in(directory, query.stem)) return SharedLibrary(file->string());
-    searched.push_back(directory.string());
   }
   for (int version = kNewestSoname; version >= 0; --version) {
     const std::string suffix = version == 0 ? "" : fmt::format(".{}", version);
@@ -98,6 +106,8 @@ SharedLibrary open_library(const LibraryQuery& query) {
       return *std::move(found);
     }
   }
+  const std::vector<fs::path> directories = search_directories(query);
+  const std::vector<std::string> searched(directories.begin(), directories.end());
   throw LibraryNotFound(fmt::format("{}.so was not found. {} Searched {} and the loader's path.",
                                     query.stem, query.advice, fmt::join(searched, ", ")));
 }

@@ -33,4 +33,7 @@ std::optional<std::filesystem::path> find_in(const std::filesystem::path& direct
 
 SharedLibrary open_library(const LibraryQuery& query);
 
+// The file that open_library would try, unless it would leave the search to the system's loader.
+std::optional<std::filesystem::path> locate_library(const LibraryQuery& query);
+
 }  // namespace fpx

@@ -40,8 +40,10 @@ using namespace fpx;
 HIP_TYPES = """
 HANDLE(hipStream_t, Stream)
 HANDLE(hipFunction_t, Function)
+HANDLE(hipEvent_t, Event)
 HANDLE(hipModule_t, HipApi::Module)
 STRUCT(hipDeviceProp_tR0600, HipDeviceProperties)
+FIELD(hipDeviceProp_tR0600, name, HipDeviceProperties, name)
 FIELD(hipDeviceProp_tR0600, gcnArchName, HipDeviceProperties, gcn_arch_name)
 static_assert(hipSuccess == 0 && hipStreamCaptureStatusNone == 0);
 """
@@ -49,6 +51,7 @@ static_assert(hipSuccess == 0 && hipStreamCaptureStatusNone == 0);
 CUDA_TYPES = """
 HANDLE(CUstream, Stream)
 HANDLE(CUfunction, Function)
+HANDLE(CUevent, Event)
 HANDLE(CUmodule, CudaApi::Module)
 HANDLE(CUcontext, CudaApi::Context)
 STRUCT(CUlaunchAttribute, CudaLaunchAttribute)
@@ -70,6 +73,9 @@ CUDA_CONSTANTS = {
     "kMaxDynamicSharedBytes": "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES",
     "kProgrammaticStreamSerialization": "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
 }
+
+# Its successor has the same type, and needs a driver from CUDA 12.8.
+OLD_NAMES_IN_USE = {"cuEventElapsedTime"}
 
 
 def folder_with(header, *folders):
@@ -103,6 +109,7 @@ def cuda_folder_with(header):
 def compiler_errors(source, folder):
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-w", "-x", "c++", "-"]
     command += [f"-I{ROOT}", f"-I{folder}", "-D__HIP_PLATFORM_AMD__"]
+    command += ["-D__HIP_DISABLE_CPP_FUNCTIONS__"]  # overloads, which have no one type
     result = subprocess.run(command, input=source, capture_output=True, text=True)
     return result.stderr if result.returncode else ""
 
@@ -117,7 +124,8 @@ def api_errors(ours, api, header, folder, types, constants, **name_parts):
             name_parts.get(part, part.strip('"')) for part in re.split(r"[\s+]+", name)
         )
         # The headers redirect old names to new symbols, and dlsym does not.
-        lines.append(f"#ifdef {symbol}\n#error {symbol} is another symbol's old name\n#endif")
+        if symbol not in OLD_NAMES_IN_USE:
+            lines.append(f"#ifdef {symbol}\n#error {symbol} is another symbol's old name\n#endif")
         types = f"Ours<decltype({api}::{member})>, Ours<decltype(&{symbol})>"
         lines.append(f"static_assert(std::is_same_v<{types}>);")
     for name in re.findall(r"constexpr \w+ (\w+) =", ours):
@@ -190,7 +198,7 @@ def test_declarations_match_the_real_headers(library):
     [
         ("torch", "Handle, std::int64_t*)", "Handle, int*)", "aoti_torch_get_dim"),
         ("torch", "aoti_torch_zero_", "aoti_torch_nil_", "aoti_torch_nil_"),
-        ("hip", "<char, 1160>", "<char, 1152>", "static assertion"),
+        ("hip", "<char, 904>", "<char, 896>", "static assertion"),
         ("hip", "PropertiesR0600", "Properties", "old name"),
         ("cuda", "Major = 75", "Major = 74", "static assertion"),
         ("cuda", "(*get_attribute)(int*,", "(*get_attribute)(long*,", "static assertion"),

@@ -56,6 +56,15 @@ class Client:
     def launch_fused(self, device, problem, *arguments):
         core.Gpu.get(core.Vendor.amd, device).launch_fused(core.Problem(*problem), *arguments)
 
+    def plan(self, problem, tokens):
+        plan = core.Gpu.get(core.Vendor.amd, 0).known_plan(core.Problem(*problem), tokens, False)
+        return plan.path, plan.reason
+
+    def find_fault(self, problem, kind):
+        gpu = core.Gpu.get(core.Vendor.amd, 0)
+        sources = core.emit_all(core.Problem(*problem), gpu.target)
+        return gpu.find_fault(next(s for s in sources if dict(s.properties)["kernel"] == kind))
+
     def on_new_thread(self, method, *arguments):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(getattr(self, method), *arguments).result()

@@ -79,8 +79,8 @@ class StandIn:
         return [call for call in map(json.loads, lines) if name in (None, call["name"])]
 
     def close(self):
-        for child in self._children:
-            child.communicate()
+        while self._children:
+            self._children.pop().communicate()
 
 
 class _Proxy:

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-import torch
+from model.device_linear import Linear
 from model.hip_client import OUT
 from model.linear_case import LinearCase
 
@@ -14,43 +14,6 @@ MI210 = "gfx90a:sramecc+:xnack-"
 def stand_in(stand_in):
     stand_in.cache = os.environ["FPX_CACHE_DIR"]  # so that these tests share their compiles
     return stand_in
-
-
-def raw_bytes(tensor):
-    return bytes(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).tolist())
-
-
-class Linear:
-    """A case whose operands are on one device. It leaves device 0 current."""
-
-    def __init__(self, hip, device=0, case=None):
-        self.hip, self.device = hip, device
-        self.case = case or LinearCase("fp6_e3m2", "float16", 3, [40], 200)
-        self.outputs = self.case.poisoned_outputs()
-        hip.call("hipSetDevice", device)
-        self.stream = hip.call("hipStreamCreate", OUT)
-        self.fields = {
-            name: hip.upload(raw_bytes(value)) if torch.is_tensor(value) else value or 0
-            for name, value in self.case.arguments(self.outputs).items()
-        }
-        hip.call("hipSetDevice", 0)
-
-    def arguments(self):
-        x, stride, tokens, *rest = self.fields.values()
-        segments = [rest[i : i + 4] for i in range(0, len(rest), 4)]
-        return self.device, self.case.description, x, stride, tokens, segments, self.stream
-
-    def launch(self):
-        self.hip.launch_fused(*self.arguments())
-
-    def results(self):
-        addresses = [at for name, at in self.fields.items() if name.startswith("out") and at]
-        for address, like in zip(addresses, self.outputs, strict=True):
-            data = bytearray(self.hip.download(address, like.nbytes, self.stream))
-            yield torch.frombuffer(data, dtype=like.dtype).view(like.shape)
-
-    def check(self):
-        self.case.check(self.results())
 
 
 @pytest.mark.parametrize(

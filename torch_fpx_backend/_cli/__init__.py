@@ -1,4 +1,4 @@
-"""The `fpx` command. Only `fpx bench` imports torch."""
+"""The `fpx` command. Only `fpx bench` and `fpx doctor` import torch."""
 
 import argparse
 import logging
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from . import bench, cache, compile
+from . import bench, cache, check, compile, doctor
 from .common import printable
 
 _FAILED = 1
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="fpx", description="Low-bit weights for PyTorch.")
     parser.add_argument("--version", action="version", version=f"fpx {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (compile, cache, bench):
+    for command in (compile, cache, doctor, check, bench):
         command.add_parser(commands)
     for argument in sys.argv[1:] if arguments is None else arguments:
         # Python keeps stray bytes as surrogates, which the core's strings cannot hold.

@@ -42,5 +42,5 @@ def run(options: argparse.Namespace) -> None:
         print(
             f"{built.key}  {'cached  ' if built.was_cached else 'compiled'}  {source}", flush=True
         )
-    if obstacle := core.fused_obstacle(problems[0], target):
+    if obstacle := core.fused_obstacle(problems[0]):
         print(f"These layers dequantize at every M: {obstacle}.")

@@ -123,7 +123,8 @@ def _observe(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     run_passes(module)
     for part in graph_modules(module):
         for node in [*part.graph.nodes]:
-            with part.graph.inserting_before(node):
+            # Only a call that has run knows its kernel.
+            with part.graph.inserting_before(node.next if is_fpx_linear(node) else node):
                 if is_fpx_linear(node):
                     part.graph.call_function(_saw_fpx_linear, node.args)
                 elif weights := dequantized_inputs(node):
@@ -145,14 +146,15 @@ def _saw_fpx_linear(
     x: Tensor, codes: Tensor, scales: Tensor, format: str, depth: int, bias: Tensor | None
 ) -> None:
     call = LinearCall(format, len(scales), depth, bias is not None, x.dtype, x.device)
+    kernel, reason = call.kernel_that_ran(math.prod(x.shape[:-1]))
     _record(
         codes,
         shape=(call.rows, depth),
         lowered=True,
-        reason=call.fallback(),
+        reason=reason,
         format=format,
         fusions=("bias",) if call.has_bias else (),
-        kernel=call.kernel(math.prod(x.shape[:-1])),
+        kernel=kernel,
     )
 
 

@@ -7,6 +7,12 @@ import torch
 from .._native import core
 from .._ops import dtype_name
 
+_PATH_NAMES = {
+    "small_m": "fused small-M kernel",
+    "tiled": "fused tiled kernel",
+    "vendor_gemm": "dequantize + vendor GEMM",
+}
+
 
 def gpu_of(device: torch.device) -> core.Gpu:
     vendor = core.Vendor.amd if torch.version.hip else core.Vendor.nvidia
@@ -32,13 +38,16 @@ class LinearCall:
         """Why it must dequantize even for few tokens, if it must."""
         if self.device.type != "cuda":
             return None
-        return core.fused_obstacle(self._problem(), gpu_of(self.device).target) or None
+        return core.fused_obstacle(self._problem()) or None
 
-    def kernel(self, tokens: int) -> str:
+    def kernel_that_ran(self, tokens: int) -> tuple[str, str | None]:
+        """Its name, and why it is not the usual one, if it is not."""
         if self.device.type != "cuda":
-            return f"CPU kernel ({core.cpu_instruction_set()})"
-        target = gpu_of(self.device).target
-        if self.fallback() or tokens > core.MAX_FUSED_TOKENS:
-            return f"dequantize + vendor GEMM ({target.name})"
-        config = core.choose_config(self._problem(), target, tokens)
-        return f"fused small-M kernel ({target.name}, {config})"
+            return f"CPU kernel ({core.cpu_instruction_set()})", None
+        gpu = gpu_of(self.device)
+        allows_timing = not torch.are_deterministic_algorithms_enabled()
+        plan = gpu.known_plan(self._problem(), tokens, allows_timing)
+        if plan is None or 0 in (tokens, self.rows, self.depth):
+            return "no kernel, as there is nothing to multiply", None
+        details = ", ".join(filter(None, [gpu.target.name, plan.config]))
+        return f"{_PATH_NAMES[plan.path]} ({details})", self.fallback() or plan.reason or None

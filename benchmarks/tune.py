@@ -1,0 +1,136 @@
+"""Times many configs of a fused kernel beside the default one, to improve codegen/choice.cpp.
+
+python benchmarks/tune.py small_m --shapes 16,4096,4096 --row-tiles 1 2 4 --out times.json
+python benchmarks/tune.py tiled        # the default config alone, on SDXL's shapes
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from torch_fpx_backend._cli.bench import DECODE_LAYERS, SDXL_SHAPES
+from torch_fpx_backend._cli.common import Shape, parse_shape
+from torch_fpx_backend._native import core
+
+
+class Variant(NamedTuple):
+    kernel: str
+    target: str
+    format: str
+    dtype: str
+    shape: Shape
+    config: tuple[int, ...] = ()  # empty for the default
+
+    def source(self) -> core.KernelSource:
+        tokens, rows, depth = self.shape
+        problem = core.Problem(self.format, self.dtype, depth, [(rows, False)])
+        target = core.Target(self.target)
+        if self.kernel == "tiled":
+            tiled = core.choose_tiled_config(problem, target, tokens)
+            return core.emit_tiled(
+                problem, core.TiledConfig(*self.config) if self.config else tiled, target
+            )
+        config = core.choose_config(problem, target, tokens)
+        if self.config:
+            config = core.Config(config.tokens, *self.config)
+        return core.emit_small_m(problem, config, target)
+
+
+def build(variant: Variant) -> bool:
+    try:
+        core.build(variant.source())
+    except ValueError:  # it does not fit the GPU
+        return False
+    return True
+
+
+def measure(variants: list[Variant]) -> dict[str, Any]:
+    import torch
+
+    from torch_fpx_backend import _timing, quantize_
+    from torch_fpx_backend._compile.kernel_choice import gpu_of
+
+    default = variants[0]
+    tokens, rows, depth = default.shape
+    dtype = getattr(torch, default.dtype)
+    layer: Any = torch.nn.Linear(depth, rows, False, "cuda", dtype).requires_grad_(False)
+    x = torch.randn(tokens, depth, device="cuda", dtype=dtype)
+    torch_us = _timing.time_in_graph([partial(each, x) for each in _timing.rotation(layer)])
+    quantize_(layer, default.format)
+    layers = _timing.rotation(layer)
+    expected = x.float() @ layer.dequantize(torch.float32).T
+    out = torch.empty_like(expected, dtype=dtype)
+    gpu = gpu_of(x.device)
+
+    def launch(kernel: core.LoadedKernel, each: Any) -> None:
+        segment = (each.codes.data_ptr(), each.scales.data_ptr(), 0, out.data_ptr())
+        stream = torch.cuda.current_stream().cuda_stream
+        gpu.launch(kernel, x.data_ptr(), depth, tokens, [segment], stream)
+
+    times = []
+    for variant in variants:
+        out.fill_(torch.nan)
+        source = variant.source()
+        kernel = gpu.load_unchecked(source)
+        taken = _timing.time_in_graph([partial(launch, kernel, each) for each in layers])
+        torch.testing.assert_close(out.float(), expected, atol=1e-4, rtol=torch.finfo(dtype).eps)
+        times.append((round(taken, 2), dict(source.properties)["config"]))
+    print(f"{tokens},{rows},{depth}: torch {torch_us:.1f}, default {times[0]}, best {min(times)}")
+    return {"shape": default.shape, "torch_us": torch_us, "times": times}
+
+
+def configs(options: argparse.Namespace) -> list[tuple[int, ...]]:
+    if options.kernel == "tiled":
+        axes = (options.block_tokens, options.row_tiles, options.waves, options.stage_steps)
+    else:
+        axes = (options.row_tiles, options.waves, options.stages, (0, 1))
+    return [(), *itertools.product(*axes)]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kernel", choices=["small_m", "tiled"])
+    parser.add_argument("--format", default="fp6_e3m2")
+    parser.add_argument("--dtype", default="float16")
+    parser.add_argument("--shapes", type=parse_shape, nargs="+", metavar="M,N,K")
+    parser.add_argument("--row-tiles", type=int, nargs="+", default=[], help="default: no search")
+    parser.add_argument("--waves", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--stages", type=int, nargs="+", default=[1, 2], help="of small_m")
+    parser.add_argument("--block-tokens", type=int, nargs="+", default=[64, 128], help="of tiled")
+    parser.add_argument("--stage-steps", type=int, nargs="+", default=[4], help="of tiled")
+    parser.add_argument("--out", type=Path, help="a JSON file for every time")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_arguments()
+    import torch
+
+    from torch_fpx_backend._compile.kernel_choice import gpu_of
+
+    target = gpu_of(torch.device("cuda")).target.name
+    decode_shapes = [Shape(tokens, *layer) for tokens in (1, 16) for layer in DECODE_LAYERS]
+    shapes = options.shapes or (SDXL_SHAPES if options.kernel == "tiled" else decode_shapes)
+    results = []
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as workers:
+        for shape in shapes:
+            variants = [
+                Variant(options.kernel, target, options.format, options.dtype, shape, config)
+                for config in configs(options)
+            ]
+            results.append(measure([*itertools.compress(variants, workers.map(build, variants))]))
+    default = geometric_mean(each["torch_us"] / each["times"][0][0] for each in results)
+    best = geometric_mean(each["torch_us"] / min(each["times"])[0] for each in results)
+    print(f"geometric mean of the speed-up: default {default:.2f}x, best {best:.2f}x")
+    if options.out:
+        options.out.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

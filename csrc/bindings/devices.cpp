@@ -1,0 +1,82 @@
+#include "csrc/bindings/devices.h"
+
+#include <pybind11/stl.h>
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <stdexcept>
+#include <vector>
+
+#include "csrc/check/check.h"
+#include "csrc/cpu/linear.h"
+#include "csrc/runtime/gpu.h"
+
+namespace fpx {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+using ReleasesGil = py::call_guard<py::gil_scoped_release>;
+
+// A segment is the addresses in struct Segment.
+using Segments = std::vector<std::array<std::uintptr_t, 4>>;
+
+// For tuning and for tests, which own the memory.
+void launch(const Gpu& gpu, const LoadedKernel& kernel, std::uintptr_t x, i64 x_stride, i64 tokens,
+            const Segments& segments, std::uintptr_t stream) {
+  if (segments.size() > kMaxSegments) throw std::invalid_argument("there are too many segments");
+  LinearArguments<kMaxSegments> arguments{std::bit_cast<const void*>(x), x_stride, tokens, {}};
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    arguments.segment[i] = std::bit_cast<Segment>(segments[i]);
+  }
+  gpu.driver().launch(kernel, kernel.launch.grid(tokens), std::bit_cast<Stream>(stream),
+                      &arguments);
+}
+
+void launch_fused(Gpu& gpu, const Problem& problem, std::uintptr_t x, i64 x_stride, i64 tokens,
+                  const Segments& segments, std::uintptr_t stream) {
+  if (segments.size() != problem.segments.size()) {
+    throw std::invalid_argument("the problem has another number of segments");
+  }
+  const Plan& plan =
+      gpu.plan(problem, tokens, PlainCaller(gpu.driver(), std::bit_cast<Stream>(stream)));
+  if (plan.kernel == nullptr) throw std::runtime_error("this call needs the vendor's GEMM");
+  launch(gpu, *plan.kernel, x, x_stride, tokens, segments, stream);
+}
+
+std::string check_afresh(Gpu& gpu, const KernelSource& source) {
+  return find_fault(source, gpu.load_unchecked(source), gpu.driver(),
+                    PlainCaller(gpu.driver(), nullptr));
+}
+
+}  // namespace
+
+void bind_devices(py::module_& module) {
+  py::class_<RuntimeDescription>(module, "Runtime")
+      .def(py::init(
+          [](Vendor vendor) { return vendor == Vendor::amd ? describe_hip() : describe_cuda(); }))
+      .def_readonly("path", &RuntimeDescription::path)
+      .def_readonly("version", &RuntimeDescription::version)
+      .def_readonly("devices", &RuntimeDescription::devices)
+      .def_readonly("error", &RuntimeDescription::error);
+  py::class_<Plan>(module, "Plan")
+      .def_property_readonly("path", [](const Plan& plan) { return name_of(plan.path); })
+      .def_readonly("config", &Plan::config)
+      .def_readonly("reason", &Plan::reason);
+  py::class_<LoadedKernel>(module, "LoadedKernel").doc() = "For Gpu.launch.";
+
+  py::class_<Gpu>(module, "Gpu")
+      .def_static("get", Gpu::get, py::return_value_policy::reference, ReleasesGil())
+      .def_property_readonly("name", [](const Gpu& gpu) { return gpu.description().name; })
+      .def_property_readonly("target", &Gpu::target)
+      .def("known_plan", &Gpu::known_plan, py::return_value_policy::reference)
+      .def("find_fault", check_afresh, ReleasesGil())
+      .def("load_unchecked", &Gpu::load_unchecked, ReleasesGil())
+      .def("launch", launch, ReleasesGil())
+      .def("launch_fused", launch_fused, "problem"_a, "x"_a, "x_stride"_a, "tokens"_a, "segments"_a,
+           "stream"_a, ReleasesGil());
+  module.def("cpu_instruction_set", cpu::instruction_set);
+}
+
+}  // namespace fpx

@@ -1,0 +1,48 @@
+// What a kernel's first use borrows from whoever asked for it.
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+#include <string>
+
+#include "codegen/choice.h"
+#include "csrc/runtime/driver.h"
+
+namespace fpx {
+
+// How a problem runs for one class of M.
+struct Plan {
+  Path path;
+  const LoadedKernel* kernel;  // null for the vendor's GEMM
+  std::string config;
+  std::string reason;  // why this is not the default path, if it is not
+};
+
+class Caller {
+ public:
+  virtual ~Caller() = default;
+
+  virtual Stream stream() const = 0;
+
+  // For use on that stream. torch keeps the memory that it has freed, so the driver may have none.
+  virtual DeviceMemory allocate(std::size_t bytes) const = 0;
+
+  // Whether a choice may depend on a timing. If so, `run` queues the call in that way.
+  virtual bool allows_timing() const { return false; }
+  virtual void run(const Plan&) const { throw std::logic_error("this caller cannot be timed"); }
+};
+
+// For use without torch.
+class PlainCaller final : public Caller {
+ public:
+  PlainCaller(const Driver& driver, Stream stream) : driver_(driver), stream_(stream) {}
+
+  Stream stream() const override { return stream_; }
+  DeviceMemory allocate(std::size_t bytes) const override { return driver_.allocate(bytes); }
+
+ private:
+  const Driver& driver_;
+  Stream stream_;
+};
+
+}  // namespace fpx

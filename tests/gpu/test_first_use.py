@@ -1,0 +1,100 @@
+"""A wrong binary is put in the cache, and a new process must still give right results."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from model.mutation import DOUBLED_SUMS, mutate
+
+from torch_fpx_backend._compile.kernel_choice import gpu_of
+from torch_fpx_backend._native import core
+
+PROGRAM = """
+import logging, sys, torch
+import torch_fpx_backend as fpx
+from reference import nearest_code, random_case, value_table
+
+logging.basicConfig()
+logging.getLogger("torch_fpx_backend").setLevel("INFO")
+torch.manual_seed(0)
+tokens, torch_is_deterministic = map(int, sys.argv[1:])
+torch.use_deterministic_algorithms(bool(torch_is_deterministic), warn_only=True)
+case = random_case("nvfp4", 136, 264, torch.float16, "cuda")
+x = torch.randn(tokens, 264, dtype=torch.float16, device="cuda")
+out = case.layer(x)
+assert ((out - case.expected(x)).abs() <= case.allowance(x, exact_weights=False)).all()
+codes = fpx.encode(x, "nvfp4")
+assert torch.equal(codes, nearest_code(x, "nvfp4"))
+assert torch.equal(fpx.decode(codes, "nvfp4").double(), value_table("nvfp4").cuda()[codes.long()])
+print(fpx.explain(case.layer, x))
+"""
+BUGS = {
+    "small_m": DOUBLED_SUMS,
+    "tiled": DOUBLED_SUMS,
+    "dequantize": ("* scale),", "* scale * 2),"),
+    "encode": ("i] = encode_value(", "i] = 1 ^ encode_value("),
+    "decode": ("i] = decode_code(", "i] = -decode_code("),
+    "pack": ("= words[word];", "= ~words[word];"),
+}
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FPX_CACHE_DIR", str(tmp_path))
+
+
+def spoil(gpu, kinds):
+    target = gpu_of(gpu).target
+    sources = core.emit_all(core.Problem("nvfp4", "float16", 264, [(136, True)]), target)
+    for conversion in core.Conversion.__members__.values():
+        sources.append(core.emit_conversion(conversion, core.find_format("nvfp4"), target))
+    for source in sources:
+        if (kind := dict(source.properties)["kernel"]) in kinds:
+            right = core.build(source)
+            source.text = mutate(source.text, *BUGS[kind])
+            right.entry.binary = core.build(source).entry.binary
+            core.write_entry(right.key, right.entry)
+
+
+def run(tokens, deterministic=False, timing="0"):
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    settings = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "FPX_TIMING": timing}
+    command = [sys.executable, "-c", PROGRAM, str(tokens), str(int(deterministic))]
+    result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("kinds", "tokens", "kernel"),
+    [
+        ({"small_m"}, 40, "fused tiled kernel"),
+        (set(BUGS), 40, "dequantize + vendor GEMM"),
+    ],
+    ids=["one kernel", "every kernel"],
+)
+def test_wrong_kernels_are_caught_and_replaced(kinds, tokens, kernel, gpu):
+    spoil(gpu, kinds)
+    explanation, log = run(tokens)
+    assert set(re.findall(r"WARNING.*wrong results.* fpx_(\w+)_nvfp4", log)) == kinds
+    assert kernel in explanation
+    assert "failed its check" in explanation
+
+
+def test_paths_are_timed_once_and_the_winner_is_kept(gpu):
+    first, first_log = run(40, timing="1")
+    times = {path: float(us) for path, us in re.findall(r":(\w+) takes (\S+) us", first_log)}
+    assert set(times) == {"small_m", "tiled", "vendor_gemm"}
+    assert times[re.search(r"runs as (\w+)", first_log)[1]] <= min(times.values()) / 0.9
+    second, second_log = run(40, timing="1")
+    assert second == first
+    assert " takes " not in second_log
+
+
+def test_nothing_is_timed_when_torch_is_deterministic(gpu):
+    explanation, log = run(40, deterministic=True, timing="1")
+    assert "fused small-M kernel" in explanation
+    assert " takes " not in log

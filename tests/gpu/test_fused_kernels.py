@@ -1,0 +1,63 @@
+"""Both main loops, launched directly, with the GPU's own unit and with the portable one."""
+
+import pytest
+import torch
+from model.linear_case import LinearCase
+from reference import MAIN_FORMATS
+
+from torch_fpx_backend._compile.kernel_choice import gpu_of
+from torch_fpx_backend._native import core
+
+
+def run(device, case, kind, unit, tokens, choice_tokens=None):
+    gpu = gpu_of(device)
+    target = gpu.target.portable_twin() if unit == "portable" else gpu.target
+    problem = core.Problem(*case.description)
+    choose, emit = {
+        "small_m": (core.choose_config, core.emit_small_m),
+        "tiled": (core.choose_tiled_config, core.emit_tiled),
+    }[kind]
+    source = emit(problem, choose(problem, target, choice_tokens or tokens), target)
+    assert unit == "own" or dict(source.properties)["unit"] == "portable"
+
+    # Whole storages move, so that a strided input keeps its NaN padding.
+    def to_gpu(tensor):
+        storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device)
+        return storage[tensor.storage_offset() * tensor.element_size() :]
+
+    outputs = case.poisoned_outputs()
+    fields = {
+        name: to_gpu(value) if torch.is_tensor(value) else value or 0
+        for name, value in case.arguments(outputs).items()
+    }
+    x, stride, tokens, *rest = (f.data_ptr() if torch.is_tensor(f) else f for f in fields.values())
+    segments = [rest[i : i + 4] for i in range(0, len(rest), 4)]
+    stream = torch.cuda.current_stream().cuda_stream
+    gpu.launch(gpu.load_unchecked(source), x, stride, tokens, segments, stream)
+    written = [f for name, f in fields.items() if name.startswith("out") and torch.is_tensor(f)]
+    case.check([f.cpu().view(o.dtype).view(o.shape) for f, o in zip(written, outputs, strict=True)])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("format", MAIN_FORMATS)
+@pytest.mark.parametrize("unit", ["own", "portable"])
+@pytest.mark.parametrize(("kind", "tokens"), [("small_m", 11), ("tiled", 150)])
+def test_matches_float64(kind, tokens, unit, format, dtype, gpu):
+    for rows, depth in ((256, 4096), (77, 1003)):
+        run(gpu, LinearCase(format, dtype, tokens, [rows], depth), kind, unit, tokens)
+
+
+@pytest.mark.parametrize("unit", ["own", "portable"])
+@pytest.mark.parametrize("choice_tokens", [128, 1024, 8192])
+def test_each_size_of_tile(choice_tokens, unit, gpu):
+    case = LinearCase("fp6_e3m2", "float16", 261, [2312], 328)
+    run(gpu, case, "tiled", unit, 261, choice_tokens)
+
+
+@pytest.mark.parametrize(
+    ("rows", "epilogue"), [([200, 17, 64], "identity"), ([136, 136, 21, 21], "swiglu")]
+)
+@pytest.mark.parametrize("unit", ["own", "portable"])
+@pytest.mark.parametrize(("kind", "tokens"), [("small_m", 1), ("small_m", 37), ("tiled", 150)])
+def test_segments(kind, tokens, unit, rows, epilogue, gpu):
+    run(gpu, LinearCase("fp6_e3m2", "bfloat16", tokens, rows, 520, epilogue), kind, unit, tokens)

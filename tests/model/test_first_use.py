@@ -1,0 +1,131 @@
+"""The check of a new kernel, `fpx check` and `fpx doctor`, on the stand-in HIP runtime."""
+
+import re
+
+import pytest
+from model.device_linear import Linear
+from model.linear_case import LinearCase
+from model.mutation import DOUBLED_SUMS
+
+FPX = ("-m", "torch_fpx_backend")
+ONE_WRONG_ROW = ("segment[i].scales[inside];", "segment[i].scales[inside] * (inside != 33);")
+NO_LAST_TOKEN = ("token <= stage.last_token;", "token < stage.last_token;")
+FLUSHED_WEIGHTS = ("kFlushesSubnormals = true", "kFlushesSubnormals = false")
+UNMASKED_DEPTH = ("if constexpr (!kInsideDepth)", "if constexpr (false)")
+STORES_PAST_M = ("stage.last_token + 1 - kFirst", "stage.last_token + 2 - kFirst")
+
+
+def launches(stand_in):
+    return len(stand_in.calls("hipModuleLaunchKernel"))
+
+
+def launch_in_a_new_process(stand_in):
+    before = launches(stand_in)
+    linear = Linear(stand_in.connect())
+    linear.launch()
+    linear.check()
+    stand_in.close()
+    return launches(stand_in) - before
+
+
+def test_a_kernel_is_checked_once_for_each_machine(stand_in):
+    assert [launch_in_a_new_process(stand_in) for _ in range(2)] == [2, 1]
+    stand_in.targets = ["gfx1101"]
+    assert launch_in_a_new_process(stand_in) == 2
+
+
+@pytest.mark.parametrize("damage", [b"", b"passed", b"pa\xffed\n", b"maybe\n"])
+def test_a_damaged_verdict_is_no_verdict(stand_in, damage):
+    launch_in_a_new_process(stand_in)
+    (note,) = stand_in.cache.glob("*.fpxn")
+    note.write_bytes(damage)
+    assert launch_in_a_new_process(stand_in) == 2
+
+
+def test_the_check_frees_what_it_took(stand_in):
+    linear = Linear(stand_in.connect())
+    taken = len(stand_in.calls("hipMalloc"))
+    linear.launch()
+    assert len(stand_in.calls("hipFree")) == len(stand_in.calls("hipMalloc")) - taken > 0
+
+
+def test_a_wrong_kernel_is_never_used_and_the_next_path_runs(stand_in, capfd):
+    stand_in.mutate(*DOUBLED_SUMS, kernel="small_m")
+    case = LinearCase("fp6_e3m2", "float16", 40, [40], 200)
+    for launches_so_far in (3, 4):  # two checks and the call; then only the call
+        hip = stand_in.connect()
+        linear = Linear(hip, case=case)
+        linear.launch()
+        linear.check()
+        assert hip.plan(case.description, 40) == (
+            "tiled",
+            "a faster kernel failed its check on this GPU",
+        )
+        stand_in.close()
+        assert launches(stand_in) == launches_so_far
+        warning = capfd.readouterr().err
+        assert re.search("wrong results.*`fpx check`.*fpx_small_m.*outputs are wrong", warning)
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "dtype", "kind", "bug", "fault"),
+    [
+        ("gfx90a", "fp6_e3m2", "float16", "small_m", FLUSHED_WEIGHTS, "outputs are wrong"),
+        ("gfx90a", "nvfp4", "float16", "tiled", FLUSHED_WEIGHTS, "outputs are wrong"),
+        ("gfx1100", "fp6_e2m3", "bfloat16", "tiled", ONE_WRONG_ROW, r"\[0, 33\]"),
+        ("gfx1030", "fp6_e3m2", "float16", "small_m", NO_LAST_TOKEN, "is nan"),
+        ("gfx942", "nvfp4", "bfloat16", "small_m", UNMASKED_DEPTH, "outputs are wrong"),
+        ("gfx1201", "fp6_e3m2", "float16", "tiled", STORES_PAST_M, "past the end"),
+    ],
+)
+def test_the_check_sees_a_subtle_fault(stand_in, target, format, dtype, kind, bug, fault):
+    problem = (format, dtype, 200, [(40, True)])
+    stand_in.targets = [target]
+    assert stand_in.connect().find_fault(problem, kind) == ""
+    stand_in.close()
+    stand_in.mutate(*bug, kernel=kind)
+    assert re.search(fault, stand_in.connect().find_fault(problem, kind))
+
+
+def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
+    stand_in.targets = ["gfx1201"]
+    stand_in.mutate("i] = decode_code(", "i] = -decode_code(", kernel="decode")
+    stand_in.mutate("* scale),", "* scale * 2),", kernel="dequantize", dtype="float32")
+    result = stand_in.run(*FPX, "check", "--format", "FP6")
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert re.match(r"fpx: 2 of \d+ kernels failed", result.stderr)
+    assert re.findall(r"FAILED  fpx_([a-z]+)_", result.stdout) == ["dequantize", "decode"]
+    passed = set(re.findall(r"ok  fpx_(\w+)_fp6_e3m2", result.stdout))
+    assert passed == {"small_m", "tiled", "dequantize", "encode", "pack"}
+    assert "gfx1201 (RDNA4)" in result.stdout
+    assert f"FPX_HIP={stand_in.library}" in result.stdout
+
+
+def test_fpx_check_passes_a_good_gpu_without_torch(stand_in):
+    result = stand_in.run("-X", "importtime", *FPX, "check", "--format", "fp6_e5m0")
+    assert result.returncode == 0
+    assert result.stdout.endswith("All 6 kernels are right.\n")
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+def test_fpx_check_with_no_gpu_fails(stand_in):
+    stand_in.targets = []
+    result = stand_in.run(*FPX, "check", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1
+    assert re.fullmatch("fpx: there is no GPU to check.*no ROCm-capable device.*\n", result.stderr)
+
+
+def test_fpx_doctor_describes_the_machine_and_what_it_lacks(stand_in):
+    stand_in.targets = ["gfx1030", "gfx9ff"]
+    result = stand_in.run(*FPX, "doctor", HSA_OVERRIDE_GFX_VERSION="10.3.0")
+    assert (result.returncode, result.stderr) == (1, "fpx: there is an error under HIP runtime\n")
+    for line in (
+        r"torch +2\.\d+.* build",
+        rf"HIP runtime +{re.escape(str(stand_in.library))}",
+        r"  device 0 .*gfx1030: RDNA2, dot2",
+        r"HIP runtime +ERROR: .*does not know the target gfx9ff",
+        r"  targets .*gfx1100",
+        rf"cache +{re.escape(str(stand_in.cache))}, 1 kernels",
+        r"setting +HSA_OVERRIDE_GFX_VERSION=10.3.0",
+    ):
+        assert re.search(f"^{line}", result.stdout, re.MULTILINE), line

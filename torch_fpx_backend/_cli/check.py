@@ -1,0 +1,83 @@
+"""fpx check: runs each kind of kernel on each GPU, against the CPU's result."""
+
+import argparse
+import platform
+from collections.abc import Iterator
+
+from .. import __version__
+from .._native import core, find_format
+from .common import Commands, printable
+from .machine import find_runtime, settings_in_force
+
+_MAIN_FORMATS = ("fp6_e3m2", "fp6_e2m3", "nvfp4")
+# N, K and bias. Each is long enough for the main loops, and the second is ragged at every edge.
+_LAYERS = {"float16": (256, 4096, False), "bfloat16": (77, 1003, True), "float32": (77, 1003, True)}
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="test the kernels on this machine's GPUs",
+        description="Run each kind of kernel on each GPU, and compare its results with the CPU's. "
+        "It talks to the GPU runtime itself, so any build of torch will do.",
+    )
+    parser.add_argument(
+        "--format", action="append", help=f"may be repeated; default: {', '.join(_MAIN_FORMATS)}"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> None:
+    formats = [find_format(name) for name in options.format or _MAIN_FORMATS]
+    vendor, runtime = _runtime_with_devices()
+    _show(f"fpx {__version__} on {platform.platform()}")
+    _show(f"runtime:  {runtime.path} (version {runtime.version})")
+    _show(f"compiler: {core.compiler_path(vendor)}")
+    for name, value in settings_in_force().items():
+        _show(f"setting:  {name}={value}")
+
+    faults = []
+    for ordinal in range(runtime.devices):
+        gpu = core.Gpu.get(vendor, ordinal)
+        _show(f"device {ordinal}: {gpu.name}, {gpu.target.name} ({gpu.target.family})")
+        for format in formats:
+            for source in _kernels(format, gpu.target):
+                faults.append(_find_fault(gpu, source))
+                _show(f"  FAILED  {source}\n    {faults[-1]}" if faults[-1] else f"  ok  {source}")
+    if failed := sum(map(bool, faults)):
+        raise RuntimeError(f"{failed} of {len(faults)} kernels failed; please report this output")
+    _show(f"All {len(faults)} kernels are right.")
+
+
+def _show(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def _runtime_with_devices() -> tuple[core.Vendor, core.Runtime]:
+    reasons = []
+    for vendor in (core.Vendor.amd, core.Vendor.nvidia):
+        runtime = find_runtime(vendor)
+        if isinstance(runtime, str):
+            reasons.append(runtime.partition(" Searched")[0])
+        elif runtime.devices > 0:
+            return vendor, runtime
+        else:
+            reasons.append(f"{runtime.path}: {runtime.error or 'it has no device'}.")
+    raise RuntimeError(f"there is no GPU to check. {' '.join(reasons)}")
+
+
+def _kernels(format: core.Format, target: core.Target) -> Iterator[core.KernelSource]:
+    for dtype, (rows, depth, has_bias) in _LAYERS.items():
+        problem = core.Problem(format.name, dtype, depth, [(rows, has_bias)])
+        yield from core.emit_all(problem, target)
+    for conversion in (core.Conversion.encode, core.Conversion.decode, core.Conversion.pack):
+        yield core.emit_conversion(conversion, format, target)
+
+
+def _find_fault(gpu: core.Gpu, source: core.KernelSource) -> str:
+    try:
+        return gpu.find_fault(source)
+    except RuntimeError as error:  # the report is worth more if it goes on
+        return str(error)
+    except ValueError as error:  # the compiler lacks the target, which is no fault of the usage
+        raise RuntimeError(str(error)) from None
