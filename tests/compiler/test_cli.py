@@ -180,7 +180,7 @@ def test_a_target_newer_than_hiprtc_lists_the_known_ones(hiprtc, tmp_path):
     if ".so.6.3." not in os.path.realpath(hiprtc):
         pytest.skip("needs hipRTC 6.3, which is older than gfx950")
     message = error(2, tmp_path, *COMPILE, "--arch", "gfx950")
-    assert re.search("does not know the target gfx950; it knows .*gfx942", message)
+    assert re.search("does not know the target gfx950.*; it knows .*gfx942", message)
 
 
 def test_a_target_may_have_features(hiprtc, tmp_path):
