@@ -11,9 +11,11 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 
 int estimate_registers(const Problem& problem, const Config& config, const Target& target) {
   const int tiles = config.row_tiles * info(problem.epilogue).operands;
-  const int tile_registers = unit_for(target, config.tokens).tile_registers * 4 / 3;
-  return 40 + tile_registers * tiles * config.stages +
-         96 * config.tokens / target.family->hardware.lanes;
+  const int bits = std::max(problem.format->layout.element.bits(), 6);
+  const int weights = unit_for(target, config.tokens).tile_registers * bits * 2 / 9;
+  // With no 16-byte loads, an activation arrives in a register of its own.
+  const int activations = (problem.depth % 8 == 0 ? 96 : 160) * config.tokens;
+  return 40 + weights * tiles * config.stages + activations / target.family->hardware.lanes;
 }
 
 // When the busiest compute unit finishes, in the time that it takes to read one tile. The constants
@@ -100,7 +102,8 @@ Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
       }
     }
   }
-  return best;
+  const bool fits = estimate_time(problem, best, target) < kNever;
+  return fits || block_tokens <= 8 ? best : choose_config(problem, target, block_tokens / 2);
 }
 
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens) {

@@ -49,7 +49,8 @@ int bit_position(const Layout& layout, int row, int k, int bit) {
   const QuadPieces pieces = quad_pieces(layout.element, k / kStepDepth);
   const Piece& piece = *std::find_if(pieces.piece, pieces.piece + pieces.count,
                                      [&](Piece each) { return (each.mask >> in_quad & 1) != 0; });
-  return 8 * layout.word_offset(chunk_index(k % 8 / 2, row), piece.word) + in_quad - piece.shift;
+  return 8 * layout.word_offset(chunk_index(k % 8 / 2, row), piece.word) +
+         ((in_quad - piece.shift) & 31);
 }
 
 const DtypeInfo& info(Dtype dtype) { return kDtypes.at(static_cast<std::size_t>(dtype)); }

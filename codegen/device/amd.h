@@ -52,6 +52,10 @@ FPX_INLINE void sync_wave() {
 // Stops the scheduler from sinking a prefetch down to its first use to save registers.
 FPX_INLINE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
+// Hides that a value is the same in each round of a loop. The optimiser would add it to a pointer
+// outside the loop, and each load would then need a 64-bit addition of its own.
+FPX_INLINE void keep_as_offset(u32& value) { asm("" : "+v"(value)); }
+
 // Kernels of one stream never overlap.
 FPX_INLINE void let_next_kernel_start() {}
 FPX_INLINE void wait_for_previous_kernel() {}

@@ -68,10 +68,12 @@ FPX_INLINE constexpr u32 byte_to_code(Element element, u32 byte) {
 }
 
 // The bits `mask` of a quad are those of one of the chunk's words, moved up by `shift`.
+// If it `wraps`, the move is a rotation.
 struct Piece {
   int word;
   int shift;
   u32 mask;
+  bool wraps;
 };
 
 struct QuadPieces {
@@ -79,7 +81,8 @@ struct QuadPieces {
   Piece piece[kMaxBits];
 };
 
-FPX_INLINE constexpr u32 shifted(u32 word, int shift) {
+FPX_INLINE constexpr u32 moved(u32 word, int shift, bool wraps) {
+  if (wraps) return word << (shift & 31) | word >> (-shift & 31);
   return shift >= 0 ? word << shift : word >> -shift;
 }
 
@@ -89,22 +92,28 @@ FPX_INLINE constexpr int nth_set_bit(u32 mask, int n) {
   return bit;
 }
 
-// The first quads have a word each. The others fill the bits that those leave spare, lowest first.
+// The first quads have a word each. The others fill the bits that those leave spare, lowest first:
+// the sign, then the magnitude. A sign and the next byte's lowest bit can then move as one piece.
 FPX_INLINE constexpr QuadPieces quad_pieces(Element element, int step) {
   const int bits = element.bits();
   const u32 used = code_to_byte(element, (1U << bits) - 1);
-  if (step < bits) return {1, {{step, 0, used * kEachByte}}};
+  if (step < bits) return {1, {{step, 0, used * kEachByte, false}}};
 
   QuadPieces pieces{};
   for (int bit = 0; bit < bits; ++bit) {
     const int spare = (step - bits) * bits + bit;
     const int word = spare / (8 - bits);
-    const int position = nth_set_bit(used, bit);
+    const int position = bit == 0 ? 7 : nth_set_bit(used, bit - 1);
     const int shift = position - nth_set_bit(~used, spare % (8 - bits));
+    const bool wraps =
+        bit == 1 && word == pieces.piece[0].word && shift + 8 == pieces.piece[0].shift;
     int i = 0;
-    while (i < pieces.count && (pieces.piece[i].word != word || pieces.piece[i].shift != shift))
+    while (!wraps && i < pieces.count &&
+           (pieces.piece[i].word != word || pieces.piece[i].shift != shift)) {
       ++i;
-    if (i == pieces.count) pieces.piece[pieces.count++] = {word, shift, 0};
+    }
+    if (i == pieces.count) pieces.piece[pieces.count++] = {word, shift, 0, false};
+    pieces.piece[i].wraps |= wraps;
     pieces.piece[i].mask |= kEachByte << position;
   }
   return pieces;

@@ -24,6 +24,7 @@ constexpr bool kLoadsCrossBarriers = true;
 FPX_INLINE void sync_block() { __syncthreads(); }
 FPX_INLINE void sync_wave() { __syncwarp(); }
 FPX_INLINE void keep_order() {}
+FPX_INLINE void keep_as_offset(u32&) {}
 
 // From sm_90 a kernel may start while the previous one of its stream still runs. Until it has
 // waited it may only prefetch: even the weights may be the previous kernel's output.

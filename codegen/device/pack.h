@@ -36,7 +36,7 @@ FPX_INLINE void pack_chunk(Layout layout, PiecesOf pieces_of, const PackArgument
     FPX_UNROLL
     for (int i = 0; i < pieces.count; ++i) {
       const Piece piece = pieces.piece[i];
-      words[piece.word] |= shifted(quad & piece.mask, -piece.shift);
+      words[piece.word] |= moved(quad & piece.mask, -piece.shift, piece.wraps);
     }
   });
   FPX_UNROLL

@@ -33,7 +33,7 @@ struct SmallM {
   u8* const wave_shared = shared_memory() + wave * kWaveBytes;
 
   const Block block;
-  TokenStage<Spec, Staged, kLanes> stage;
+  TokenStage<Spec, Staged, kLanes, kEven> stage;
   PackedTile<Spec> weights[kStages][kTiles];
   Sums sums;
 
@@ -78,7 +78,7 @@ struct SmallM {
   FPX_INLINE void run_round(int slot, int round) {
     stage.template store<(kEven || kAfter > 0)>(wave_shared, depth_tile(round));
     sync_wave();
-    if constexpr (kAfter >= 1) stage.template load<kEven>(depth_tile(round + 1));
+    if constexpr (kAfter >= 1) stage.load(depth_tile(round + 1));
     keep_order();
     multiply(slot);
     if constexpr (kAfter >= kStages) load_weights(slot, round + kStages);
@@ -124,7 +124,7 @@ struct SmallM {
     const int row = thread_index() % kBlockRows;
     const auto terms = block.load_terms(row);
     load_weights(0, 0);
-    stage.template load<kEven>(depth_tile(0));
+    stage.load(depth_tile(0));
     keep_order();
     FPX_UNROLL
     for (int slot = 1; slot < kStages; ++slot) load_weights(slot, slot);

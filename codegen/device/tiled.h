@@ -31,7 +31,7 @@ struct Tiled {
   const int wave = wave_uniform(thread_index() / kLanes);
 
   const Block block;
-  TokenStage<Spec, Staged, Spec::kThreads> stage;
+  TokenStage<Spec, Staged, Spec::kThreads, kEven> stage;
   PackedTile<Spec> next_weights[kTiles];
   Sums sums;
 
@@ -59,7 +59,7 @@ struct Tiled {
       constexpr int kStage = decltype(index)::value;
       const int current = depth_tile * kTileStages + kStage;
       const int next = smaller(current + 1, +kLastStage);
-      stage.template load<kEven>(next);
+      stage.load(next);
       // By the last stage, the earlier steps have left their registers.
       if constexpr (kStage == kTileStages - 1) {
         load_weights(smaller(depth_tile + 1, Block::kDepthTiles - 1));
@@ -67,7 +67,7 @@ struct Tiled {
       if constexpr (kLoadsCrossBarriers) sync_block();
       keep_order();
       sums.template add<Staged, kStage>(weights, buffer(current), lane);
-      stage.template store<kEven>(buffer(current + 1), next);
+      stage.store(buffer(current + 1), next);
       if constexpr (!kLoadsCrossBarriers) sync_block();
     });
   }
@@ -135,9 +135,9 @@ struct Tiled {
   FPX_INLINE void run() {
     wait_for_previous_kernel();
     if (block.is_spare()) return;
-    stage.template load<kEven>(0);
+    stage.load(0);
     load_weights(0);
-    stage.template store<kEven>(buffer(0), 0);
+    stage.store(buffer(0), 0);
     if constexpr (!kLoadsCrossBarriers) sync_block();
     _Pragma("unroll 1") for (int tile = 0; tile < Block::kDepthTiles; ++tile) run_tile(tile);
     if constexpr (kLoadsCrossBarriers) sync_block();

@@ -7,7 +7,8 @@
 
 namespace fpx {
 
-template <class Spec, class Staged, int kThreads>
+// kEven says that every stage asked for lies inside K.
+template <class Spec, class Staged, int kThreads, bool kEven>
 struct TokenStage {
   static constexpr int kPieceDepth = 8;  // 16 bytes
   static constexpr int kPieces = Staged::kDepth / kPieceDepth;
@@ -16,16 +17,22 @@ struct TokenStage {
   static_assert(Staged::kTokens % kTokensPerLoad == 0);
 
   const u8* x;  // the block's first token
-  u32 token_bytes;
   int last_token;
   u32 thread;
+  u32 offsets[kLoads];  // of each load's token, and of its piece too where all are inside K
   Words<4> held[kLoads];
 
-  FPX_INLINE TokenStage(const LinearArguments<Spec::kSegments>& args, i64 first_token, int thread)
+  // Tokens past the last are repeats whose sums are never stored.
+  FPX_INLINE TokenStage(const LinearArguments<Spec::kSegments>& args, i64 first_token, int index)
       : x(static_cast<const u8*>(args.x) + 2 * first_token * args.x_stride),
-        token_bytes(2 * args.x_stride),
         last_token(smaller<i64>(args.tokens - first_token, Staged::kTokens) - 1),
-        thread(thread) {}
+        thread(index) {
+    FPX_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const int token = smaller<int>(i * kTokensPerLoad + thread / kPieces, last_token);
+      offsets[i] = 2 * (token * u32(args.x_stride) + (kEven ? depth(0) : 0));
+    }
+  }
 
   FPX_INLINE int depth(int stage) const {
     return stage * Staged::kDepth + thread % kPieces * kPieceDepth;
@@ -36,15 +43,17 @@ struct TokenStage {
   }
 
   // Addresses are clamped, not predicated: a branch around a load makes AMD's compiler wait for
-  // all loads in flight. Tokens past the last are repeats whose sums are never stored.
-  template <bool kInsideDepth>
+  // all loads in flight.
   FPX_INLINE void load(int stage) {
     const int k = depth(stage);
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      const u32 row = smaller<int>(i * kTokensPerLoad + thread / kPieces, last_token) * token_bytes;
-      if constexpr (Spec::kDepth % kPieceDepth == 0) {
-        const int inside = kInsideDepth ? k : smaller(k, Spec::kDepth - kPieceDepth);
+      u32& row = offsets[i];
+      if constexpr (kEven) {
+        keep_as_offset(row);
+        held[i] = *reinterpret_cast<const Words<4>*>(x + u32(2 * Staged::kDepth * stage) + row);
+      } else if constexpr (Spec::kDepth % kPieceDepth == 0) {
+        const int inside = smaller(k, Spec::kDepth - kPieceDepth);
         held[i] = *reinterpret_cast<const Words<4>*>(x + (row + 2 * inside));
       } else {
         FPX_UNROLL
@@ -56,7 +65,7 @@ struct TokenStage {
   }
 
   // Past K the activations are zero.
-  template <bool kInsideDepth>
+  template <bool kInsideDepth = kEven>
   FPX_INLINE void store(u8* shared, int stage) const {
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {

@@ -43,8 +43,8 @@ struct Chunks {
     static_for<quad_pieces(Spec::layout().element, kStep).count>([&](auto index) {
       constexpr int kIndex = decltype(index)::value;
       constexpr Piece kPiece = quad_pieces(Spec::layout().element, kStep).piece[kIndex];
-      const u32 moved = shifted(words[row][kPiece.word], kPiece.shift);
-      quad = kIndex == 0 ? moved : select_bits<kPiece.mask>(moved, quad);
+      const u32 part = moved(words[row][kPiece.word], kPiece.shift, kPiece.wraps);
+      quad = kIndex == 0 ? part : select_bits<kPiece.mask>(part, quad);
     });
     return quad;
   }

@@ -93,7 +93,8 @@ struct TileDecoder {
     static_for<quad_pieces(kLayout.element, kStep).count>([&](auto index) {
       constexpr int kIndex = decltype(index)::value;
       constexpr Piece kPiece = quad_pieces(kLayout.element, kStep).piece[kIndex];
-      const Bits moved = shift_up<kPiece.shift>(words[kPiece.word]);
+      Bits moved = shift_up<kPiece.shift>(words[kPiece.word]);
+      if constexpr (kPiece.wraps) moved |= shift_up<kPiece.shift - 32>(words[kPiece.word]);
       quads = kIndex == 0 ? moved : (moved & kPiece.mask) | (quads & ~kPiece.mask);
     });
     return quads;

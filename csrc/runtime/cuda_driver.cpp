@@ -111,6 +111,7 @@ class CudaDriver final : public Driver {
 
   void download(std::span<std::byte> to, const u8* from, Stream stream) const override {
     const ContextScope scope(context_);
+    wait_for(stream);  // a fault in earlier work must not leave a copy queued to freed memory
     check(cuda().download(to.data(), address(from), to.size(), stream), "copy from the device");
     wait_for(stream);
   }

@@ -101,6 +101,7 @@ class HipDriver final : public Driver {
 
   void download(std::span<std::byte> to, const u8* from, Stream stream) const override {
     const DeviceScope scope(ordinal_);
+    wait_for(stream);  // a fault in earlier work must not leave a copy queued to freed memory
     check(hip().download(to.data(), const_cast<u8*>(from), to.size(), stream),
           "copy from the device");
     wait_for(stream);

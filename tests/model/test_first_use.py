@@ -30,7 +30,7 @@ def launch_in_a_new_process(stand_in):
 
 def test_a_kernel_is_checked_once_for_each_machine(stand_in):
     assert [launch_in_a_new_process(stand_in) for _ in range(2)] == [2, 1]
-    stand_in.targets = ["gfx1101"]
+    stand_in.targets = ["gfx1151"]
     assert launch_in_a_new_process(stand_in) == 2
 
 
@@ -116,14 +116,14 @@ def test_fpx_check_with_no_gpu_fails(stand_in):
 
 
 def test_fpx_doctor_describes_the_machine_and_what_it_lacks(stand_in):
-    stand_in.targets = ["gfx1030", "gfx9ff"]
+    stand_in.targets = ["gfx1030", "gfx950"]
     result = stand_in.run(*FPX, "doctor", HSA_OVERRIDE_GFX_VERSION="10.3.0")
     assert (result.returncode, result.stderr) == (1, "fpx: there is an error under HIP runtime\n")
     for line in (
         r"torch +2\.\d+.* build",
         rf"HIP runtime +{re.escape(str(stand_in.library))}",
         r"  device 0 .*gfx1030: RDNA2, dot2",
-        r"HIP runtime +ERROR: .*does not know the target gfx9ff",
+        r"HIP runtime +ERROR: .*know the target gfx950 \(CDNA4 needs ROCm 7.0 or later\)",
         r"  targets .*gfx1100",
         rf"cache +{re.escape(str(stand_in.cache))}, 1 kernels",
         r"setting +HSA_OVERRIDE_GFX_VERSION=10.3.0",

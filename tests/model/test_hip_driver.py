@@ -138,7 +138,7 @@ def test_a_missing_device_is_named_as_such(stand_in, targets, message):
 
 
 def test_a_target_that_hiprtc_lacks_is_refused_without_a_crash(stand_in):
-    stand_in.targets = ["gfx9ff"]
+    stand_in.targets = ["gfx999"]
     linear = Linear(stand_in.connect())
-    with pytest.raises(ValueError, match="gfx9ff"):
+    with pytest.raises(ValueError, match="does not know the target gfx999"):
         linear.launch()
