@@ -26,7 +26,8 @@ add_custom_command(
   DEPENDS ${device_headers} cmake/embed_headers.cmake
   VERBATIM)
 
-file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/check/*.cpp csrc/cpu/*.cpp csrc/runtime/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/check/*.cpp csrc/cpu/*.cpp
+     csrc/isa/*.cpp csrc/runtime/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "block_kernels\\.cpp$")
 add_library(fpx_core SHARED ${core_sources} "${embedded_headers}")
 target_include_directories(fpx_core PRIVATE "${PROJECT_BINARY_DIR}/generated")

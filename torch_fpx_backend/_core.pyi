@@ -74,6 +74,42 @@ class BuiltKernel:
     was_cached: bool
     write_error: str
 
+class Resources:
+    vector_registers: int
+    accumulator_registers: int
+    scalar_registers: int
+    static_lds_bytes: int
+    scratch_bytes: int
+    vector_spills: int
+    scalar_spills: int
+    def __init__(
+        self,
+        vector_registers: int = ...,
+        accumulator_registers: int = ...,
+        scalar_registers: int = ...,
+        static_lds_bytes: int = ...,
+    ) -> None: ...
+
+class Occupancy:
+    waves: float
+    most_waves: int
+    limit: str
+
+class MainLoop:
+    matrix: int
+    vector: int
+    lds: int
+    global_memory: int
+    scalar: int
+    waits: int
+    multiplies: int
+    issue_cycles: float
+    matrix_share: float
+    weight_loads: int
+    weight_bytes: int
+    narrowest_weight_load: int
+    multiplies_in_flight: int
+
 class Runtime:
     path: str
     version: int
@@ -135,4 +171,9 @@ def cached_keys() -> list[str]: ...
 def read_entry(key: str, /) -> CacheEntry | None: ...
 def write_entry(key: str, entry: CacheEntry, /) -> None: ...
 def disassemble_amd(target: Target, code_object: bytes, /) -> str: ...
+def read_resources(code_object: bytes, /) -> Resources: ...
+def find_occupancy(
+    target: Target, resources: Resources, threads: int, dynamic_lds_bytes: int, /
+) -> Occupancy | None: ...
+def find_main_loop(target: Target, listing: str, /) -> MainLoop | None: ...
 def cpu_instruction_set() -> str: ...

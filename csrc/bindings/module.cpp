@@ -8,6 +8,7 @@
 
 #include "codegen/choice.h"
 #include "csrc/bindings/devices.h"
+#include "csrc/bindings/isa.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/compiler.h"
 #include "csrc/runtime/disk_cache.h"
@@ -156,5 +157,6 @@ PYBIND11_MODULE(_core, module) {
   fpx::bind_formats(module);
   fpx::bind_generator(module);
   fpx::bind_cache(module);
+  fpx::bind_isa(module);
   fpx::bind_devices(module);
 }

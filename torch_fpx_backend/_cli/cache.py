@@ -72,7 +72,56 @@ def run_show(options: argparse.Namespace) -> None:
         print(printable(entry.source if options.source else _disassemble(entry)), end="")
     else:
         sizes = {"recipe": entry.recipe.strip(), "binary_bytes": str(len(entry.binary))}
-        print_table([*(_facts(keys[0], entry) | sizes).items()])
+        print_table([*(_facts(keys[0], entry) | sizes | _isa_report(entry)).items()])
+
+
+def _isa_report(entry: core.CacheEntry) -> dict[str, str]:
+    """As many rows as can be made, then one that says why the rest cannot."""
+    facts = dict(entry.properties)
+    rows: dict[str, str] = {}
+    try:
+        target = core.Target(facts["target"])
+        if target.vendor != core.Vendor.amd:
+            return {"isa_report": "none: only AMD's code objects are analysed"}
+        launch = int(facts["threads"]), int(facts["shared_bytes"])
+        rows |= _resource_rows(target, core.read_resources(entry.binary), *launch)
+        if facts["kernel"] in ("small_m", "tiled"):
+            rows |= _loop_rows(core.find_main_loop(target, _disassemble(entry)))
+    except KeyError as error:
+        rows["isa_report"] = f"none: the entry does not give its {error.args[0]}"
+    except (RuntimeError, ValueError) as error:
+        rows["main_loop" if rows else "isa_report"] = f"unknown: {' '.join(str(error).split())}"
+    return rows
+
+
+def _resource_rows(
+    target: core.Target, used: core.Resources, threads: int, shared_bytes: int
+) -> dict[str, str]:
+    occupancy = core.find_occupancy(target, used, threads, shared_bytes)
+    return {
+        "registers": f"{used.vector_registers} vector "
+        f"({used.accumulator_registers} of them accumulator), {used.scalar_registers} scalar",
+        "lds_bytes": str(used.static_lds_bytes + shared_bytes),
+        "scratch_bytes": str(used.scratch_bytes),
+        "spills": f"{used.vector_spills} vector, {used.scalar_spills} scalar",
+        "occupancy": f"unknown: the size of {target.name}'s register file is not known"
+        if occupancy is None
+        else f"{occupancy.waves:g} of {occupancy.most_waves} waves a SIMD, "
+        f"limited by {occupancy.limit}",
+    }
+
+
+def _loop_rows(loop: core.MainLoop | None) -> dict[str, str]:
+    if loop is None:
+        return {"main_loop": "none found; a kernel with a short K is fully unrolled"}
+    return {
+        "main_loop": f"{loop.matrix} matrix or dot, {loop.vector} other vector, {loop.lds} LDS, "
+        f"{loop.global_memory} global memory, {loop.scalar} scalar, {loop.waits} waits and hints",
+        "matrix_share": f"{loop.matrix_share:.1%} of {loop.issue_cycles:.0f} modelled issue cycles",
+        "weight_loads": f"{loop.weight_loads} of {loop.narrowest_weight_load} bytes a lane or "
+        f"more, each in flight for at least {loop.multiplies_in_flight} of "
+        f"{loop.multiplies} multiplies",
+    }
 
 
 def _disassemble(entry: core.CacheEntry) -> str:
