@@ -9,6 +9,15 @@ namespace {
 constexpr int kLaneRegisters = 255;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
+// Two instructions for each pair of weights and each token soon fill the instruction cache.
+bool multiplies_in_float32(const Problem& problem, const Target& target) {
+  return target.family->unit->cycles == 0 && problem.dtype == Dtype::bfloat16;
+}
+
+int max_block_tokens(const Problem& problem, const Target& target) {
+  return multiplies_in_float32(problem, target) ? 8 : target.family->unit->max_tokens;
+}
+
 int estimate_registers(const Problem& problem, const Config& config, const Target& target) {
   const int tiles = config.row_tiles * info(problem.epilogue).operands;
   const int bits = std::max(problem.format->layout.element.bits(), 6);
@@ -32,7 +41,7 @@ double estimate_time(const Problem& problem, const Config& config, const Target&
                                 hardware.unit_shared_bytes / shared);
   // Spills are ruled out with room to spare where no timing would show them.
   const int sums = config.row_tiles * kTileRows * config.tokens / hardware.lanes;
-  const int reserve = target.family->was_timed ? 0 : 16 + sums * info(problem.epilogue).operands;
+  const int reserve = target.family->was_timed ? 0 : 24 + sums * info(problem.epilogue).operands;
   if (registers + reserve > kLaneRegisters || shared > hardware.shared_bytes || resident == 0)
     return kNever;
 
@@ -51,9 +60,7 @@ double estimate_time(const Problem& problem, const TiledConfig& config, const Ta
                      i64 tokens) {
   constexpr double kDecodingTokens = 24;  // that take as long to multiply as a weight to decode
   constexpr double kStagingRows = 32;     // and as an activation to stage
-  const MatrixUnit& unit = *target.family->unit;
-  // Two instructions a pair would make the loop too long for the instruction cache.
-  if (unit.cycles == 0 && problem.dtype == Dtype::bfloat16 && config.tokens > 16) return kNever;
+  if (multiplies_in_float32(problem, target) && config.tokens > 16) return kNever;
 
   const int tiles = config.waves * config.row_tiles;
   const i64 blocks = row_blocks(problem, tiles) * ceil_div(tokens, config.tokens);
@@ -72,7 +79,7 @@ std::string_view name_of(Path path) {
 std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens) {
   if (!fused_obstacle(problem).empty()) return {Path::vendor_gemm};
   // The small-M kernel reads the weight once for each block of tokens.
-  const i64 reads = ceil_div(token_class(tokens), target.family->unit->max_tokens);
+  const i64 reads = ceil_div(token_class(tokens), max_block_tokens(problem, target));
   if (reads == 1) return {Path::small_m, Path::vendor_gemm};
   if (reads == 2) return {Path::small_m, Path::tiled, Path::vendor_gemm};
   if (reads <= 8) return {Path::vendor_gemm, Path::tiled, Path::small_m};
@@ -82,8 +89,8 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
 Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
   const Family& family = *target.family;
   // A wave's load of activations covers a token with each 16 lanes.
-  const auto block_tokens = static_cast<int>(
-      std::clamp<i64>(token_class(tokens), family.hardware.lanes / 16, family.unit->max_tokens));
+  const auto block_tokens = static_cast<int>(std::clamp<i64>(
+      token_class(tokens), family.hardware.lanes / 16, max_block_tokens(problem, target)));
   // With fewer tokens, the next kernel's waiting blocks would take places that this one can use.
   const bool yields_early = family.overlaps_launches && block_tokens >= 16;
   // More rows only pay by sharing activations, which matters little without a matrix unit.
@@ -102,8 +109,10 @@ Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
       }
     }
   }
-  const bool fits = estimate_time(problem, best, target) < kNever;
-  return fits || block_tokens <= 8 ? best : choose_config(problem, target, block_tokens / 2);
+  if (estimate_time(problem, best, target) < kNever) return best;
+  if (block_tokens > 8) return choose_config(problem, target, block_tokens / 2);
+  best.stages = 1;
+  return best;
 }
 
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens) {

@@ -43,6 +43,8 @@ const Format& find_format(std::string_view name) {
       fmt::format("unknown format {:?}; the formats are {}", name, fmt::join(names, ", ")));
 }
 
+std::size_t index_of(const Format& format) { return &format - kFormats.data(); }
+
 int bit_position(const Layout& layout, int row, int k, int bit) {
   const int byte = k % 2 * 2 + k % kStepDepth / 8;
   const int in_quad = 8 * byte + nth_set_bit(code_to_byte(layout.element, 1U << bit), 0);

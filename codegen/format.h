@@ -41,6 +41,9 @@ inline constexpr std::array kFormats{
 // Takes any letter case and the short names. Allocates only to throw std::invalid_argument.
 const Format& find_format(std::string_view name);
 
+// Its place in kFormats. Another library has a copy of that array, at another address.
+std::size_t index_of(const Format& format);
+
 // Which bit of its tile holds that bit of a code.
 int bit_position(const Layout& layout, int row, int k, int bit);
 

@@ -21,10 +21,15 @@ struct MatrixDefaults {
   static constexpr bool kFlushesSubnormals = false;
   static constexpr bool kTakesOnlyFloat16Weights = false;
   static constexpr bool kWidensBytes = false;
+  static constexpr bool kCopiesToShared = false;
 
   // Half of a quad of 8-bit floats with that many mantissa bits, as a pair.
   template <class T, int kMantissaBits, int kHalf>
   FPX_INLINE static u32 widen_bytes(u32 quad);
+
+  // Starts a copy of 16 bytes, or of zeros, that takes no register.
+  FPX_INLINE static void start_copy(u8* shared, const u8* global, bool zeros);
+  FPX_INLINE static void wait_for_copies();
 
   template <class Sums>
   FPX_INLINE static float total(const Sums& sums, int sum, int) {

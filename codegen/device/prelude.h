@@ -4,12 +4,15 @@
 
 #if defined(__CUDACC_RTC__)
 #define FPX_INLINE __device__ __forceinline__
+#define FPX_FLATTEN
 #define FPX_UNROLL _Pragma("unroll")
 #elif defined(__HIP__)
 #define FPX_INLINE __attribute__((device)) __attribute__((always_inline)) inline
+#define FPX_FLATTEN __attribute__((flatten))
 #define FPX_UNROLL _Pragma("unroll")
 #else
 #define FPX_INLINE inline
+#define FPX_FLATTEN
 #define FPX_UNROLL
 #endif
 
@@ -60,9 +63,10 @@ struct Index {
   static constexpr int value = kValue;
 };
 
-// A loop whose index is a constant expression in its body.
+// A loop whose index is a constant expression in its body. A body that became a real call would
+// put the kernel's registers in scratch memory.
 template <int kEnd, int kBegin = 0, class Body>
-FPX_INLINE void static_for(Body&& body) {
+FPX_FLATTEN FPX_INLINE void static_for(Body&& body) {
   if constexpr (kBegin < kEnd) {
     body(Index<kBegin>{});
     static_for<kEnd, kBegin + 1>(body);

@@ -16,6 +16,7 @@ struct Matrix : MatrixDefaults {
   static constexpr int kLaneQuarters = 1;
   static constexpr int kSliceSteps = 2;
   static constexpr int kSums = 4;
+  static constexpr bool kCopiesToShared = true;
 
   using Sums = float[kSums];
   using Operand = Words<4>;
@@ -24,6 +25,15 @@ struct Matrix : MatrixDefaults {
   FPX_INLINE static int first_quarter(int lane) { return lane % 4; }
   FPX_INLINE static int sum_row(int lane, int sum) { return first_row(lane) + sum / 2; }
   FPX_INLINE static int sum_token(int lane, int sum) { return lane % 4 * 2 + sum % 2; }
+
+  FPX_INLINE static void start_copy(u8* shared, const u8* global, bool zeros) {
+    const u32 address = __cvta_generic_to_shared(shared);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
+                 "r"(zeros ? 0 : 16)
+                 : "memory");
+  }
+
+  FPX_INLINE static void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
   template <class UnitAt>
   FPX_INLINE static Operand load_tokens(UnitAt unit_at, int lane) {

@@ -22,6 +22,7 @@ struct Tiled {
   static constexpr int kTileStages = kSteps / Spec::kStageSteps;
   static constexpr int kLastStage = Block::kDepthTiles * kTileStages - 1;
   static constexpr bool kEven = Spec::kDepth % kTileDepth == 0;
+  static constexpr bool kCopies = Matrix::kCopiesToShared && Spec::kDepth % 8 == 0;
   static constexpr int kStoreRows = 16 / sizeof(Value);
   static constexpr int kStoresPerToken = kWaveRows / kStoreRows;
   static_assert(Spec::kThreads == Spec::kWaves * kLanes && kLanes % kStoresPerToken == 0);
@@ -50,6 +51,11 @@ struct Tiled {
     }
   }
 
+  FPX_INLINE static void finish_staging() {
+    if constexpr (kCopies) Matrix::wait_for_copies();
+    sync_block();
+  }
+
   // The last tile asks for itself again, which is cheaper than a second copy of this code.
   FPX_INLINE void run_tile(int depth_tile) {
     UnpackedTile<Spec> weights[kTiles];
@@ -59,16 +65,17 @@ struct Tiled {
       constexpr int kStage = decltype(index)::value;
       const int current = depth_tile * kTileStages + kStage;
       const int next = smaller(current + 1, +kLastStage);
-      stage.load(next);
+      if constexpr (!kCopies) stage.load(next);
       // By the last stage, the earlier steps have left their registers.
       if constexpr (kStage == kTileStages - 1) {
         load_weights(smaller(depth_tile + 1, Block::kDepthTiles - 1));
       }
-      if constexpr (kLoadsCrossBarriers) sync_block();
+      if constexpr (kLoadsCrossBarriers) finish_staging();
+      if constexpr (kCopies) stage.start_copy(buffer(current + 1), next);
       keep_order();
       sums.template add<Staged, kStage>(weights, buffer(current), lane);
-      stage.store(buffer(current + 1), next);
-      if constexpr (!kLoadsCrossBarriers) sync_block();
+      if constexpr (!kCopies) stage.store(buffer(current + 1), next);
+      if constexpr (!kLoadsCrossBarriers) finish_staging();
     });
   }
 
@@ -135,12 +142,16 @@ struct Tiled {
   FPX_INLINE void run() {
     wait_for_previous_kernel();
     if (block.is_spare()) return;
-    stage.load(0);
+    if constexpr (kCopies) {
+      stage.start_copy(buffer(0), 0);
+    } else {
+      stage.load(0);
+    }
     load_weights(0);
-    stage.store(buffer(0), 0);
-    if constexpr (!kLoadsCrossBarriers) sync_block();
+    if constexpr (!kCopies) stage.store(buffer(0), 0);
+    if constexpr (!kLoadsCrossBarriers) finish_staging();
     _Pragma("unroll 1") for (int tile = 0; tile < Block::kDepthTiles; ++tile) run_tile(tile);
-    if constexpr (kLoadsCrossBarriers) sync_block();
+    if constexpr (kLoadsCrossBarriers) finish_staging();
     let_next_kernel_start();
     finish();
   }

@@ -64,6 +64,19 @@ struct TokenStage {
     }
   }
 
+  // Load and store in one, for hardware that can. It needs 8 to divide K.
+  FPX_INLINE void start_copy(u8* shared, int stage) const {
+    const int k = depth(stage);
+    const u8* const start =
+        x + u32(2 * (kEven ? Staged::kDepth * stage : smaller(k, Spec::kDepth - kPieceDepth)));
+    FPX_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      Matrix::start_copy(
+          Staged::address(shared, i * kTokensPerLoad, thread / kPieces, 0, thread % kPieces),
+          start + offsets[i], !kEven && k >= Spec::kDepth);
+    }
+  }
+
   // Past K the activations are zero.
   template <bool kInsideDepth = kEven>
   FPX_INLINE void store(u8* shared, int stage) const {

@@ -45,7 +45,7 @@ Scratch& thread_scratch() {
 }
 
 const FormatKernels& kernels_of(const Weight& weight) {
-  return kernels().formats[weight.format - kFormats.data()];
+  return kernels().formats[index_of(*weight.format)];
 }
 
 // Calls visit(tile, row_scales, first row in the block) on each tile of a block.

@@ -80,7 +80,7 @@ Tensor PackedWeight::dequantize_with_aten(Dtype dtype) const {
     return std::bit_cast<StableIValue>(tensor.view(tensor.sizes(), tensor.strides()).release());
   };
   std::array stack{lend(out), lend(codes_), lend(scales_),
-                   static_cast<StableIValue>(format_ - kFormats.data())};
+                   StableIValue{index_of(*format_)}};
   check(torch_call_dispatcher("fpx::dequantize_with_aten", "", stack.data(), kTorch210),
         "dequantize a weight");
   return out;

@@ -90,7 +90,7 @@ def test_an_output_past_two_to_the_31(gpu):
     out = case.layer(x)
     assert out.numel() > 2**31
     assert not out.amax().isnan()
-    for first in range(0, len(x), 2**15 - 1):
+    for first in range(0, len(x) - 2**11, 2**15 - 1):
         case.check(x[first : first + 2**11], out[first : first + 2**11])
     case.check(x[-(2**11) :], out[-(2**11) :])
 

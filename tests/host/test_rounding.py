@@ -95,7 +95,8 @@ def test_the_largest_weights_stay_finite(format, dtype, search, device):
     weight = (weight * torch.finfo(dtype).max).to(dtype)
     dense = quantized(weight, format, search=search).dequantize()
     assert dense.isfinite().all()
-    assert (dense[:, 0] > 0.7 * weight[:, 0]).all()
+    # With no mantissa bit, the nearest value can be a third away.
+    assert (dense[:, 0] > (0.666 if format == "fp7_e6m0" else 0.7) * weight[:, 0]).all()
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 1e-6), (torch.bfloat16, 1e-30)])

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from .. import __version__
 from .._native import core, find_format
-from .common import Commands, printable
-from .machine import find_runtime, settings_in_force
+from .common import Commands, printable, settings_in_force
 
 _MAIN_FORMATS = ("fp6_e3m2", "fp6_e2m3", "nvfp4")
 # N, K and bias. Each is long enough for the main loops, and the second is ragged at every edge.
@@ -56,13 +55,16 @@ def _show(line: str) -> None:
 def _runtime_with_devices() -> tuple[core.Vendor, core.Runtime]:
     reasons = []
     for vendor in (core.Vendor.amd, core.Vendor.nvidia):
-        runtime = find_runtime(vendor)
-        if isinstance(runtime, str):
-            reasons.append(runtime.partition(" Searched")[0])
-        elif runtime.devices > 0:
+        try:
+            runtime = core.Runtime(vendor)
+        except RuntimeError as error:
+            if vendor == core.Vendor.amd and "FPX_HIP" in settings_in_force():
+                raise
+            reasons.append(f"{str(error).partition(' Searched')[0].rstrip('.')}.")
+            continue
+        if runtime.devices > 0:
             return vendor, runtime
-        else:
-            reasons.append(f"{runtime.path}: {runtime.error or 'it has no device'}.")
+        reasons.append(f"{runtime.path}: {runtime.error or 'it has no device'}.")
     raise RuntimeError(f"there is no GPU to check. {' '.join(reasons)}")
 
 

@@ -1,6 +1,7 @@
 """Arguments and output that the commands share."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 DTYPES = ("float16", "bfloat16", "float32")
 _LARGEST_SIZE = 2**62
+_SETTINGS = ("FPX_", "HIPRTC_", "HSA_OVERRIDE", "AMD_COMGR_", "ROCM_PATH")
 
 
 class Shape(NamedTuple):
@@ -21,6 +23,15 @@ def parse_shape(text: str) -> Shape:
     if len(sizes) != 3 or not all(0 < size < _LARGEST_SIZE for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is not M,N,K: three positive integers")
     return Shape(*sizes)
+
+
+def settings_in_force() -> dict[str, str]:
+    """The environment variables that change which GPU, compiler or kernel is used."""
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_SETTINGS) or name.endswith("_VISIBLE_DEVICES")
+    }
 
 
 def printable(text: str) -> str:

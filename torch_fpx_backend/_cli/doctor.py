@@ -9,8 +9,7 @@ from pathlib import Path
 
 from .. import __version__
 from .._native import core
-from .common import Commands, print_table
-from .machine import find_runtime, settings_in_force
+from .common import Commands, print_table, settings_in_force
 
 Rows = Iterator[tuple[str, str]]
 
@@ -65,9 +64,10 @@ def _torch() -> Rows:
 
 
 def _runtime(name: str, vendor: core.Vendor) -> Rows:
-    runtime = find_runtime(vendor)
-    if isinstance(runtime, str):
-        yield name, runtime
+    try:
+        runtime = core.Runtime(vendor)
+    except core.LibraryNotFound as error:
+        yield name, str(error)
         return
     yield name, f"{runtime.path}, version {runtime.version}"
     if runtime.devices == 0:
