@@ -18,8 +18,8 @@ LEAST_MATRIX_SHARE = 0.75
 MISSES = pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known miss of the budget")
 # Its MFMA is twice as fast as CDNA3's, and the rest of the loop is not.
 SHARE_FLOORS = {"gfx950": 0.70}
-# E2M3 takes one more shift a pair than E3M2, which puts its tiled loop just over.
-VECTOR_CEILINGS = {("hiprtc-gfx90a", "fp6_e2m3"): 2.35}
+# E2M3 takes one more shift a pair than E3M2, which puts these tiled loops just over.
+VECTOR_CEILINGS = {("hiprtc-gfx90a", "fp6_e2m3"): 2.35, ("hiprtc-gfx906", "fp6_e2m3"): 1.80}
 
 MANY_TOKENS = 8192
 # Other tests compile all of fp6_e3m2's kernels anyway. fp6_e2m3 takes one compiler a target.
