@@ -98,7 +98,7 @@ Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
   const int most_tiles = useful_tiles / info(problem.epilogue).operands;
 
   Config best{block_tokens, 1, 2, 2, yields_early};
-  for (int row_tiles = 1; row_tiles <= std::max(most_tiles, 1); ++row_tiles) {
+  for (int row_tiles = std::max(most_tiles, 1); row_tiles >= 1; --row_tiles) {
     for (const int waves : {2, 4, 8}) {
       // One stage counts on other waves to hide each load, which only a timing can confirm.
       for (int stages = 2; stages >= (family.was_timed ? 1 : 2); --stages) {

@@ -60,7 +60,8 @@ std::string_view fused_obstacle(const Problem& problem) {
 
 const MatrixUnit& unit_for(const Target& target, int block_tokens) {
   const Family& family = *target.family;
-  return block_tokens <= 2 && family.two_token_unit ? *family.two_token_unit : *family.unit;
+  const MatrixUnit* const few = family.few_token_unit;
+  return few && block_tokens <= few->max_tokens ? *few : *family.unit;
 }
 
 void validate(const Config& config, const Problem& problem, const Target& target) {

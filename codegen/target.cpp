@@ -24,7 +24,7 @@ constexpr Tiles kRdna3Tiles{{{128, 1, 8, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}};
 constexpr Tiles kRdna4Tiles{{{128, 2, 8, 4}, {128, 1, 8, 4}, {64, 1, 4, 4}}};
 constexpr Tiles kCdna2Tiles{{{128, 2, 4, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}};
 constexpr Tiles kCdna3Tiles{{{256, 2, 8, 4}, {128, 2, 4, 4}, {64, 1, 4, 4}}};
-constexpr Tiles kSm80Tiles{{{128, 2, 4, 4}, {64, 2, 4, 4}, {32, 1, 4, 4}}};
+constexpr Tiles kSm80Tiles{{{160, 2, 4, 4}, {64, 2, 4, 4}, {32, 1, 4, 4}}};
 
 constexpr MatrixUnit kPortable32{"portable", "portable.h", 0, 12, 8, kPortableTiles32};
 constexpr MatrixUnit kPortable64{"portable", "portable.h", 0, 6, 8, kPortableTiles64};
@@ -34,7 +34,9 @@ constexpr MatrixUnit kWmma12{"WMMA", "rdna4.h", 16, 12, 32, kRdna4Tiles};
 constexpr MatrixUnit kMfma2{"MFMA", "cdna2.h", 32, 6, 32, kCdna2Tiles};
 constexpr MatrixUnit kMfma3{"MFMA", "cdna3.h", 16, 6, 32, kCdna3Tiles};
 constexpr MatrixUnit kMfma4{"MFMA", "cdna4.h", 16, 6, 32, kCdna3Tiles};
-constexpr MatrixUnit kMmaSync{"mma.sync", "sm80.h", 8, 12, 32, kSm80Tiles};
+constexpr MatrixUnit kMma16{"mma.sync", "mma_sync_16.h", 8, 12, 32, kSm80Tiles};
+constexpr MatrixUnit kMma8{"mma.sync", "mma_sync_8.h", 8, 12, 8, {}};
+constexpr MatrixUnit kTwoTokenDot2{"dot2", "dot2.h", 0, 12, 2, {}};
 
 constexpr Hardware kRdna2{32, 40, 128 * kKiB, 128 * kKiB, 64 * kKiB};
 constexpr Hardware kRdna3{32, 48, 192 * kKiB, 128 * kKiB, 64 * kKiB};
@@ -52,16 +54,16 @@ constexpr Hardware kBlackwell{32, 148, 64 * kKiB, 100 * kKiB, 99 * kKiB};
 constexpr std::array kRows{
     Row{"gfx103?", {"RDNA2", Vendor::amd, kRdna2, &kDot2}},
     // WMMA takes 16 tokens' time for two, and both half-waves decode the same weights.
-    Row{"gfx110? gfx115?", {"RDNA3", Vendor::amd, kRdna3, &kWmma11, &kDot2}},
+    Row{"gfx110? gfx115?", {"RDNA3", Vendor::amd, kRdna3, &kWmma11, &kTwoTokenDot2}},
     Row{"gfx120?", {"RDNA4", Vendor::amd, kRdna4, &kWmma12}},
     Row{"gfx90a", {"CDNA2", Vendor::amd, kCdna2, &kMfma2}},
     Row{"gfx94#", {"CDNA3", Vendor::amd, kCdna3, &kMfma3}},
     Row{"gfx950", {"CDNA4", Vendor::amd, kCdna4, &kMfma4, nullptr, "ROCm 7.0"}},
     Row{"gfx1##?", {"other wave32", Vendor::amd, kRdna2, &kPortable32}},
     Row{"gfx9#?", {"other wave64", Vendor::amd, kGcn, &kPortable64}},
-    Row{"sm_8#", {"Ampere and Ada", Vendor::nvidia, kAmpere, &kMmaSync}},
-    Row{"sm_90", {"Hopper", Vendor::nvidia, kHopper, &kMmaSync, nullptr, {}, true, true}},
-    Row{"sm_1##", {"Blackwell", Vendor::nvidia, kBlackwell, &kMmaSync, nullptr, "CUDA 12.8", true}},
+    Row{"sm_8#", {"Ampere and Ada", Vendor::nvidia, kAmpere, &kMma16, &kMma8}},
+    Row{"sm_90", {"Hopper", Vendor::nvidia, kHopper, &kMma16, &kMma8, {}, true, true}},
+    Row{"sm_1##", {"Blackwell", Vendor::nvidia, kBlackwell, &kMma16, &kMma8, "CUDA 12.8", true}},
     Row{"sm_7#", {"other NVIDIA", Vendor::nvidia, kVolta, &kPortable32}},
 };
 

@@ -47,8 +47,8 @@ struct Family {
   Vendor vendor;
   Hardware hardware;
   const MatrixUnit* unit;
-  const MatrixUnit* two_token_unit = nullptr;  // if another one is faster for so few
-  std::string_view needs = {};                 // a toolkit newer than the oldest that works at all
+  const MatrixUnit* few_token_unit = nullptr;  // serves up to its own max_tokens
+  std::string_view needs = "";                 // a toolkit newer than the oldest that works at all
   bool overlaps_launches = false;  // whether a kernel can start before the previous one has ended
   bool was_timed = false;          // whether its default kernels were chosen on a real card
 };

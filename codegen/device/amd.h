@@ -56,10 +56,18 @@ FPX_INLINE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 // outside the loop, and each load would then need a 64-bit addition of its own.
 FPX_INLINE void keep_as_offset(u32& value) { asm("" : "+v"(value)); }
 
+// Hides that a loaded value is used in parts. The optimiser would load one of them a second time.
+FPX_INLINE Words<4> keep_whole(const Words<4>& words) {
+  auto whole = as_vector<u32>(words);
+  asm("" : "+v"(whole));
+  return __builtin_bit_cast(Words<4>, whole);
+}
+
 // Kernels of one stream never overlap.
 FPX_INLINE void let_next_kernel_start() {}
 FPX_INLINE void wait_for_previous_kernel() {}
 FPX_INLINE void prefetch_to_l2(const u8*, int) {}
+FPX_INLINE void prefetch_item(const void*) {}
 
 template <int kCount, Reuse kReuse>
 FPX_INLINE Words<kCount> load_words(const u8* address) {

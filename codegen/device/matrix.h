@@ -28,8 +28,8 @@ struct MatrixDefaults {
   FPX_INLINE static u32 widen_bytes(u32 quad);
 
   // Starts a copy of 16 bytes, or of zeros, that takes no register.
-  FPX_INLINE static void start_copy(u8* shared, const u8* global, bool zeros);
-  FPX_INLINE static void wait_for_copies();
+  FPX_INLINE static void start_copy(u8* /*shared*/, const u8* /*global*/, bool /*zeros*/) {}
+  FPX_INLINE static void wait_for_copies() {}
 
   template <class Sums>
   FPX_INLINE static float total(const Sums& sums, int sum, int) {

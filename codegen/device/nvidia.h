@@ -25,6 +25,7 @@ FPX_INLINE void sync_block() { __syncthreads(); }
 FPX_INLINE void sync_wave() { __syncwarp(); }
 FPX_INLINE void keep_order() {}
 FPX_INLINE void keep_as_offset(u32&) {}
+FPX_INLINE Words<4> keep_whole(const Words<4>& words) { return words; }
 
 // From sm_90 a kernel may start while the previous one of its stream still runs. Until it has
 // waited it may only prefetch: even the weights may be the previous kernel's output.
@@ -39,6 +40,10 @@ FPX_INLINE void let_next_kernel_start() {}
 FPX_INLINE void wait_for_previous_kernel() {}
 FPX_INLINE void prefetch_to_l2(const u8*, int) {}
 #endif
+
+FPX_INLINE void prefetch_item(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // L2 serves both kinds of reuse, and L1 neither.
 template <int kCount, Reuse>

@@ -82,7 +82,7 @@ struct TokenStage {
   FPX_INLINE void store(u8* shared, int stage) const {
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      Words<4> values = held[i];
+      Words<4> values = keep_whole(held[i]);
       if constexpr (!kInsideDepth) {
         FPX_UNROLL
         for (int j = 0; j < 4; ++j) {

@@ -1,5 +1,6 @@
 #include "csrc/cpu/block_kernels.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "codegen/format.h"
@@ -14,7 +15,7 @@ namespace fpx::cpu {
 namespace {
 
 // As many as the registers hold.
-constexpr int kTokensAtOnce = kLanes == 16 ? 8 : (kLanes == 8 ? 6 : 4);
+constexpr int kTokensAtOnce = std::min(kLanes / 2 + 2, 8);
 
 template <Layout kLayout>
 constexpr FormatKernels kernels_of() {
@@ -37,13 +38,13 @@ constexpr auto kFormatKernels = []<std::size_t... kFormat>(std::index_sequence<k
 template <int kTokens>
 __attribute__((flatten)) void multiply_patch(const float* block, const float* x, float* sums) {
   // With few tokens, several chains along K hide the latency of an addition.
-  constexpr int kChains = kTokens == 1 ? 4 : (kTokens == 2 ? 2 : 1);
+  constexpr int kChains = std::max(4 / kTokens, 1);
   Floats partial[kChains][kTokens][2] = {};
   for (i64 first = 0; first < kTileDepth; first += kChains) {
     static_for<kChains>([&](auto chain) {
       const i64 k = first + chain.value;
-      const Floats low = load<Floats>(block + k * kBlockRows);
-      const Floats high = load<Floats>(block + k * kBlockRows + kLanes);
+      const auto low = load<Floats>(block + k * kBlockRows);
+      const auto high = load<Floats>(block + k * kBlockRows + kLanes);
       static_for<kTokens>([&](auto token) {
         const float value = x[i64{token.value} * kTileDepth + k];
         partial[chain.value][token.value][0] += low * value;
@@ -53,7 +54,7 @@ __attribute__((flatten)) void multiply_patch(const float* block, const float* x,
   }
   static_for<2 * kTokens>([&](auto index) {
     float* const to = sums + index.value / 2 * kBlockRows + index.value % 2 * kLanes;
-    Floats sum = load<Floats>(to);
+    auto sum = load<Floats>(to);
     static_for<kChains>(
         [&](auto chain) { sum += partial[chain.value][index.value / 2][index.value % 2]; });
     store(to, sum);
@@ -74,7 +75,7 @@ void multiply(const float* block, const float* x, int tokens, float* sums) {
 
 }  // namespace
 
-#if defined(FPX_AVX512)
+#ifdef FPX_AVX512
 const BlockKernels kAvx512Kernels{"avx512", kFormatKernels.of, multiply<>};
 #elif defined(FPX_AVX2)
 const BlockKernels kAvx2Kernels{"avx2", kFormatKernels.of, multiply<>};

@@ -7,7 +7,7 @@
 #include "csrc/cpu/tile_decoder.h"
 
 namespace fpx::cpu {
-namespace {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
 using Shorts = short __attribute__((vector_size(4 * kLanes)));
 

@@ -9,9 +9,9 @@
 #include "csrc/cpu/block_kernels.h"
 
 namespace fpx::cpu {
-namespace {
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
-#if defined(FPX_AVX512)
+#ifdef FPX_AVX512
 constexpr int kLanes = 16;
 #elif defined(FPX_AVX2)
 constexpr int kLanes = 8;

@@ -79,8 +79,7 @@ Tensor PackedWeight::dequantize_with_aten(Dtype dtype) const {
   const auto lend = [](const Tensor& tensor) {
     return std::bit_cast<StableIValue>(tensor.view(tensor.sizes(), tensor.strides()).release());
   };
-  std::array stack{lend(out), lend(codes_), lend(scales_),
-                   StableIValue{index_of(*format_)}};
+  std::array stack{lend(out), lend(codes_), lend(scales_), StableIValue{index_of(*format_)}};
   check(torch_call_dispatcher("fpx::dequantize_with_aten", "", stack.data(), kTorch210),
         "dequantize a weight");
   return out;

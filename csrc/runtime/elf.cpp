@@ -3,7 +3,6 @@
 #include <elf.h>
 #include <fmt/format.h>
 
-#include <cstring>
 #include <stdexcept>
 
 namespace fpx {
@@ -19,7 +18,7 @@ std::string_view slice(std::string_view image, std::size_t offset, std::size_t s
 template <class T>
 T read(std::string_view image, std::size_t offset) {
   T value;
-  std::memcpy(&value, slice(image, offset, sizeof value).data(), sizeof value);
+  slice(image, offset, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 

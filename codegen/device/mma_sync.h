@@ -1,4 +1,4 @@
-// The matrix unit of sm_80 and later: mma.sync m16n8k16, with the weights as operand A.
+// What sm_80 and later share: mma.sync m16n8k16, with the weights as operand A.
 //
 // The instruction's rows g and g + 8 stand for the tile's rows 2g and 2g + 1, whose chunks are
 // neighbours in memory and come in one 16-byte load.
@@ -9,13 +9,15 @@
 
 namespace fpx {
 
-struct Matrix : MatrixDefaults {
-  static constexpr int kTokens = 8;
+// One ldmatrix feeds two instructions: two steps of 8 tokens, or one step of 16.
+template <int kTokenCount>
+struct MmaSync : MatrixDefaults {
+  static constexpr int kTokens = kTokenCount;
   static constexpr int kPlanes = 1;  // ldmatrix deals the quarters out
   static constexpr int kLaneRows = 2;
   static constexpr int kLaneQuarters = 1;
-  static constexpr int kSliceSteps = 2;
-  static constexpr int kSums = 4;
+  static constexpr int kSliceSteps = 16 / kTokens;
+  static constexpr int kSums = kTokens / 2;
   static constexpr bool kCopiesToShared = true;
 
   using Sums = float[kSums];
@@ -23,8 +25,10 @@ struct Matrix : MatrixDefaults {
 
   FPX_INLINE static int first_row(int lane) { return lane / 4 * 2; }
   FPX_INLINE static int first_quarter(int lane) { return lane % 4; }
-  FPX_INLINE static int sum_row(int lane, int sum) { return first_row(lane) + sum / 2; }
-  FPX_INLINE static int sum_token(int lane, int sum) { return lane % 4 * 2 + sum % 2; }
+  FPX_INLINE static int sum_row(int lane, int sum) { return first_row(lane) + sum / 2 % 2; }
+  FPX_INLINE static int sum_token(int lane, int sum) {
+    return sum / 4 * 8 + lane % 4 * 2 + sum % 2;
+  }
 
   FPX_INLINE static void start_copy(u8* shared, const u8* global, bool zeros) {
     const u32 address = __cvta_generic_to_shared(shared);
@@ -37,7 +41,9 @@ struct Matrix : MatrixDefaults {
 
   template <class UnitAt>
   FPX_INLINE static Operand load_tokens(UnitAt unit_at, int lane) {
-    const u32 address = __cvta_generic_to_shared(unit_at(lane % 8, 0, lane / 8));
+    constexpr int kUnits = 2 * kSliceSteps;
+    const u32 address =
+        __cvta_generic_to_shared(unit_at(lane / 8 / kUnits * 8 + lane % 8, 0, lane / 8 % kUnits));
     Operand tokens;
     u32* const word = tokens.word;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -48,15 +54,18 @@ struct Matrix : MatrixDefaults {
   }
 
   template <class T>
-  FPX_INLINE static void multiply(const u32 (&pairs)[2][4], const Operand& tokens, Sums& sums) {
+  FPX_INLINE static void multiply(const u32 (&pairs)[2][2 * kSliceSteps], const Operand& tokens,
+                                  Sums& sums) {
 #define FPX_MMA(type)                                                                   \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
-      : "r"(pairs[0][i]), "r"(pairs[1][i]), "r"(pairs[0][i + 1]), "r"(pairs[1][i + 1]), \
+      : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])                              \
+      : "r"(pairs[0][k]), "r"(pairs[1][k]), "r"(pairs[0][k + 1]), "r"(pairs[1][k + 1]), \
         "r"(tokens.word[i]), "r"(tokens.word[i + 1]))
     FPX_UNROLL
     for (int i = 0; i < 4; i += 2) {
+      const int k = i % (2 * kSliceSteps);
+      float* const to = sums + 2 * i % kSums;
       if constexpr (kSame<T, Float16>) {
         FPX_MMA("f16");
       } else {
