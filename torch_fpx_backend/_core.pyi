@@ -2,7 +2,6 @@ from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
 
-__file__: str
 LAYOUT_VERSION: int
 TILE_ROWS: int
 TILE_DEPTH: int

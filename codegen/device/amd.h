@@ -67,7 +67,6 @@ FPX_INLINE Words<4> keep_whole(const Words<4>& words) {
 FPX_INLINE void let_next_kernel_start() {}
 FPX_INLINE void wait_for_previous_kernel() {}
 FPX_INLINE void prefetch_to_l2(const u8*, int) {}
-FPX_INLINE void prefetch_item(const void*) {}
 
 template <int kCount, Reuse kReuse>
 FPX_INLINE Words<kCount> load_words(const u8* address) {

@@ -41,10 +41,6 @@ FPX_INLINE void wait_for_previous_kernel() {}
 FPX_INLINE void prefetch_to_l2(const u8*, int) {}
 #endif
 
-FPX_INLINE void prefetch_item(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // L2 serves both kinds of reuse, and L1 neither.
 template <int kCount, Reuse>
 FPX_INLINE Words<kCount> load_words(const u8* address) {

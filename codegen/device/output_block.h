@@ -61,15 +61,6 @@ struct OutputBlock {
             depth_tile * kTileBytes};
   }
 
-  FPX_INLINE void prefetch_terms(int row) const {
-    const int inside = smaller(first_row + row, rows - 1);
-    FPX_UNROLL
-    for (int i = 0; i < kOperands; ++i) {
-      prefetch_item(segment[i].scales + inside);
-      if (has_bias[i]) prefetch_item(static_cast<const Value*>(segment[i].bias) + inside);
-    }
-  }
-
   FPX_INLINE RowTerms load_terms(int row) const {
     const int inside = smaller(first_row + row, rows - 1);
     RowTerms terms{};

@@ -139,22 +139,10 @@ struct Tiled {
     });
   }
 
-  // The first block of tokens does this for all that share its rows.
-  FPX_INLINE void prefetch_weights() const {
-    if (block.first_token != 0) return;
-    for (int depth_tile = lane; depth_tile < Block::kDepthTiles; depth_tile += kLanes) {
-      FPX_UNROLL
-      for (int tile = 0; tile < kTiles; ++tile) {
-        prefetch_to_l2(block.tile_address(wave * kWaveRows, tile, depth_tile).plus(0),
-                       Spec::layout().tile_bytes());
-      }
-    }
-    block.prefetch_terms(wave * kWaveRows + lane % kWaveRows);
-  }
-
   FPX_INLINE void run() {
-    prefetch_weights();
     wait_for_previous_kernel();
+    // Later, the next kernel's blocks could crowd on the units that happen to finish first.
+    let_next_kernel_start();
     if (block.is_spare()) return;
     if constexpr (kCopies) {
       stage.start_copy(buffer(0), 0);
@@ -166,7 +154,6 @@ struct Tiled {
     if constexpr (!kLoadsCrossBarriers) finish_staging();
     _Pragma("unroll 1") for (int tile = 0; tile < Block::kDepthTiles; ++tile) run_tile(tile);
     if constexpr (kLoadsCrossBarriers) finish_staging();
-    let_next_kernel_start();
     finish();
   }
 };
