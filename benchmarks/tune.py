@@ -38,7 +38,8 @@ class Variant(NamedTuple):
             )
         config = core.choose_config(problem, target, tokens)
         if self.config:
-            config = core.Config(config.tokens, *self.config)
+            row_tiles, waves, stages, early = self.config
+            config = core.Config(config.tokens, row_tiles, waves, stages, bool(early))
         return core.emit_small_m(problem, config, target)
 
 

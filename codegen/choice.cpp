@@ -60,7 +60,6 @@ double estimate_time(const Problem& problem, const TiledConfig& config, const Ta
                      i64 tokens) {
   constexpr double kDecodingTokens = 24;  // that take as long to multiply as a weight to decode
   constexpr double kStagingRows = 32;     // and as an activation to stage
-  if (multiplies_in_float32(problem, target) && config.tokens > 16) return kNever;
 
   const int tiles = config.waves * config.row_tiles;
   const i64 blocks = row_blocks(problem, tiles) * ceil_div(tokens, config.tokens);
@@ -115,19 +114,25 @@ Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
   return best;
 }
 
-TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens) {
-  auto configs = target.family->unit->tiled;
-  // A second operand takes the place of half of the accumulators.
-  if (info(problem.epilogue).operands == 2) {
-    for (TiledConfig& config : configs) {
+std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& target) {
+  std::vector<TiledConfig> configs;
+  for (TiledConfig config : target.family->unit->tiled) {
+    if (multiplies_in_float32(problem, target) && config.tokens > 16) continue;
+    // A second operand takes the place of half of the accumulators.
+    if (info(problem.epilogue).operands == 2) {
       if (config.row_tiles > 1) {
         config.row_tiles /= 2;
       } else if (config.tokens > 64) {
         config.tokens /= 2;
       }
     }
+    configs.push_back(config);
   }
-  return std::ranges::min(configs, {}, [&](const TiledConfig& config) {
+  return configs;
+}
+
+TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens) {
+  return std::ranges::min(tiled_configs(problem, target), {}, [&](const TiledConfig& config) {
     return estimate_time(problem, config, target, token_class(tokens));
   });
 }

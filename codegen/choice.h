@@ -31,4 +31,7 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
 Config choose_config(const Problem& problem, const Target& target, i64 tokens);
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens);
 
+// All that it chooses from, for this dtype and epilogue, the widest first.
+std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& target);
+
 }  // namespace fpx

@@ -15,7 +15,9 @@ constexpr int kMaxBlockTokens = 256;
 constexpr int kMatrixTokens = 16;  // the most that any instruction takes
 constexpr int kLoadDepth = 8;      // a thread's share of a token, in one load
 
-bool is_power_of_two(int value) { return value > 0 && std::has_single_bit(unsigned(value)); }
+bool is_power_of_two(int value) {
+  return value > 0 && std::has_single_bit(static_cast<unsigned>(value));
+}
 
 int activation_bytes(int tokens, int steps) { return 2 * tokens * steps * kStepDepth; }
 

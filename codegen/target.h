@@ -48,7 +48,9 @@ struct Family {
   Hardware hardware;
   const MatrixUnit* unit;
   const MatrixUnit* few_token_unit = nullptr;  // serves up to its own max_tokens
-  std::string_view needs = "";                 // a toolkit newer than the oldest that works at all
+  // A toolkit newer than the oldest that works at all.
+  std::string_view needs = {};  // NOLINT(*-redundant-member-init): -Wextra wants it
+
   bool overlaps_launches = false;  // whether a kernel can start before the previous one has ended
   bool was_timed = false;          // whether its default kernels were chosen on a real card
 };

@@ -70,7 +70,8 @@ def pip_install(*arguments: str) -> None:
     version = torch_version()
     pinned = [f"torch=={version}"] if version else []
     quiet = ["--quiet"] if version else []
-    command = [sys.executable, "-m", "pip", "install", *quiet, *pinned, *arguments]
+    # Compiling all of torch's modules takes minutes, and most are never imported.
+    command = [sys.executable, "-m", "pip", "install", "--no-compile", *quiet, *pinned, *arguments]
     if subprocess.run(command, cwd=ROOT).returncode != 0:
         sys.exit(f"set-up: pip failed to install {' '.join(arguments)}")
 

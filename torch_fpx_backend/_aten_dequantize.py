@@ -48,5 +48,7 @@ def dequantize_with_aten(out: Tensor, codes: Tensor, scales: Tensor, format_inde
 
 
 def _as_rows(tiles: Tensor, shape: torch.Size) -> Tensor:
-    padded: Tensor = tiles.unflatten(2, (core.TILE_ROWS, -1)).transpose(1, 2).flatten(2).flatten(0, 1)
+    padded: Tensor = (
+        tiles.unflatten(2, (core.TILE_ROWS, -1)).transpose(1, 2).flatten(2).flatten(0, 1)
+    )
     return padded[: shape[0], : shape[1]]

@@ -1,10 +1,12 @@
 #include "csrc/bindings/devices.h"
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <functional>
 #include <stdexcept>
 #include <vector>
 
@@ -21,6 +23,8 @@ using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 // A segment is the addresses in struct Segment.
 using Segments = std::vector<std::array<std::uintptr_t, 4>>;
+
+using RunPath = std::function<bool(std::string_view)>;
 
 // For tuning and for tests, which own the memory.
 void launch(const Gpu& gpu, const LoadedKernel& kernel, std::uintptr_t x, i64 x_stride, i64 tokens,
@@ -43,6 +47,20 @@ void launch_fused(Gpu& gpu, const Problem& problem, std::uintptr_t x, i64 x_stri
       gpu.plan(problem, tokens, PlainCaller(gpu.driver(), std::bit_cast<Stream>(stream)));
   if (plan.kernel == nullptr) throw std::runtime_error("this call needs the vendor's GEMM");
   launch(gpu, *plan.kernel, x, x_stride, tokens, segments, stream);
+}
+
+// For tests of the timing. `run` queues a path's work on the null stream, or returns false.
+const Plan& plan_timed(Gpu& gpu, const Problem& problem, i64 tokens, const RunPath& run) {
+  struct Timed final : PlainCaller {
+    Timed(const Driver& driver, const RunPath& function)
+        : PlainCaller(driver, nullptr), queue(function) {}
+    bool allows_timing() const override { return true; }
+    void run(const Plan& plan) const override {
+      if (!queue(name_of(plan.path))) throw std::runtime_error("it cannot run");
+    }
+    const RunPath& queue;
+  };
+  return gpu.plan(problem, tokens, Timed(gpu.driver(), run));
 }
 
 std::string check_afresh(Gpu& gpu, const KernelSource& source) {
@@ -71,6 +89,8 @@ void bind_devices(py::module_& module) {
       .def_property_readonly("name", [](const Gpu& gpu) { return gpu.description().name; })
       .def_property_readonly("target", &Gpu::target)
       .def("known_plan", &Gpu::known_plan, py::return_value_policy::reference)
+      .def("plan_timed", plan_timed, py::return_value_policy::reference)
+      .def("has_lost_dequantizer", &Gpu::has_lost_dequantizer)
       .def("find_fault", check_afresh, ReleasesGil())
       .def("load_unchecked", &Gpu::load_unchecked, ReleasesGil())
       .def("launch", launch, ReleasesGil())

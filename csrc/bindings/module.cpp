@@ -115,6 +115,7 @@ void bind_generator(py::module_& module) {
   module.def("fused_obstacle", fused_obstacle);
   module.def("choose_config", choose_config);
   module.def("choose_tiled_config", choose_tiled_config);
+  module.def("tiled_configs", tiled_configs);
   module.def("emit_tiled", emit_tiled);
   module.def("emit_small_m", emit_small_m);
   module.def("emit_conversion", emit_conversion);

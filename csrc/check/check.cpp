@@ -23,11 +23,11 @@ struct Expected {
 
 class Comparison {
  public:
-  void add(double actual, Expected expected, i64 row, i64 column) {
+  void add(double actual, Expected expected, i64 major, i64 minor) {
     ++count_;
     if (std::abs(actual - expected.value) <= expected.allowance) return;
     if (wrong_++ > 0) return;
-    first_ = fmt::format("[{}, {}] is {:.6g}, not {:.6g}", row, column, actual, expected.value);
+    first_ = fmt::format("[{}, {}] is {:.6g}, not {:.6g}", major, minor, actual, expected.value);
   }
 
   std::string fault() const {
@@ -58,8 +58,9 @@ class SegmentReference {
                    Random& random)
       : weight_(*problem.format, shape.rows, problem.depth, random),
         bias_(shape.has_bias ? random_values(shape.rows, random) : std::vector<float>()) {
-    // Sums in float32 stay far inside this share of the terms' magnitudes.
-    constexpr double kSumError = 0x1p-19;
+    // A share of the terms' magnitudes. It grows with K, because a matrix unit may truncate its
+    // float32 sums, and such errors do not cancel.
+    const double sum_error = 0x1p-19 * std::max(1.0, static_cast<double>(problem.depth) / 1024);
     for (i64 token = 0; token < kTokenPeriod; ++token) {
       for (i64 row = 0; row < weight_.period; ++row) {
         Expected& sum = sums_.emplace_back();
@@ -67,7 +68,7 @@ class SegmentReference {
           const double term =
               double{x[token * problem.depth + k]} * weight_.values[row * problem.depth + k];
           sum.value += term;
-          sum.allowance += kSumError * std::abs(term);
+          sum.allowance += sum_error * std::abs(term);
         }
       }
     }
@@ -234,7 +235,7 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
   constexpr std::size_t kCastCount = 4099;
   const Format& format = *source.problem.format;
   Trial trial(kernel, driver, caller);
-  Random random;
+  Random random;  // NOLINT(bugprone-random-generator-seed): a verdict must be repeatable
   switch (source.kind) {
     case Kind::small_m:
     case Kind::tiled:

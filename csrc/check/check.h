@@ -7,6 +7,9 @@
 
 namespace fpx {
 
+// Part of a verdict's key. Raise it when a change here could turn one.
+constexpr int kCheckVersion = 1;
+
 // What is wrong with the kernel's outputs. Empty if nothing is.
 std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, const Driver& driver,
                        const Caller& caller);

@@ -40,6 +40,15 @@ Bits shift_up(Bits bits) {
   }
 }
 
+template <Piece kPiece>
+Bits move_piece(Bits word) {
+  if constexpr (kPiece.wraps) {
+    return shift_up<kPiece.shift>(word) | shift_up<kPiece.shift - 32>(word);
+  } else {
+    return shift_up<kPiece.shift>(word);
+  }
+}
+
 // Word kWord of each of kLanes pairs of words.
 template <int kWord, int... kLane>
 Bits load_every_other(const u8* pairs, std::integer_sequence<int, kLane...>) {
@@ -93,8 +102,7 @@ struct TileDecoder {
     static_for<quad_pieces(kLayout.element, kStep).count>([&](auto index) {
       constexpr int kIndex = decltype(index)::value;
       constexpr Piece kPiece = quad_pieces(kLayout.element, kStep).piece[kIndex];
-      Bits moved = shift_up<kPiece.shift>(words[kPiece.word]);
-      if constexpr (kPiece.wraps) moved |= shift_up<kPiece.shift - 32>(words[kPiece.word]);
+      const Bits moved = move_piece<kPiece>(words[kPiece.word]);
       quads = kIndex == 0 ? moved : (moved & kPiece.mask) | (quads & ~kPiece.mask);
     });
     return quads;

@@ -34,11 +34,10 @@ Tensor cast(Conversion conversion, Tensor& in, std::int32_t out_dtype, const For
     const auto convert = conversion == Conversion::encode ? cpu::encode : cpu::decode;
     parallel_for(arguments.count, kElementsPerThread,
                  [&](i64 first, i64 end) { convert(format, arguments, first, end); });
-  } else if (arguments.count > 0) {
-    if (!convert_on_gpu(conversion, format, in.device(), arguments.count, &arguments)) {
-      Tensor on_cpu = in.copied_to(cpu_device());
-      out.copy_from(cast(conversion, on_cpu, out_dtype, format));
-    }
+  } else if (arguments.count > 0 &&
+             !convert_on_gpu(conversion, format, in.device(), arguments.count, &arguments)) {
+    Tensor on_cpu = in.copied_to(cpu_device());
+    out.copy_from(cast(conversion, on_cpu, out_dtype, format));
   }
   return out;
 }

@@ -33,7 +33,7 @@ class Caller {
 };
 
 // For use without torch.
-class PlainCaller final : public Caller {
+class PlainCaller : public Caller {
  public:
   PlainCaller(const Driver& driver, Stream stream) : driver_(driver), stream_(stream) {}
 

@@ -51,10 +51,11 @@ std::string run(const RtcApi& api, const KernelSource& source,
   }
   if (status != 0) {
     const std::string log = read_log(api, program);
-    throw std::runtime_error(fmt::format(
-        "{} failed to compile {} for {} with error {}:\n{}", api.library.path().string(),
-        source.name, source.target.name + requirement(source.target), status,
-        log.empty() ? "it gave no reason; check that TMPDIR can be written to" : log));
+    const std::string failure =
+        fmt::format("{} failed to compile {} for {}{} with error {}", api.library.path().string(),
+                    source.name, source.target.name, requirement(source.target), status);
+    if (!log.empty()) throw CompileError(fmt::format("{}:\n{}", failure, log));
+    throw std::runtime_error(failure + ": it gave no reason; check that TMPDIR can be written to");
   }
 
   std::size_t size = 0;

@@ -1,12 +1,18 @@
 // The run-time compilers: hipRTC and NVRTC. Neither needs a GPU.
 #pragma once
 
+#include <stdexcept>
 #include <string>
 
 #include "codegen/emitter.h"
 #include "csrc/runtime/comgr.h"
 
 namespace fpx {
+
+// The compiler ran, and refused the source.
+struct CompileError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 class Compiler {
  public:

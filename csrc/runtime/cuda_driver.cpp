@@ -38,11 +38,12 @@ class ContextScope {
   ContextScope& operator=(const ContextScope&) = delete;
   ~ContextScope() {
     CudaApi::Context popped = nullptr;
-    if (pushed_) cuda().pop_context(&popped);
+    if (pushed_) pop_(&popped);
   }
 
  private:
   bool pushed_;
+  decltype(CudaApi::pop_context) pop_ = cuda().pop_context;
 };
 
 class CudaDriver final : public Driver {
@@ -85,12 +86,13 @@ class CudaDriver final : public Driver {
   void launch(const LoadedKernel& kernel, Grid grid, Stream stream,
               const void* arguments) const override {
     static constexpr CudaLaunchAttribute kOverlap{CudaApi::kProgrammaticStreamSerialization, {1}};
-    const CudaLaunchConfig config{.grid = {unsigned(grid.x), unsigned(grid.y), 1},
-                                  .block = {unsigned(kernel.launch.threads), 1, 1},
-                                  .shared_bytes = unsigned(kernel.launch.shared_bytes),
-                                  .stream = stream,
-                                  .attributes = &kOverlap,
-                                  .attribute_count = kernel.launch.overlaps_previous ? 1U : 0U};
+    const CudaLaunchConfig config{
+        .grid = {static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y), 1},
+        .block = {static_cast<unsigned>(kernel.launch.threads), 1, 1},
+        .shared_bytes = static_cast<unsigned>(kernel.launch.shared_bytes),
+        .stream = stream,
+        .attributes = &kOverlap,
+        .attribute_count = kernel.launch.overlaps_previous ? 1U : 0U};
     const ContextScope scope(context_);
     void* parameter = const_cast<void*>(arguments);
     check(cuda().launch(&config, kernel.function, &parameter, nullptr), "launch a kernel");

@@ -53,32 +53,44 @@ bool times_paths(const Family& family) {
   return setting == "1";
 }
 
-// The least of a few rounds, after a call that lets the vendor's library set itself up.
-float time_plan(const Plan& plan, const Driver& driver, const Caller& caller) {
-  constexpr int kRounds = 3;
-  constexpr int kCalls = 2;
-  caller.run(plan);
-  float least = std::numeric_limits<float>::infinity();
-  for (int round = 0; round < kRounds; ++round) {
-    const auto calls = [&] {
-      for (int call = 0; call < kCalls; ++call) caller.run(plan);
-    };
-    least = std::min(least, driver.milliseconds(calls, caller.stream()) / kCalls);
+// Runs each plan once, which lets the vendor's library set itself up, and drops those that cannot
+// run: dequantizing may need more memory than there is. Returns whether all ran.
+bool warm_up(std::vector<Plan>& plans, const Caller& caller) {
+  std::vector<Plan> able;
+  for (const Plan& plan : plans) {
+    try {
+      caller.run(plan);
+      able.push_back(plan);
+    } catch (const std::runtime_error& error) {
+      if (able.empty() && &plan == &plans.back()) throw;
+      log(LogLevel::warning,
+          fmt::format("the {} path is left out of a timing: {}", name_of(plan.path), error.what()));
+    }
   }
-  return least;
+  return std::exchange(plans, able).size() == able.size();
 }
 
-// A later plan must win clearly, so that noise does not decide.
+// They take turns, so that a clock that is still rising favours none. A later plan must win
+// clearly, so that noise does not decide.
 const Plan& fastest(const std::vector<Plan>& plans, const Driver& driver, const Caller& caller) {
+  constexpr int kRounds = 4;
+  constexpr int kCalls = 2;
   constexpr float kClearWin = 0.95F;
-  const Plan* best = &plans.front();
-  float least = std::numeric_limits<float>::infinity();
-  for (const Plan& plan : plans) {
-    const float taken = time_plan(plan, driver, caller);
-    log(LogLevel::info, fmt::format("{} takes {:.1f} us", name_of(plan.path), 1000 * taken));
-    if (taken < kClearWin * least) std::tie(best, least) = std::pair{&plan, taken};
+  std::vector<float> least(plans.size(), std::numeric_limits<float>::infinity());
+  for (int round = 0; round < kRounds; ++round) {
+    for (std::size_t i = 0; i < plans.size(); ++i) {
+      const auto calls = [&] {
+        for (int call = 0; call < kCalls; ++call) caller.run(plans[i]);
+      };
+      least[i] = std::min(least[i], driver.milliseconds(calls, caller.stream()) / kCalls);
+    }
   }
-  return *best;
+  std::size_t best = 0;
+  for (std::size_t i = 0; i < plans.size(); ++i) {
+    log(LogLevel::info, fmt::format("{} takes {:.1f} us", name_of(plans[i].path), 1000 * least[i]));
+    if (least[i] < kClearWin * least[best]) best = i;
+  }
+  return plans[best];
 }
 
 struct Candidate {
@@ -143,10 +155,23 @@ void Gpu::require_no_capture(const KernelSource& source, const Caller& caller) c
 }
 
 const LoadedKernel* Gpu::load_checked(const KernelSource& source, const Caller& caller) {
+  const auto warn_of_fallback = [&](std::string_view fault, std::string_view details) {
+    log(LogLevel::warning,
+        fmt::format(
+            "a kernel {} {}, so a slower path takes its place. Please report this, with the "
+            "output of `fpx doctor` and `fpx check`. {} {}",
+            fault, description_.name, describe(source), details));
+  };
   const auto& kernel = kernels_.find_or_make(source.text, [&]() -> std::optional<LoadedKernel> {
     require_no_capture(source, caller);
-    std::string binary = binary_of(source);
-    const std::string key = machine_key(binary);
+    std::string binary;
+    try {
+      binary = binary_of(source);
+    } catch (const CompileError& error) {
+      warn_of_fallback("does not compile for", error.what());
+      return std::nullopt;
+    }
+    const std::string key = machine_key(fmt::format("check {} {}", kCheckVersion, binary));
     std::string verdict = read_note(key);
     std::optional<LoadedKernel> loaded;
     if (!verdict.starts_with(kFailed)) loaded = load(source, std::move(binary));
@@ -157,10 +182,8 @@ const LoadedKernel* Gpu::load_checked(const KernelSource& source, const Caller& 
       log(LogLevel::debug, fmt::format("checked {}: {}", describe(source), verdict));
     }
     if (verdict == kPassed) return loaded;
-    log(LogLevel::warning,
-        fmt::format("a kernel gives wrong results on {}, so a slower path takes its place. Please "
-                    "report this, with the output of `fpx doctor` and `fpx check`. {} {}",
-                    description_.name, describe(source), verdict));
+    warn_of_fallback("gives wrong results on",
+                     fmt::format("{}. The verdict is in the cache's {}.fpxn", verdict, key));
     return std::nullopt;
   });
   return kernel ? &*kernel : nullptr;
@@ -180,7 +203,9 @@ Plan Gpu::make_plan(const Problem& problem, i64 tokens, bool timed, const Caller
   const bool needs_timing =
       timed && candidates.size() > 1 && std::ranges::none_of(candidates, has_won);
   if (needs_timing) require_no_capture(candidates.front().source, caller);
-  std::ranges::stable_partition(candidates, has_won);
+  if (const auto won = std::ranges::find_if(candidates, has_won); won != candidates.end()) {
+    std::rotate(candidates.begin(), won, won + 1);
+  }
 
   std::vector<Plan> plans;
   bool any_failed = false;
@@ -195,8 +220,9 @@ Plan Gpu::make_plan(const Problem& problem, i64 tokens, bool timed, const Caller
     if (!needs_timing) break;
   }
 
+  const bool is_fair = plans.size() > 1 && warm_up(plans, caller);
   Plan plan = plans.size() > 1 ? fastest(plans, *driver_, caller) : plans.front();
-  if (plans.size() > 1) remember(key, name_of(plan.path));
+  if (is_fair) remember(key, name_of(plan.path));
   if (any_failed) {
     plan.reason = "a faster kernel failed its check on this GPU";
   } else if (plan.path != default_path) {
@@ -223,6 +249,12 @@ const LoadedKernel* Gpu::dequantizer(const Problem& problem, const Caller& calle
   return dequantizers_.find_or_make(problem, [&] {
     return load_checked(candidate(Path::vendor_gemm, problem, target_, 0).source, caller);
   });
+}
+
+bool Gpu::has_lost_dequantizer(Problem problem) const {
+  problem.segments = SegmentShapes({problem.segments[0].rows, false});
+  const auto* const known = dequantizers_.find(problem);
+  return known != nullptr && *known == nullptr;
 }
 
 const LoadedKernel* Gpu::converter(Conversion conversion, const Format& format,

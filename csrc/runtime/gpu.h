@@ -30,6 +30,7 @@ class Gpu {
   // Null if the kernel is wrong on this GPU.
   const LoadedKernel* dequantizer(const Problem& problem, const Caller& caller);
   const LoadedKernel* converter(Conversion conversion, const Format& format, const Caller& caller);
+  bool has_lost_dequantizer(Problem problem) const;
 
   // Neither checked nor remembered: for tuning, for tests, and for the check itself.
   LoadedKernel load_unchecked(const KernelSource& source);

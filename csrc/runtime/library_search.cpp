@@ -84,7 +84,7 @@ std::optional<fs::path> find_in(const fs::path& directory, std::string_view stem
 }
 
 std::optional<fs::path> locate_library(const LibraryQuery& query) {
-  if (const std::string file = named_file(query); !file.empty()) return file;
+  if (std::string file = named_file(query); !file.empty()) return file;
   for (const fs::path& directory : search_directories(query)) {
     if (auto file = find_in(directory, query.stem)) return file;
   }

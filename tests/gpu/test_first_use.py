@@ -72,7 +72,7 @@ def run(tokens, deterministic=False, timing="0"):
     ("kinds", "tokens", "kernel"),
     [
         ({"small_m"}, 40, "fused tiled kernel"),
-        (set(BUGS), 40, "dequantize + vendor GEMM"),
+        (set(BUGS), 40, "torch's ops + vendor GEMM"),
     ],
     ids=["one kernel", "every kernel"],
 )

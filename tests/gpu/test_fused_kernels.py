@@ -9,15 +9,14 @@ from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
 
 
-def run(device, case, kind, unit, tokens, choice_tokens=None):
+def run(device, case, kind, unit, tokens, tile=0):
     gpu = gpu_of(device)
     target = gpu.target.portable_twin() if unit == "portable" else gpu.target
     problem = core.Problem(*case.description)
-    choose, emit = {
-        "small_m": (core.choose_config, core.emit_small_m),
-        "tiled": (core.choose_tiled_config, core.emit_tiled),
-    }[kind]
-    source = emit(problem, choose(problem, target, choice_tokens or tokens), target)
+    if kind == "tiled":
+        source = core.emit_tiled(problem, core.tiled_configs(problem, target)[tile], target)
+    else:
+        source = core.emit_small_m(problem, core.choose_config(problem, target, tokens), target)
     assert unit == "own" or dict(source.properties)["unit"] == "portable"
 
     # Whole storages move, so that a strided input keeps its NaN padding.
@@ -41,17 +40,17 @@ def run(device, case, kind, unit, tokens, choice_tokens=None):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("format", MAIN_FORMATS)
 @pytest.mark.parametrize("unit", ["own", "portable"])
-@pytest.mark.parametrize(("kind", "tokens"), [("small_m", 11), ("tiled", 150)])
+@pytest.mark.parametrize(("kind", "tokens"), [("small_m", 11), ("tiled", 170)])
 def test_matches_float64(kind, tokens, unit, format, dtype, gpu):
     for rows, depth in ((256, 4096), (77, 1003)):
         run(gpu, LinearCase(format, dtype, tokens, [rows], depth), kind, unit, tokens)
 
 
 @pytest.mark.parametrize("unit", ["own", "portable"])
-@pytest.mark.parametrize("choice_tokens", [128, 1024, 8192])
-def test_each_size_of_tile(choice_tokens, unit, gpu):
+@pytest.mark.parametrize("tile", range(3))
+def test_each_size_of_tile(tile, unit, gpu):
     case = LinearCase("fp6_e3m2", "float16", 261, [2312], 328)
-    run(gpu, case, "tiled", unit, 261, choice_tokens)
+    run(gpu, case, "tiled", unit, 261, tile)
 
 
 @pytest.mark.parametrize(

@@ -222,3 +222,10 @@ def test_the_printed_report():
         "  skipped: 2, 3, 4, 5 and 2 more: filter_fn left it out",
     ]
     assert str(fpx.quantize_(nn.ReLU())) == "Quantized 0 of 0 linear layers to fp6_e3m2"
+
+
+def test_progress_is_shown_once_it_has_taken_a_while(capsys, monkeypatch):
+    real = _quantize.tqdm
+    monkeypatch.setattr(_quantize, "tqdm", lambda *a, **k: real(*a, **k | {"delay": 0}))
+    fpx.quantize_(mlp())
+    assert "quantizing to fp6_e3m2:   0%" in capsys.readouterr().err

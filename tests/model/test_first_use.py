@@ -87,6 +87,42 @@ def test_the_check_sees_a_subtle_fault(stand_in, target, format, dtype, kind, bu
     assert re.search(fault, stand_in.connect().find_fault(problem, kind))
 
 
+def test_a_kernel_that_does_not_compile_gives_way_to_the_next(stand_in, capfd, monkeypatch):
+    monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", "-DSmallM=1")
+    linear = Linear(stand_in.connect(), case=LinearCase("fp6_e3m2", "float16", 40, [40], 200))
+    linear.launch()
+    linear.check()
+    assert re.search("does not compile.*fpx_small_m", capfd.readouterr().err)
+
+
+def timed_path(stand_in, **costs):
+    result = stand_in.connect().plan_timed(("fp6_e3m2", "float16", 64, [(16, False)]), 40, costs)
+    stand_in.close()
+    return result
+
+
+def test_the_fastest_path_wins_and_is_kept(stand_in):
+    path, reason, runs = timed_path(stand_in, small_m=9, tiled=3, vendor_gemm=5)
+    assert (path, reason) == ("tiled", "it was the fastest when timed on this GPU")
+    assert runs > 0
+    assert timed_path(stand_in, small_m=1, tiled=9, vendor_gemm=9) == (path, reason, 0)
+
+
+def test_the_default_path_keeps_a_close_race(stand_in):
+    assert timed_path(stand_in, small_m=40, tiled=50, vendor_gemm=39)[:2] == ("small_m", "")
+
+
+def test_a_path_that_cannot_run_is_left_out_and_no_winner_is_kept(stand_in, capfd):
+    assert timed_path(stand_in, small_m=3, tiled=2, vendor_gemm=None)[0] == "tiled"
+    assert "the vendor_gemm path is left out" in capfd.readouterr().err
+    assert timed_path(stand_in, small_m=3, tiled=2, vendor_gemm=1)[0] == "vendor_gemm"
+
+
+def test_timing_can_be_turned_off(stand_in, monkeypatch):
+    monkeypatch.setenv("FPX_TIMING", "0")
+    assert timed_path(stand_in, small_m=9, tiled=3, vendor_gemm=5) == ("small_m", "", 0)
+
+
 def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
     stand_in.targets = ["gfx1201"]
     stand_in.mutate("i] = decode_code(", "i] = -decode_code(", kernel="decode")
@@ -118,12 +154,12 @@ def test_fpx_check_with_no_gpu_fails(stand_in):
 def test_fpx_doctor_describes_the_machine_and_what_it_lacks(stand_in):
     stand_in.targets = ["gfx1030", "gfx950"]
     result = stand_in.run(*FPX, "doctor", HSA_OVERRIDE_GFX_VERSION="10.3.0")
-    assert (result.returncode, result.stderr) == (1, "fpx: there is an error under HIP runtime\n")
+    assert (result.returncode, result.stderr) == (1, "fpx: there is an error under hipRTC\n")
     for line in (
         r"torch +2\.\d+.* build",
         rf"HIP runtime +{re.escape(str(stand_in.library))}",
         r"  device 0 .*gfx1030: RDNA2, dot2",
-        r"HIP runtime +ERROR: .*know the target gfx950 \(CDNA4 needs ROCm 7.0 or later\)",
+        r"hipRTC +ERROR: .*know the target gfx950 \(CDNA4 needs ROCm 7.0 or later\)",
         r"  targets .*gfx1100",
         rf"cache +{re.escape(str(stand_in.cache))}, 1 kernels",
         r"setting +HSA_OVERRIDE_GFX_VERSION=10.3.0",

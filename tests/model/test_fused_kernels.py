@@ -23,12 +23,12 @@ def verify(model, case, kind, target, config=None):
         assert [str(conflict) for conflict in conflicts if conflict.main_loop_cycles] == []
 
 
-def tiled_block(target):
-    """The tokens and the rows of one block."""
-    problem = core.Problem("fp6_e3m2", "float16", 4096, [(4096, False)])
-    config = str(core.choose_tiled_config(problem, core.Target(target), 4096))
-    sizes = {name: int(size) for name, size in (item.split("=") for item in config.split())}
-    return sizes["tokens"], sizes["waves"] * sizes["row_tiles"] * core.TILE_ROWS
+def tiles(target, dtype, epilogue="identity"):
+    """Each tiled config of the family, the widest first, with the rows of its block."""
+    problem = core.Problem("fp6_e3m2", dtype, 4096, [(4096, False)] * 2, epilogue)
+    for config in core.tiled_configs(problem, core.Target(target)):
+        sizes = {name: int(size) for name, size in (i.split("=") for i in str(config).split())}
+        yield config, sizes["waves"] * sizes["row_tiles"] * core.TILE_ROWS
 
 
 @pytest.mark.parametrize("format", MAIN_FORMATS)
@@ -48,13 +48,15 @@ def test_small_m(lane_model, target, dtype, format):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("target", FAMILIES)
 def test_tiled(lane_model, target, dtype, format):
-    block_tokens, block_rows = tiled_block(target)
+    """The formats take turns with the tiles. So small a problem would choose the narrowest."""
+    configs = [*tiles(target, dtype)]
+    config, block_rows = configs[MAIN_FORMATS.index(format) % len(configs)]
     tokens, rows, depth = {
-        "fp6_e3m2": (block_tokens + 3, block_rows - 8, 328),
-        "fp6_e2m3": (block_tokens, block_rows, 384),
-        "nvfp4": (block_tokens - 5, block_rows + 19, 275),
+        "fp6_e3m2": (config.tokens + 3, block_rows - 8, 328),
+        "fp6_e2m3": (config.tokens, block_rows, 384),
+        "nvfp4": (config.tokens - 5, block_rows + 19, 275),
     }[format]
-    verify(lane_model, LinearCase(format, dtype, tokens, [rows], depth), "tiled", target)
+    verify(lane_model, LinearCase(format, dtype, tokens, [rows], depth), "tiled", target, config)
 
 
 @pytest.mark.parametrize(
@@ -65,8 +67,11 @@ def test_tiled(lane_model, target, dtype, format):
 def test_segments(lane_model, target, kind, epilogue, rows):
     pick = random.Random(f"{target} {kind} {epilogue}")
     tokens = pick.choice([2, 3, 16]) if kind == "small_m" else 27
-    case = LinearCase(pick.choice(MAIN_FORMATS), pick.choice(DTYPES), tokens, rows, 200, epilogue)
-    verify(lane_model, case, kind, target)
+    dtype = pick.choice(DTYPES)
+    case = LinearCase(pick.choice(MAIN_FORMATS), dtype, tokens, rows, 200, epilogue)
+    widest = kind == "tiled" and epilogue == "swiglu"
+    config = next(tiles(target, dtype, epilogue))[0] if widest else None
+    verify(lane_model, case, kind, target, config)
 
 
 @pytest.mark.parametrize("format", FUSED_SPLITS)

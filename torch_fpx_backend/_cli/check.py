@@ -10,7 +10,7 @@ from .common import Commands, printable, settings_in_force
 
 _MAIN_FORMATS = ("fp6_e3m2", "fp6_e2m3", "nvfp4")
 # N, K and bias. Each is long enough for the main loops, and the second is ragged at every edge.
-_LAYERS = {"float16": (256, 4096, False), "bfloat16": (77, 1003, True), "float32": (77, 1003, True)}
+_LAYERS = {"float16": (272, 4096, False), "bfloat16": (77, 1003, True), "float32": (77, 1003, True)}
 
 
 def add_parser(commands: Commands) -> None:
@@ -71,7 +71,13 @@ def _runtime_with_devices() -> tuple[core.Vendor, core.Runtime]:
 def _kernels(format: core.Format, target: core.Target) -> Iterator[core.KernelSource]:
     for dtype, (rows, depth, has_bias) in _LAYERS.items():
         problem = core.Problem(format.name, dtype, depth, [(rows, has_bias)])
-        yield from core.emit_all(problem, target)
+        sources = core.emit_all(problem, target)
+        if not core.fused_obstacle(problem):
+            # So small a layer would never get the wide tiles that a real one does.
+            sources += [
+                core.emit_tiled(problem, c, target) for c in core.tiled_configs(problem, target)
+            ]
+        yield from {source.text: source for source in sources}.values()
     for conversion in (core.Conversion.encode, core.Conversion.decode, core.Conversion.pack):
         yield core.emit_conversion(conversion, format, target)
 

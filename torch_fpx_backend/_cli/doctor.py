@@ -76,7 +76,16 @@ def _runtime(name: str, vendor: core.Vendor) -> Rows:
         gpu = core.Gpu.get(vendor, ordinal)
         target = gpu.target
         yield f"  device {ordinal}", f"{gpu.name}, {target.name}: {target.family}, {target.unit}"
-        # A small kernel is the cheapest proof that the compiler takes the target.
+
+
+def _compile_for_devices(vendor: core.Vendor) -> None:
+    """A small kernel is the cheapest proof that the compiler takes a target."""
+    try:
+        devices = core.Runtime(vendor).devices
+    except RuntimeError:  # the runtime's own row says why
+        return
+    for ordinal in range(devices):
+        target = core.Gpu.get(vendor, ordinal).target
         core.build(core.emit_conversion(core.Conversion.decode, core.formats()[0], target))
 
 
@@ -85,11 +94,13 @@ def _compiler(name: str, vendor: core.Vendor) -> Rows:
         yield name, core.compiler_path(vendor)
     except core.LibraryNotFound as error:
         yield name, str(error)
+        _compile_for_devices(vendor)  # it is an error only if a GPU needs it
         return
     if vendor == core.Vendor.amd:
         path, targets = core.describe_comgr()
         yield "  comgr", path
         yield "  targets", " ".join(targets)
+    _compile_for_devices(vendor)
 
 
 def _cache() -> Rows:

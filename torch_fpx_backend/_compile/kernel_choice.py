@@ -49,5 +49,8 @@ class LinearCall:
         plan = gpu.known_plan(self._problem(), tokens, allows_timing)
         if plan is None or 0 in (tokens, self.rows, self.depth):
             return "no kernel, as there is nothing to multiply", None
+        if plan.path == "vendor_gemm" and gpu.has_lost_dequantizer(self._problem()):
+            name = f"torch's ops + vendor GEMM ({gpu.target.name})"
+            return name, "the dequantize kernel failed its check on this GPU"
         details = ", ".join(filter(None, [gpu.target.name, plan.config]))
         return f"{_PATH_NAMES[plan.path]} ({details})", self.fallback() or plan.reason or None

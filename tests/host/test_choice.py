@@ -1,0 +1,43 @@
+"""The default configs, for problems that no other test has time to compile."""
+
+import random
+
+import pytest
+
+from torch_fpx_backend._native import core
+
+LIMITS = {"gfx950": 160, "sm_75": 48, "sm_86": 99, "sm_90": 227, "sm_120": 99}  # KiB; else 64
+TARGETS = ["gfx906", "gfx90a", "gfx942", "gfx1010", "gfx1030", "gfx1100", "gfx1201", *LIMITS]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_default_config_can_be_launched(name):
+    pick = random.Random(name)
+    for _ in range(40):
+        rows, depth = (int(2 ** pick.uniform(0, 22)) for _ in range(2))
+        format = pick.choice(["fp6_e3m2", "fp7_e4m2", "fp3_e1m1", "nvfp4"])
+        dtype = pick.choice(["float16", "bfloat16"])
+        count, epilogue = pick.choice([(1, "identity"), (8, "identity"), (2, "swiglu")])
+        problem = core.Problem(format, dtype, depth, [(rows, True)] * count, epilogue)
+        sources = core.emit_all(problem, core.Target(name))
+        fused = [source for source in sources if "config" in dict(source.properties)]
+        assert {dict(source.properties)["kernel"] for source in fused} == {"small_m", "tiled"}
+        for source in fused:
+            assert source.shared_bytes <= LIMITS.get(name, 64) * 1024, source
+            is_tiled = dict(source.properties)["kernel"] == "tiled"
+            x, y = source.grid(2**20 if is_tiled else 256)
+            assert x * source.threads < 2**32, source
+            assert y <= 65535, source
+
+
+@pytest.mark.parametrize(
+    ("name", "unit"),
+    [
+        ("gfx1036", "dot2"),
+        ("gfx1103", "WMMA"),
+        ("gfx90a:sramecc+:xnack-", "MFMA"),
+        *((name, "portable") for name in ("gfx908", "gfx90c", "gfx1012", "gfx1250", "sm_70")),
+    ],
+)
+def test_a_target_never_gets_another_familys_kernel(name, unit):
+    assert core.Target(name).unit == unit
