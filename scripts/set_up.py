@@ -71,7 +71,8 @@ def pip_install(*arguments: str) -> None:
     pinned = [f"torch=={version}"] if version else []
     quiet = ["--quiet"] if version else []
     # Compiling all of torch's modules takes minutes, and most are never imported.
-    command = [sys.executable, "-m", "pip", "install", "--no-compile", *quiet, *pinned, *arguments]
+    lazy = [] if sys.dont_write_bytecode else ["--no-compile"]
+    command = [sys.executable, "-m", "pip", "install", *lazy, *quiet, *pinned, *arguments]
     if subprocess.run(command, cwd=ROOT).returncode != 0:
         sys.exit(f"set-up: pip failed to install {' '.join(arguments)}")
 
