@@ -5,20 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._casts import decode, encode
+    from ._checkpoint import load_, save
     from ._compile.explain import explain
+    from ._convert import convert_
     from ._linear import FpxLinear
     from ._quantize import quantize_
+    from ._transformer_engine import dequantize_nvfp4
 
-__all__ = ["FpxLinear", "decode", "encode", "explain", "quantize_"]
+__all__ = [
+    "FpxLinear",
+    "convert_",
+    "decode",
+    "dequantize_nvfp4",
+    "encode",
+    "explain",
+    "load_",
+    "quantize_",
+    "save",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without torch.
 _MODULES = {
     "FpxLinear": "._linear",
+    "convert_": "._convert",
     "decode": "._casts",
+    "dequantize_nvfp4": "._transformer_engine",
     "encode": "._casts",
     "explain": "._compile.explain",
+    "load_": "._checkpoint",
     "quantize_": "._quantize",
+    "save": "._checkpoint",
 }
 
 
