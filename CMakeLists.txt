@@ -67,7 +67,7 @@ target_link_libraries(_core PRIVATE fpx_core)
 
 # These run once a kernel. Optimising them, with fmt in each, would be most of the build's time.
 file(GLOB cold_sources codegen/*.cpp csrc/bindings/*.cpp csrc/isa/*.cpp csrc/runtime/*.cpp)
-list(FILTER cold_sources EXCLUDE REGEX "/(format|gpu|hip_driver|cuda_driver)\\.cpp$")
+list(FILTER cold_sources EXCLUDE REGEX "/(format|foreign|gpu|hip_driver|cuda_driver)\\.cpp$")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -Og)
 
 install(TARGETS fpx_core fpx_ops _core LIBRARY DESTINATION torch_fpx_backend)

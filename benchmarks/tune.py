@@ -70,7 +70,7 @@ def measure(variants: list[Variant]) -> dict[str, Any]:
     gpu = gpu_of(x.device)
 
     def launch(kernel: core.LoadedKernel, each: Any) -> None:
-        segment = (each.codes.data_ptr(), each.scales.data_ptr(), 0, out.data_ptr())
+        segment = (each.codes.data_ptr(), each.scales.data_ptr(), 0, 0, 0, out.data_ptr())
         stream = torch.cuda.current_stream().cuda_stream
         gpu.launch(kernel, x.data_ptr(), depth, tokens, [segment], stream)
 

@@ -1,6 +1,7 @@
 #include "codegen/choice.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 namespace fpx {
@@ -18,13 +19,47 @@ int max_block_tokens(const Problem& problem, const Target& target) {
   return multiplies_in_float32(problem, target) ? 8 : target.family->unit->max_tokens;
 }
 
+// That a lane needs for the codes of one tile.
+int code_registers(const Problem& problem, const MatrixUnit& unit) {
+  const unsigned bits = problem.format->layout.element.bits();
+  // Each plane's loads hold two rows, and the bits of other tiles.
+  if (problem.storage.packing == Packing::torchao_fpx) {
+    return 8 * std::popcount(bits) * unit.lane_quarters;
+  }
+  // Narrower codes take as many once they are unpacked.
+  return std::max<int>(bits, 6) * unit.lane_rows * unit.lane_quarters;
+}
+
+// And for its block scales and shifts.
+int term_registers(const Problem& problem, const MatrixUnit& unit) {
+  const Layout layout = problem.layout();
+  if (!problem.storage.is_foreign()) {
+    return static_cast<int>(ceil_div(
+        i64{unit.lane_rows} * (layout.tile_bytes() - layout.block_scale_offset(0)), 4 * kTileRows));
+  }
+  const int numbers = layout.scales_weights() ? 2 * unit.lane_quarters : layout.groups();
+  return unit.lane_rows * numbers *
+         (problem.storage.block_scales.exists() + problem.storage.shifts.exists());
+}
+
+// Sets of accumulators, for each that a plain linear has.
+int accumulator_sets(const Problem& problem) {
+  const Layout layout = problem.layout();
+  return info(problem.epilogue).operands *
+         (1 + layout.scales_sums() + (layout.shift == Shift::offset));
+}
+
 int estimate_registers(const Problem& problem, const Config& config, const Target& target) {
-  const int tiles = config.row_tiles * info(problem.epilogue).operands;
-  const int bits = std::max(problem.format->layout.element.bits(), 6);
-  const int weights = unit_for(target, config.tokens).tile_registers * bits * 2 / 9;
+  const MatrixUnit& unit = unit_for(target, config.tokens);
+  const int lanes = target.family->hardware.lanes;
+  const int operands = info(problem.epilogue).operands;
+  const int weights = code_registers(problem, unit) * 4 / 3 + term_registers(problem, unit);
   // With no 16-byte loads, an activation arrives in a register of its own.
   const int activations = (problem.depth % 8 == 0 ? 96 : 160) * config.tokens;
-  return 40 + weights * tiles * config.stages + activations / target.family->hardware.lanes;
+  const int group_sums = (accumulator_sets(problem) - operands) * config.row_tiles * kTileRows *
+                         std::max(config.tokens, 8);
+  return 40 + weights * config.row_tiles * operands * config.stages +
+         (activations + group_sums) / lanes;
 }
 
 // When the busiest compute unit finishes, in the time that it takes to read one tile. The constants
@@ -79,6 +114,11 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
   if (!fused_obstacle(problem).empty()) return {Path::vendor_gemm};
   // The small-M kernel reads the weight once for each block of tokens.
   const i64 reads = ceil_div(token_class(tokens), max_block_tokens(problem, target));
+  if (problem.storage.is_foreign()) {
+    if (reads <= 2) return {Path::small_m, Path::vendor_gemm};
+    if (reads <= 8) return {Path::vendor_gemm, Path::small_m};
+    return {Path::vendor_gemm};
+  }
   if (reads == 1) return {Path::small_m, Path::vendor_gemm};
   if (reads == 2) return {Path::small_m, Path::tiled, Path::vendor_gemm};
   if (reads <= 8) return {Path::vendor_gemm, Path::tiled, Path::small_m};
@@ -118,11 +158,14 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
   std::vector<TiledConfig> configs;
   for (TiledConfig config : target.family->unit->tiled) {
     if (multiplies_in_float32(problem, target) && config.tokens > 16) continue;
-    // A second operand takes the place of half of the accumulators.
-    if (info(problem.epilogue).operands == 2) {
+    // Each further set of accumulators takes the place of some.
+    for (int sets = accumulator_sets(problem); sets > 1; sets = (sets + 1) / 2) {
+      const int threads = config.waves * target.family->hardware.lanes;
+      const int tokens_a_load = threads * kPieceDepth / (config.stage_steps * kStepDepth);
       if (config.row_tiles > 1) {
         config.row_tiles /= 2;
-      } else if (config.tokens > 64) {
+      } else if (config.tokens > (sets == 2 ? 64 : 32) &&
+                 config.tokens / 2 % std::max(tokens_a_load, 16) == 0) {
         config.tokens /= 2;
       }
     }

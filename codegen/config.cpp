@@ -13,7 +13,6 @@ namespace {
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxBlockTokens = 256;
 constexpr int kMatrixTokens = 16;  // the most that any instruction takes
-constexpr int kLoadDepth = 8;      // a thread's share of a token, in one load
 
 bool is_power_of_two(int value) {
   return value > 0 && std::has_single_bit(static_cast<unsigned>(value));
@@ -26,7 +25,7 @@ int padding(const MatrixUnit& unit) { return unit.cycles == 0 ? 16 * kQuarters :
 
 // Whether the threads load whole tokens, and all as many.
 bool load_evenly(int threads, int tokens, int steps) {
-  const int pieces = steps * kStepDepth / kLoadDepth;
+  const int pieces = steps * kStepDepth / kPieceDepth;
   return threads % pieces == 0 && tokens % (threads / pieces) == 0;
 }
 
@@ -50,14 +49,15 @@ void validate_block(const AnyConfig& config, const Problem& problem, const Targe
 
 std::string_view fused_obstacle(const Problem& problem) {
   if (problem.dtype == Dtype::float32) return "float32 activations have no fused GPU kernel";
-  if (problem.format->layout.element.exponent_bits > 4) {
-    return "formats with over four exponent bits have no fused GPU kernel";
+  const Element element = problem.format->layout.element;
+  if (element.exponent_bits > 4 && element.bits() < 8) {
+    return "formats of under 8 bits with over four exponent bits have no fused GPU kernel";
   }
   const auto is_too_tall = [](const SegmentShape& shape) { return shape.rows > kMaxFusedExtent; };
   if (problem.depth > kMaxFusedExtent || std::ranges::any_of(problem.segments, is_too_tall)) {
     return "N or K over 2^22 has no fused GPU kernel";
   }
-  return {};
+  return problem.storage.is_foreign() ? foreign_obstacle(element, problem.storage) : "";
 }
 
 const MatrixUnit& unit_for(const Target& target, int block_tokens) {
@@ -75,11 +75,14 @@ void validate(const Config& config, const Problem& problem, const Target& target
 }
 
 void validate(const TiledConfig& config, const Problem& problem, const Target& target) {
+  if (problem.storage.is_foreign()) {
+    throw std::invalid_argument("the tiled kernel reads only our own layout");
+  }
   validate_block(config, problem, target, *target.family->unit, [&](int lanes) {
     const int steps = config.stage_steps;
     return (steps == 2 || steps == 4 || steps == kSteps) && config.tokens % kMatrixTokens == 0 &&
            is_power_of_two(config.row_tiles) &&
-           config.row_tiles * kTileRows <= kLoadDepth * lanes &&
+           config.row_tiles * kTileRows <= kPieceDepth * lanes &&
            load_evenly(config.waves * lanes, config.tokens, steps);
   });
 }

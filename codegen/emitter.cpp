@@ -25,7 +25,7 @@ namespace fpx {{
 
 struct Spec {{
   FPX_INLINE static constexpr Layout layout() {{
-    return {{{{{exponent_bits}, {mantissa_bits}}}, BlockScale{{{block_scale}}}}};  // {format}
+    return {layout};  // {format}
   }}
   static constexpr int kThreads = {threads};{members}
 }};
@@ -36,6 +36,13 @@ FPX_KERNEL({threads}) {name}(const fpx::{arguments} args) {{
   fpx::{function}<fpx::Spec>(args);
 }}
 )";
+
+constexpr std::string_view kStorageMember = R"(
+  FPX_INLINE static constexpr Storage storage() {{
+    return {{Packing::{packing}, {row_stride}, {depth_stride}, {aligned},
+            {row_scales}, {block_scales}, {shifts},
+            Shift::{shift}, {block_rows}, {block_depth}}};
+  }})";
 
 constexpr std::string_view kLinearMembers = R"(
   using Value = {value};
@@ -67,7 +74,11 @@ constexpr std::string_view kDequantizeMembers = R"(
   using Value = {value};
   static constexpr int kRows = {rows};
   static constexpr int kDepth = {depth};
-  static constexpr int kRowBytes = {row_bytes};)";
+  static constexpr int {own_name} = {own_value};)";
+
+constexpr std::string_view kCastMembers = R"(
+  using Value = {value};
+  static constexpr int kThreadItems = {thread_items};)";
 
 struct Template {
   Kind kind;
@@ -78,29 +89,59 @@ struct Template {
   const MatrixUnit* unit = nullptr;
 };
 
+std::string spell(const Layout& layout) {
+  const Element element = layout.element;
+  return fmt::format("{{{{{}, {}, Encoding{{{}}}}}, Number::{}, {}, Shift::{}}}",
+                     element.exponent_bits, element.mantissa_bits,
+                     static_cast<int>(element.encoding), name_of(layout.block_scale),
+                     layout.group_depth, name_of(layout.shift));
+}
+
+std::string spell(const Strided& numbers) {
+  return fmt::format("{{Number::{}, {}, {}, {}}}", name_of(numbers.type), numbers.row_stride,
+                     numbers.depth_stride, numbers.swizzled);
+}
+
+std::string storage_member(const Storage& storage) {
+  if (!storage.is_foreign()) return {};
+  return fmt::format(
+      kStorageMember, arg("packing", name_of(storage.packing)),
+      arg("row_stride", storage.row_stride), arg("depth_stride", storage.depth_stride),
+      arg("aligned", storage.has_aligned_rows), arg("row_scales", spell(storage.row_scales)),
+      arg("block_scales", spell(storage.block_scales)), arg("shifts", spell(storage.shifts)),
+      arg("shift", name_of(storage.shift)), arg("block_rows", storage.block_rows),
+      arg("block_depth", storage.block_depth));
+}
+
+std::string join_headers(const Template& kernel, const Problem& problem, const Target& target) {
+  const std::string_view vendor = target.family->vendor == Vendor::amd ? "amd.h" : "nvidia.h";
+  if (kernel.unit == nullptr) return join_device_headers({vendor, kernel.header});
+  const std::string_view tile = problem.storage.is_foreign() ? "foreign_tile.h" : "own_tile.h";
+  return join_device_headers({vendor, kernel.unit->header, tile, kernel.header});
+}
+
 KernelSource instantiate(const Template& kernel, const Problem& problem, const Target& target,
                          int threads) {
-  const Format& format = *problem.format;
-  const std::string name = fmt::format("fpx_{}_{}", kernel.function, format.name);
-  const std::string_view vendor = target.family->vendor == Vendor::amd ? "amd.h" : "nvidia.h";
+  const std::string_view format = problem.format_name();
+  const std::string name = fmt::format("fpx_{}_{}", kernel.function, format);
   const std::string instantiation = fmt::format(
-      kInstantiation, arg("exponent_bits", format.layout.element.exponent_bits),
-      arg("mantissa_bits", format.layout.element.mantissa_bits),
-      arg("block_scale", static_cast<int>(format.layout.block_scale)), arg("format", format.name),
-      arg("threads", threads), arg("members", kernel.members), arg("name", name),
-      arg("arguments", kernel.arguments), arg("function", kernel.function));
-  return {.kind = kernel.kind,
-          .problem = problem,
-          .name = name,
-          .target = target,
-          .text = fmt::format(kPreamble, arg("lanes", target.family->hardware.lanes)) +
-                  join_device_headers(
-                      {vendor, kernel.unit ? kernel.unit->header : vendor, kernel.header}) +
-                  instantiation,
-          .properties = {{"kernel", std::string(kernel.function)},
-                         {"target", target.name},
-                         {"format", std::string(format.name)}},
-          .launch = {.threads = threads}};
+      kInstantiation, arg("layout", spell(problem.layout())), arg("format", format),
+      arg("threads", threads), arg("members", storage_member(problem.storage) + kernel.members),
+      arg("name", name), arg("arguments", kernel.arguments), arg("function", kernel.function));
+  KernelSource source{.kind = kernel.kind,
+                      .problem = problem,
+                      .name = name,
+                      .target = target,
+                      .text = fmt::format(kPreamble, arg("lanes", target.family->hardware.lanes)) +
+                              join_headers(kernel, problem, target) + instantiation,
+                      .properties = {{"kernel", std::string(kernel.function)},
+                                     {"target", target.name},
+                                     {"format", std::string(format)}},
+                      .launch = {.threads = threads}};
+  if (problem.storage.is_foreign()) {
+    source.properties.emplace_back("packing", name_of(problem.storage.packing));
+  }
+  return source;
 }
 
 void describe_shape(KernelSource& source, Dtype dtype, const std::string& rows, i64 depth) {
@@ -169,33 +210,55 @@ KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const
                      config, target, row_blocks(problem, config.waves * config.row_tiles), 8);
 }
 
-KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 depth,
-                             const Target& target) {
-  const Problem problem{&format, dtype, depth, SegmentShapes({rows, false})};
-  validate(problem);
+KernelSource emit_dequantize(const Problem& problem, std::size_t segment, const Target& target) {
   constexpr int kTilesPerBlock = 2;
+  constexpr int kForeignBlockRows = 32;
+  const i64 rows = problem.segments[segment].rows;
+  const Problem weight{problem.format,     problem.dtype,
+                       problem.depth,      SegmentShapes({rows, false}),
+                       Epilogue::identity, problem.storage};
+  validate(weight);
+  const bool is_foreign = weight.storage.is_foreign();
   // The padding is one store of each quarter, which puts neighbouring rows in different banks.
-  const int row_bytes = (kTileDepth + 2 * kQuarters) * info(dtype).bytes;
+  const int row_bytes = (kTileDepth + 2 * kQuarters) * info(weight.dtype).bytes;
   const Template kernel{
-      Kind::dequantize, "dequantize.h", "dequantize", "DequantizeArguments",
-      fmt::format(kDequantizeMembers, arg("value", info(dtype).device_type), arg("rows", rows),
-                  arg("depth", depth), arg("row_bytes", row_bytes))};
+      Kind::dequantize, is_foreign ? "foreign_dequantize.h" : "dequantize.h", "dequantize",
+      "DequantizeArguments",
+      fmt::format(kDequantizeMembers, arg("value", info(weight.dtype).device_type),
+                  arg("rows", rows), arg("depth", weight.depth),
+                  arg("own_name", is_foreign ? "kBlockRows" : "kRowBytes"),
+                  arg("own_value", is_foreign ? kForeignBlockRows : row_bytes))};
 
-  KernelSource source = instantiate(kernel, problem, target, kTilesPerBlock * kChunks);
-  source.launch.shared_bytes = kTilesPerBlock * kTileRows * row_bytes;
-  source.launch.blocks = ceil_div(tile_count(rows, depth), kTilesPerBlock);
+  KernelSource source = instantiate(kernel, weight, target, kTilesPerBlock * kChunks);
+  if (is_foreign) {
+    source.launch.blocks = ceil_div(rows, kForeignBlockRows) * ceil_div(weight.depth, kTileDepth);
+  } else {
+    source.launch.shared_bytes = kTilesPerBlock * kTileRows * row_bytes;
+    source.launch.blocks = ceil_div(tile_count(rows, weight.depth), kTilesPerBlock);
+  }
   source.launch.overlaps_previous = target.family->overlaps_launches;
-  describe_shape(source, dtype, std::to_string(rows), depth);
+  describe_shape(source, weight.dtype, std::to_string(rows), weight.depth);
   return source;
 }
 
-KernelSource emit_conversion(Conversion conversion, const Format& format, const Target& target) {
+KernelSource emit_conversion(Conversion conversion, const Format& format, const Target& target,
+                             Dtype dtype) {
   constexpr int kThreads = 256;
-  const std::array kernels{Template{Kind::encode, "conversions.h", "encode", "CastArguments", ""},
-                           Template{Kind::decode, "conversions.h", "decode", "CastArguments", ""},
-                           Template{Kind::pack, "conversions.h", "pack", "PackArguments", ""}};
-  return instantiate(kernels.at(static_cast<std::size_t>(conversion)),
-                     {&format, Dtype::float32, 0, {}}, target, kThreads);
+  const Problem problem{&format, dtype, 0, {}};
+  if (conversion == Conversion::pack) {
+    return instantiate({Kind::pack, "conversions.h", "pack", "PackArguments", ""}, problem, target,
+                       kThreads);
+  }
+  const bool encodes = conversion == Conversion::encode;
+  const int thread_items = 64 / info(dtype).bytes;
+  const Template kernel{encodes ? Kind::encode : Kind::decode, "conversions.h",
+                        encodes ? "encode" : "decode", "CastArguments",
+                        fmt::format(kCastMembers, arg("value", info(dtype).device_type),
+                                    arg("thread_items", thread_items))};
+  KernelSource source = instantiate(kernel, problem, target, kThreads);
+  source.launch.thread_items = thread_items;
+  source.properties.emplace_back("dtype", info(dtype).name);
+  return source;
 }
 
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target) {
@@ -213,9 +276,8 @@ std::vector<KernelSource> emit_all(const Problem& problem, const Target& target)
     for (const Config& config : small_m) sources.push_back(emit_small_m(problem, config, target));
     for (const TiledConfig& config : tiled) sources.push_back(emit_tiled(problem, config, target));
   }
-  for (const SegmentShape& segment : problem.segments) {
-    sources.push_back(
-        emit_dequantize(*problem.format, problem.dtype, segment.rows, problem.depth, target));
+  for (std::size_t segment = 0; segment < problem.segments.size(); ++segment) {
+    sources.push_back(emit_dequantize(problem, segment, target));
   }
   return sources;
 }

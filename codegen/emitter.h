@@ -23,12 +23,14 @@ struct Launch {
   i64 blocks = 0;  // along x, for each block of tokens if it has them; 0 for a conversion
   i64 groups = 1;  // along y
   int block_tokens = 0;
+  int thread_items = 1;  // of a conversion
   bool overlaps_previous = false;
 
   // `size` is M, or the items of a conversion, whose threads take several if they must.
   Grid grid(i64 size) const {
-    constexpr i64 kMaxConversionBlocks = i64{1} << 16;
-    if (blocks == 0) return {smaller(ceil_div(size, threads), kMaxConversionBlocks)};
+    constexpr i64 kMaxConversionBlocks = i64{1} << 20;
+    if (blocks == 0)
+      return {smaller(ceil_div(size, i64{threads} * thread_items), kMaxConversionBlocks)};
     return {blocks * (block_tokens == 0 ? 1 : ceil_div(size, block_tokens)), groups};
   }
 };
@@ -37,7 +39,7 @@ enum class Kind : std::uint8_t { small_m, tiled, dequantize, encode, decode, pac
 
 struct KernelSource {
   Kind kind;
-  Problem problem;   // a conversion has only a format
+  Problem problem;   // a conversion has only a format and a dtype
   std::string name;  // of its entry point
   Target target;
   std::string text;  // complete: it includes nothing
@@ -49,12 +51,13 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
 
 KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target);
 
-KernelSource emit_dequantize(const Format& format, Dtype dtype, i64 rows, i64 depth,
-                             const Target& target);
+KernelSource emit_dequantize(const Problem& problem, std::size_t segment, const Target& target);
 
 enum class Conversion : std::uint8_t { encode, decode, pack };
 
-KernelSource emit_conversion(Conversion conversion, const Format& format, const Target& target);
+// The dtype is that of the values to encode.
+KernelSource emit_conversion(Conversion conversion, const Format& format, const Target& target,
+                             Dtype dtype = Dtype::float32);
 
 // Every kernel that the problem may use, at any M.
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target);

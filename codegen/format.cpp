@@ -5,16 +5,39 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
+#include <map>
 #include <stdexcept>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 namespace fpx {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kShortNames{
-    {{"fp6", "fp6_e3m2"}, {"fp5", "fp5_e2m2"}, {"fp4", "fp4_e2m1"}}};
+struct BlockFormat {
+  std::string_view name;
+  std::string_view element;
+  Number scale;
+  int group_depth;
+};
+
+constexpr std::array kBlockFormats{
+    BlockFormat{"nvfp4", "fp4_e2m1", Number::e4m3, 16},
+    BlockFormat{"mxfp4", "fp4_e2m1", Number::e8m0, 32},
+    BlockFormat{"mxfp6_e2m3", "fp6_e2m3", Number::e8m0, 32},
+    BlockFormat{"mxfp6_e3m2", "fp6_e3m2", Number::e8m0, 32},
+    BlockFormat{"mxfp8_e4m3", "fp8_e4m3", Number::e8m0, 32},
+    BlockFormat{"mxfp8_e5m2", "fp8_e5m2", Number::e8m0, 32},
+};
+
+const std::map<std::string_view, std::string_view>& short_names() {
+  static const std::map<std::string_view, std::string_view> names{{"fp6", "fp6_e3m2"},
+                                                                  {"fp5", "fp5_e2m2"},
+                                                                  {"fp4", "fp4_e2m1"},
+                                                                  {"int4", "int4_g128"},
+                                                                  {"int4_zp", "int4_g128_zp"}};
+  return names;
+}
 
 constexpr std::array kDtypes{
     DtypeInfo{Dtype::float16, "float16", "Float16", 2},
@@ -22,32 +45,90 @@ constexpr std::array kDtypes{
     DtypeInfo{Dtype::float32, "float32", "float", 4},
 };
 
-bool spells(std::string_view text, std::string_view lower_case) {
-  return std::ranges::equal(text, lower_case, [](unsigned char a, unsigned char b) {
-    return a == b || std::tolower(a) == b;
-  });
+void add_format(std::vector<Format>& formats, std::string name, std::string_view element,
+                Layout layout, bool is_listed) {
+  const auto* const row = std::ranges::find(kElements, element, &NamedElement::name);
+  layout.element = row->element;
+  const auto is_its_name = [&](const auto& names) { return names.second == name; };
+  is_listed = is_listed || std::ranges::any_of(short_names(), is_its_name);
+  formats.push_back({std::move(name), layout, static_cast<std::size_t>(row - kElements.begin()),
+                     formats.size(), is_listed});
+}
+
+void add_group_variants(std::vector<Format>& formats, const NamedElement& row) {
+  constexpr std::array<std::string_view, 3> kShiftSuffixes{"", "_zp", "_offset"};
+  for (int depth = kStepDepth; depth <= kTileDepth; depth *= 2) {
+    for (const Number scale : {Number::float16, Number::float32}) {
+      for (std::size_t shift = 0; shift < (row.element.is_integer() ? 3U : 1U); ++shift) {
+        add_format(formats,
+                   fmt::format("{}_g{}{}{}", row.name, depth,
+                               scale == Number::float32 ? "_f32" : "", kShiftSuffixes[shift]),
+                   row.name, {{}, scale, depth, static_cast<Shift>(shift)}, false);
+      }
+    }
+  }
+}
+
+std::vector<Format> make_formats() {
+  std::vector<Format> formats;
+  for (const NamedElement& row : kElements) {
+    if (short_names().contains(row.name)) continue;
+    add_format(formats, std::string(row.name), row.name, {}, true);
+  }
+  for (const BlockFormat& row : kBlockFormats) {
+    add_format(formats, std::string(row.name), row.element, {{}, row.scale, row.group_depth}, true);
+  }
+  for (const NamedElement& row : kElements) add_group_variants(formats, row);
+  return formats;
+}
+
+std::unordered_map<std::string_view, const Format*> index_formats() {
+  std::unordered_map<std::string_view, const Format*> by_name;
+  for (const Format& format : all_formats()) by_name[format.name] = &format;
+  for (const auto& [short_name, name] : short_names()) by_name[short_name] = by_name.at(name);
+  return by_name;
 }
 
 }  // namespace
 
+// Never destroyed: another thread may still call an op while the process exits.
+const std::vector<Format>& all_formats() {
+  static const auto& formats = *new std::vector(make_formats());
+  return formats;
+}
+
 const Format& find_format(std::string_view name) {
-  for (const auto& [short_name, full_name] : kShortNames) {
-    if (spells(name, short_name)) name = full_name;
+  static const auto& by_name = *new auto(index_formats());
+  std::array<char, 32> lower_case{};  // longer than any name
+  const std::string_view start = name.substr(0, lower_case.size());
+  std::ranges::transform(start, lower_case.begin(), [](unsigned char letter) {
+    return static_cast<char>(letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter);
+  });
+  const auto found = by_name.find({lower_case.data(), start.size()});
+  if (found != by_name.end()) return *found->second;
+
+  std::vector<std::string_view> names;
+  for (const Format& format : all_formats()) {
+    if (format.is_listed) names.push_back(format.name);
   }
-  for (const Format& format : kFormats) {
-    if (spells(name, format.name)) return format;
-  }
-  std::vector<std::string_view> names(kFormats.size());
-  std::ranges::transform(kFormats, names.begin(), &Format::name);
   throw std::invalid_argument(
       fmt::format("unknown format {:?}; the formats are {}", name, fmt::join(names, ", ")));
 }
 
-std::size_t index_of(const Format& format) { return &format - kFormats.data(); }
+std::string_view name_of(Number type) {
+  constexpr std::array<std::string_view, 7> kNames{"none",    "e4m3",     "e8m0",   "int8",
+                                                   "float16", "bfloat16", "float32"};
+  return kNames.at(static_cast<std::size_t>(type));
+}
+
+std::string_view name_of(Shift shift) {
+  constexpr std::array<std::string_view, 3> kNames{"none", "zero_point", "offset"};
+  return kNames.at(static_cast<std::size_t>(shift));
+}
 
 int bit_position(const Layout& layout, int row, int k, int bit) {
   const int byte = k % 2 * 2 + k % kStepDepth / 8;
-  const int in_quad = 8 * byte + nth_set_bit(code_to_byte(layout.element, 1U << bit), 0);
+  const int in_quad = 8 * byte + nth_set_bit(byte_mask(layout.element), bit);
   const QuadPieces pieces = quad_pieces(layout.element, k / kStepDepth);
   const Piece& piece = *std::find_if(pieces.piece, pieces.piece + pieces.count,
                                      [&](Piece each) { return (each.mask >> in_quad & 1) != 0; });
@@ -56,6 +137,11 @@ int bit_position(const Layout& layout, int row, int k, int bit) {
 }
 
 const DtypeInfo& info(Dtype dtype) { return kDtypes.at(static_cast<std::size_t>(dtype)); }
+
+Number number_of(Dtype dtype) {
+  return std::array{Number::float16, Number::bfloat16, Number::float32}.at(
+      static_cast<std::size_t>(dtype));
+}
 
 Dtype find_dtype(std::string_view name) {
   for (const DtypeInfo& row : kDtypes) {

@@ -3,46 +3,65 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "codegen/device/layout.h"
 
 namespace fpx {
 
-struct Format {
+struct NamedElement {
   std::string_view name;
-  Layout layout;
+  Element element;
 };
 
-inline constexpr std::array kFormats{
-    Format{"fp3_e1m1", {{1, 1}, BlockScale::none}},
-    Format{"fp3_e2m0", {{2, 0}, BlockScale::none}},
-    Format{"fp4_e1m2", {{1, 2}, BlockScale::none}},
-    Format{"fp4_e2m1", {{2, 1}, BlockScale::none}},
-    Format{"fp4_e3m0", {{3, 0}, BlockScale::none}},
-    Format{"fp5_e1m3", {{1, 3}, BlockScale::none}},
-    Format{"fp5_e2m2", {{2, 2}, BlockScale::none}},
-    Format{"fp5_e3m1", {{3, 1}, BlockScale::none}},
-    Format{"fp5_e4m0", {{4, 0}, BlockScale::none}},
-    Format{"fp6_e1m4", {{1, 4}, BlockScale::none}},
-    Format{"fp6_e2m3", {{2, 3}, BlockScale::none}},
-    Format{"fp6_e3m2", {{3, 2}, BlockScale::none}},
-    Format{"fp6_e4m1", {{4, 1}, BlockScale::none}},
-    Format{"fp6_e5m0", {{5, 0}, BlockScale::none}},
-    Format{"fp7_e1m5", {{1, 5}, BlockScale::none}},
-    Format{"fp7_e2m4", {{2, 4}, BlockScale::none}},
-    Format{"fp7_e3m3", {{3, 3}, BlockScale::none}},
-    Format{"fp7_e4m2", {{4, 2}, BlockScale::none}},
-    Format{"fp7_e5m1", {{5, 1}, BlockScale::none}},
-    Format{"fp7_e6m0", {{6, 0}, BlockScale::none}},
-    Format{"nvfp4", {{2, 1}, BlockScale::e4m3_per_16}},
+inline constexpr std::array kElements{
+    NamedElement{"fp3_e1m1", {1, 1}},
+    NamedElement{"fp3_e2m0", {2, 0}},
+    NamedElement{"fp4_e1m2", {1, 2}},
+    NamedElement{"fp4_e2m1", {2, 1}},
+    NamedElement{"fp4_e3m0", {3, 0}},
+    NamedElement{"fp5_e1m3", {1, 3}},
+    NamedElement{"fp5_e2m2", {2, 2}},
+    NamedElement{"fp5_e3m1", {3, 1}},
+    NamedElement{"fp5_e4m0", {4, 0}},
+    NamedElement{"fp6_e1m4", {1, 4}},
+    NamedElement{"fp6_e2m3", {2, 3}},
+    NamedElement{"fp6_e3m2", {3, 2}},
+    NamedElement{"fp6_e4m1", {4, 1}},
+    NamedElement{"fp6_e5m0", {5, 0}},
+    NamedElement{"fp7_e1m5", {1, 5}},
+    NamedElement{"fp7_e2m4", {2, 4}},
+    NamedElement{"fp7_e3m3", {3, 3}},
+    NamedElement{"fp7_e4m2", {4, 2}},
+    NamedElement{"fp7_e5m1", {5, 1}},
+    NamedElement{"fp7_e6m0", {6, 0}},
+    NamedElement{"fp8_e4m3", e4m3()},
+    NamedElement{"fp8_e5m2", {5, 2, Encoding::ieee}},
+    NamedElement{"fp8_e4m3fnuz", {4, 3, Encoding::unsigned_zero}},
+    NamedElement{"fp8_e5m2fnuz", {5, 2, Encoding::unsigned_zero}},
+    NamedElement{"int4", {0, 3, Encoding::integer}},
+    NamedElement{"int8", {0, 7, Encoding::integer}},
 };
+
+struct Format {
+  std::string name;
+  Layout layout;
+  std::size_t element_index;  // in kElements
+  std::size_t index;          // in all_formats
+  bool is_listed;             // whether it has a name that is not just a variant's
+};
+
+// Each element with a scale a row, the standard block formats, and each element in groups, named
+// like int4_g32_f32_zp: the size, float32 scales in place of float16, and zero points or offsets.
+const std::vector<Format>& all_formats();
 
 // Takes any letter case and the short names. Allocates only to throw std::invalid_argument.
 const Format& find_format(std::string_view name);
 
-// Its place in kFormats. Another library has a copy of that array, at another address.
-std::size_t index_of(const Format& format);
+std::string_view name_of(Number type);
+std::string_view name_of(Shift shift);
 
 // Which bit of its tile holds that bit of a code.
 int bit_position(const Layout& layout, int row, int k, int bit);
@@ -57,6 +76,7 @@ struct DtypeInfo {
 };
 
 const DtypeInfo& info(Dtype dtype);
+Number number_of(Dtype dtype);
 Dtype find_dtype(std::string_view name);
 
 }  // namespace fpx

@@ -43,6 +43,14 @@ void SegmentShapes::push_back(SegmentShape shape) {
   shapes_[size_++] = shape;
 }
 
+Layout Problem::layout() const {
+  return storage.is_foreign() ? foreign_layout(format->layout.element, storage) : format->layout;
+}
+
+std::string_view Problem::format_name() const {
+  return storage.is_foreign() ? kElements[format->element_index].name : format->name;
+}
+
 void validate(const Problem& problem) {
   const std::size_t count = problem.segments.size();
   if (count == 0) throw std::invalid_argument("a problem needs a segment");

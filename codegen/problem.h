@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "codegen/device/arguments.h"
-#include "codegen/format.h"
+#include "codegen/foreign.h"
 
 namespace fpx {
 
@@ -56,6 +56,10 @@ struct Problem {
   i64 depth;  // K
   SegmentShapes segments;
   Epilogue epilogue = Epilogue::identity;
+  Storage storage{};  // if it is another library's, the format gives only the element
+
+  Layout layout() const;
+  std::string_view format_name() const;
 
   auto operator<=>(const Problem&) const = default;
 };

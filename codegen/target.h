@@ -25,9 +25,10 @@ struct TiledConfig {
 struct MatrixUnit {
   std::string_view name;
   std::string_view header;  // in codegen/device
-  int cycles;          // for which one instruction holds the unit; 0 for a lane's own arithmetic
-  int tile_registers;  // that a lane needs for a tile of FP6 weights
-  int max_tokens;      // of a small-M block
+  int cycles;         // for which one instruction holds the unit; 0 for a lane's own arithmetic
+  int lane_rows;      // of a tile, which a lane decodes
+  int lane_quarters;  // of each of those
+  int max_tokens;     // of a small-M block
   // The first is as large as the registers allow. The others fill the GPU with a smaller problem.
   std::array<TiledConfig, 3> tiled;
 };

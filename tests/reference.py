@@ -11,13 +11,41 @@ from torch_fpx_backend import FpxLinear
 
 MAIN_FORMATS = ["fp6_e3m2", "fp6_e2m3", "nvfp4"]
 SPLITS = [f"fp{bits}_e{e}m{bits - 1 - e}" for bits in range(3, 8) for e in range(1, bits)]
+BYTE_FLOATS = {
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+    "fp8_e4m3fnuz": torch.float8_e4m3fnuz,
+    "fp8_e5m2fnuz": torch.float8_e5m2fnuz,
+}
+MX_FORMATS = ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8_e4m3", "mxfp8_e5m2"]
+# Between them, every size of group, type of scale and kind of shift.
+GROUPED_FORMATS = [
+    "int4_g128",
+    "int4_g128_zp",
+    "int4_g16_zp",
+    "int4_g32_f32_offset",
+    "int4_g64_offset",
+    "int8_g64_f32_zp",
+    "fp8_e4m3_g128_f32",
+    "fp6_e3m2_g16_f32",
+    "fp5_e2m2_g32",
+]
+OTHER_FORMATS = [*BYTE_FLOATS, "int8", *MX_FORMATS, *GROUPED_FORMATS]
+ALL_FORMATS = [*SPLITS, "nvfp4", *OTHER_FORMATS]
 HALF_DTYPES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALF_DTYPES, torch.float32]
 
 
 def value_table(format):
     """The value of each code."""
-    e, m = (2, 1) if format == "nvfp4" else map(int, re.search(r"e(\d)m(\d)", format).groups())
+    element = format.removeprefix("mx").partition("_g")[0]
+    if element in BYTE_FLOATS:
+        return torch.arange(256, dtype=torch.uint8).view(BYTE_FLOATS[element]).double()
+    if element.startswith("int"):
+        half = 2 ** (int(element[3]) - 1)
+        return torch.arange(-half, half, dtype=torch.float64).roll(half)
+    split = re.search(r"e(\d)m(\d)", element)
+    e, m = map(int, split.groups()) if split else (2, 1)
     bias = 2 ** (e - 1) - 1
     magnitudes = [
         (mantissa / 2**m + (exponent > 0)) * 2.0 ** (max(exponent, 1) - bias)
@@ -41,6 +69,7 @@ def nearest_code(values, format):
 class Case:
     layer: FpxLinear
     weight: torch.Tensor  # float64
+    is_fused: bool = True  # on a GPU, for few tokens
 
     def expected(self, x):
         out = x.double() @ self.weight.T
@@ -69,9 +98,9 @@ class Case:
         out = self.layer(x) if out is None else out
         expected = self.expected(x)
         assert (out.shape, out.dtype) == (expected.shape, x.dtype)
-        # On a GPU, many tokens or a wide exponent mean a weight rounded to the dtype of x.
+        # On a GPU, many tokens or no fused kernel mean a weight rounded to the dtype of x.
         few_tokens = x.shape[:-1].numel() <= 32
-        exact = not x.is_cuda or (few_tokens and not re.search("e[56]", self.layer.format))
+        exact = not x.is_cuda or (few_tokens and self.is_fused)
         wrong = ~((out.double() - expected).abs() <= self.allowance(x, exact))
         assert not wrong.any(), (
             f"{wrong.sum()} of {wrong.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}: "
@@ -79,23 +108,56 @@ class Case:
         )
 
 
-def random_case(format, rows, depth, dtype, device, bias=True):
-    """Codes are uniform, so subnormals and both zeros are common."""
-    table = value_table(format).to(device)
-    codes = torch.randint(len(table), (rows, depth), device=device, dtype=torch.uint8)
-    weight = table[codes.long()]
+def random_codes(format, shape, device="cpu"):
+    """Uniform among the finite ones, so subnormals and both zeros are common."""
+    finite = value_table(format).isfinite().nonzero().flatten().byte().to(device)
+    return finite[torch.randint(len(finite), shape, device=device)]
+
+
+def packed_layer(format, codes, row_scales, dtype, block_scales=None, shifts=None):
+    """In exactly this format, where from_codes would choose among its variants."""
+    layer = FpxLinear(codes.shape[1], len(codes), False, codes.device, dtype, format=format)
+    layer.codes.data = torch.ops.fpx.pack(codes, block_scales, format, shifts)
+    layer.scales.data = row_scales.view(torch.int32)
+    return layer
+
+
+def _random_groups(format, rows, depth, device):
+    """The size of a group, and its scales as they are stored and as values."""
+    size = int(re.search(r"_g(\d+)", format)[1]) if "_g" in format else 32 if "mx" in format else 16
+    shape = (rows, -(-depth // size))
     if format == "nvfp4":
-        scale_codes = torch.randint(0x7F, (rows, -(-depth // 16)), device=device, dtype=torch.uint8)
-        scales = scale_codes.view(torch.float8_e4m3fn)
-        extra = {"global_scale": torch.tensor(0.7 / 2688)}
-        weight *= scales.double().repeat_interleave(16, 1)[:, :depth] * extra["global_scale"].item()
-    else:
-        scales = (torch.rand(rows, device=device) + 0.5) / table.max().item()
-        extra = {}
-        weight *= scales.double()[:, None]
-    biases = torch.randn(rows, device=device, dtype=dtype) if bias else None
-    layer = FpxLinear.from_codes(codes, scales, format, bias=biases, dtype=dtype, **extra)
-    return Case(layer, weight)
+        stored = torch.randint(0x7F, shape, device=device, dtype=torch.uint8)
+        return size, stored, stored.view(torch.float8_e4m3fn).double()
+    if "mx" in format:
+        stored = torch.randint(120, 135, shape, device=device, dtype=torch.uint8)
+        return size, stored, 2.0 ** (stored.double() - 127)
+    stored = torch.randn(shape, device=device).to(torch.float32 if "f32" in format else torch.half)
+    return size, stored, stored.double()
+
+
+def random_case(format, rows, depth, dtype, device, bias=True):
+    table = value_table(format).to(device)
+    codes = random_codes(format, (rows, depth), device)
+    weight = table[codes.long()]
+    largest = table[table.isfinite()].max().item()
+    block_scales = shifts = None
+    if format.startswith(("nv", "mx")) or "_g" in format:
+        size, block_scales, factors = _random_groups(format, rows, depth, device)
+        group = torch.arange(depth, device=device) // size
+        if format.endswith("_zp"):
+            shifts = table[random_codes(format, factors.shape, device).long()].half()
+            weight -= shifts[:, group]
+        weight *= factors[:, group]
+        if format.endswith("_offset"):
+            shifts = torch.randn_like(block_scales)
+            weight += shifts[:, group]
+        largest *= {"nv": 448, "mx": 128}.get(format[:2], 4)
+    scales = (torch.rand(rows, device=device) + 0.5) / largest
+    layer = packed_layer(format, codes, scales, dtype, block_scales, shifts)
+    if bias:
+        layer.bias = nn.Parameter(torch.randn(rows, device=device, dtype=dtype))
+    return Case(layer, weight * scales.double()[:, None], not re.search("fp[67]_e[56]", format))
 
 
 def dequantized_twin(model):

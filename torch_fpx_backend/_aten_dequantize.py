@@ -1,5 +1,6 @@
 """Dequantizes with torch's own ops: the last resort, where our kernel is wrong on a GPU."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -8,28 +9,28 @@ from torch import Tensor
 from ._native import core
 
 _BATCH_TILES = 4096
+_SCALE_DTYPES = {
+    "e4m3": torch.float8_e4m3fn,
+    "e8m0": torch.float8_e8m0fnu,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
 
 
 @cache
-def _tables(format: str, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _tables(format_index: int, device: torch.device) -> tuple[core.Format, Tensor, Tensor, Tensor]:
     """For each bit of each code of a tile, its byte and its shift; and the values of all codes."""
-    found = core.find_format(format)
-    positions = torch.tensor(core.code_bit_positions(found), device="cpu").view(found.bits, -1)
-    every_byte = torch.arange(256, dtype=torch.uint8, device="cpu")
-    values = torch.ops.fpx.decode(every_byte[: 1 << found.bits], format)
-    block_scales = every_byte.view(torch.float8_e4m3fn).float()
-    shifts = (positions % 8).byte()
-    return (
-        (positions // 8).to(device),
-        shifts.to(device),
-        values.to(device),
-        block_scales.to(device),
-    )
+    format = core.all_formats()[format_index]
+    positions = torch.tensor(core.code_bit_positions(format), device="cpu").view(format.bits, -1)
+    codes = torch.arange(1 << format.bits, dtype=torch.uint8, device="cpu")
+    if format.is_integer:  # A tile has their sign bits inverted.
+        codes ^= 1 << (format.bits - 1)
+    values = torch.ops.fpx.decode(codes, format.name).to(device)
+    return format, (positions // 8).to(device), (positions % 8).byte().to(device), values
 
 
 def dequantize_with_aten(out: Tensor, codes: Tensor, scales: Tensor, format_index: int) -> None:
-    format = core.formats()[format_index]
-    byte_indices, shifts, values, block_scales = _tables(format.name, codes.device)
+    format, byte_indices, shifts, values = _tables(format_index, codes.device)
     step = max(1, _BATCH_TILES // codes.shape[1])
     for first in range(0, len(codes), step):
         tiles = codes[first : first + step]
@@ -39,12 +40,29 @@ def dequantize_with_aten(out: Tensor, codes: Tensor, scales: Tensor, format_inde
 
         rows = slice(first * core.TILE_ROWS, (first + step) * core.TILE_ROWS)
         part = out[rows]
-        factors = scales[rows].view(torch.float32)[:, None]
-        if format.block_size is not None:
-            scale_bytes = tiles[..., -unpacked.shape[2] // format.block_size :]
-            each = block_scales[scale_bytes.int()].repeat_interleave(format.block_size, -1)
-            factors = factors * _as_rows(each, part.shape)
-        part.copy_(_as_rows(values[unpacked.int()], part.shape) * factors)
+        weights = _as_rows(values[unpacked.int()], part.shape)
+        row_scales = scales[rows].view(torch.float32)[:, None]
+        block_scales, *shift = (_as_rows(each, part.shape) for each in _group_terms(tiles, format))
+        if format.shift == "offset":
+            part.copy_(torch.addcmul(shift[0], weights, block_scales) * row_scales)
+        else:
+            part.copy_((weights - shift[0] if shift else weights) * (block_scales * row_scales))
+
+
+def _group_terms(tiles: Tensor, format: core.Format) -> Iterator[Tensor]:
+    """Each weight's block scale and, if it has one, its shift."""
+    weights = core.TILE_ROWS * core.TILE_DEPTH
+    if format.scale_type is None or format.block_size is None:
+        yield tiles.new_ones(1, dtype=torch.float32).expand(*tiles.shape[:2], weights)
+        return
+    dtypes = [_SCALE_DTYPES[format.scale_type]]
+    if format.shift is not None:
+        dtypes.append(dtypes[0] if format.shift == "offset" else torch.float16)
+    start = weights * format.bits // 8
+    for dtype in dtypes:
+        end = start + weights // format.block_size * dtype.itemsize
+        yield tiles[..., start:end].view(dtype).float().repeat_interleave(format.block_size, -1)
+        start = end
 
 
 def _as_rows(tiles: Tensor, shape: torch.Size) -> Tensor:

@@ -113,6 +113,21 @@ FPX_INLINE u32 spread_bytes(u32 quad) {
   return __builtin_bit_cast(u32, on_top >> static_cast<short>(8 - kShift));
 }
 
+// Bytes 0 and 2 of each word, or its bytes 1 and 3, taking turns.
+FPX_INLINE u32 alternate_bytes(u32 first, u32 second, bool odd) {
+  return __builtin_amdgcn_perm(second, first, odd ? 0x07030501U : 0x06020400U);
+}
+
+// On pairs of signed 16-bit integers. A difference wraps around.
+FPX_INLINE u32 subtract_shorts(u32 a, u32 b) {
+  return __builtin_bit_cast(u32, as_vector<u16>(a) - as_vector<u16>(b));
+}
+
+FPX_INLINE u32 larger_shorts(u32 a, u32 b) {
+  return __builtin_bit_cast(u32,
+                            __builtin_elementwise_max(as_vector<short>(a), as_vector<short>(b)));
+}
+
 // There is no packed bfloat16 multiply, so weights are scaled as float16 and then converted.
 constexpr bool kMultipliesBFloat16 = false;
 
@@ -120,6 +135,12 @@ template <class T>
 FPX_INLINE u32 multiply_pairs(u32 a, u32 b) {
   static_assert(kSame<T, Float16>);
   return __builtin_bit_cast(u32, __builtin_bit_cast(HalfPair, a) * __builtin_bit_cast(HalfPair, b));
+}
+
+template <class T>
+FPX_INLINE u32 add_pairs(u32 a, u32 b) {
+  static_assert(kSame<T, Float16>);
+  return __builtin_bit_cast(u32, __builtin_bit_cast(HalfPair, a) + __builtin_bit_cast(HalfPair, b));
 }
 
 // Truncates, which is exact for a decoded weight: it has at most eight significant bits.

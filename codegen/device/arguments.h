@@ -8,11 +8,25 @@ namespace fpx {
 
 constexpr int kMaxSegments = 8;
 
+// In our layout the tiles are 16-byte aligned and hold all but the float32 scale of each row.
+// Otherwise a Storage says what these are.
+struct WeightData {
+  const u8* codes;
+  const void* scales;
+  const void* block_scales = nullptr;
+  const void* shifts = nullptr;
+};
+
+struct TilePlace {
+  const WeightData& weight;
+  int row_tile;
+  int depth_tile;
+};
+
 struct Segment {
-  const u8* codes;      // tiles, 16-byte aligned
-  const float* scales;  // [N]
-  const void* bias;     // [N] in the dtype of x, if the problem has one
-  void* out;            // [M, N], dense and 16-byte aligned. A pair writes to its first one's
+  WeightData weight;
+  const void* bias;  // [N] in the dtype of x, if the problem has one
+  void* out;         // [M, N], dense and 16-byte aligned. A pair writes to its first one's
 };
 
 // A kernel with fewer segments takes the start of the largest of these.
@@ -25,11 +39,11 @@ struct LinearArguments {
 };
 
 struct DequantizeArguments {
-  const u8* codes;
-  const float* scales;
+  WeightData weight;
   void* out;  // [N, K], dense and 16-byte aligned
 };
 
+// Both are 16-byte aligned.
 struct CastArguments {
   const void* in;
   void* out;
@@ -38,7 +52,8 @@ struct CastArguments {
 
 struct PackArguments {
   const u8* codes;         // [N, K], one code a byte
-  const u8* block_scales;  // [N, ceil(K/16)], if the format has them
+  const u8* block_scales;  // [N, groups], if the format has them
+  const u8* shifts;        // the same
   u8* tiles;
   i64 rows;   // N
   i64 depth;  // K

@@ -9,6 +9,7 @@ namespace fpx {
 
 struct Matrix : Mfma {
   static constexpr int kBankBytes = 256;
+  static constexpr bool kWidensE4m3 = true;
   static constexpr bool kWidensBytes = true;
 
   template <class T, int kMantissaBits, int kHalf>

@@ -23,31 +23,37 @@ struct Dequantize {
   // Byte kByte of a quad. GPUs multiply float32 subnormals at full speed.
   template <int kByte>
   FPX_INLINE static float decode_byte(Element element, u32 quad) {
+    const u32 byte = quad >> (8 * kByte) & byte_mask(element);
+    if (element.is_integer()) return decode_code(element, byte ^ element.sign_bit());
     const int position = 23 - element.mantissa_bits;
     const int on_top = static_cast<int>(quad << (24 - 8 * kByte));
     const u32 placed = static_cast<u32>(on_top >> (24 + magnitude_shift(element) - position)) &
                        (0x80000000U | element.magnitude_mask() << position);
-    return as_float(placed) * power_of_two(127 - element.bias());
+    const float value = as_float(placed) * power_of_two(127 - element.bias());
+    return element.has_nan() ? with_specials(element, byte, value) : value;
   }
 
   FPX_INLINE static void decode_chunk(const u8* tile, int quarter, int row, float row_scale,
                                       Pair* out) {
     Chunks<Spec, 1> chunk;
-    BlockScales<Spec, 1> block_scales;
+    GroupTerms<Spec, 1> terms;
     chunk.template load<Reuse::none>({tile, 0}, quarter, row);
-    block_scales.template load<Reuse::none>({tile, 0}, row);
+    terms.template load<Reuse::none>({tile, 0}, row);
     static_for<kSteps>([&](auto step) {
       constexpr int kStep = decltype(step)::value;
-      float scale = row_scale;
-      if constexpr (Spec::layout().has_block_scales()) {
-        scale *= decode_byte<kStep % 4>(e4m3(), block_scales.word(0, kStep));
+      Scaling scaling{Spec::layout().shift, row_scale};
+      if constexpr (Spec::layout().has_groups()) {
+        scaling.block_scale = terms.template scale<kStep>(0);
+      }
+      if constexpr (Spec::layout().shift != Shift::none) {
+        scaling.shift = terms.template shift<kStep>(0);
       }
       const u32 quad = chunk.template quad<kStep>(0);
       static_for<2>([&](auto half) {
         constexpr int kHalf = decltype(half)::value;
         out[(kStep * kStepDepth + depth_in_step(quarter, kHalf)) / 2] = {
-            round_to<Value>(decode_byte<kHalf>(Spec::layout().element, quad) * scale),
-            round_to<Value>(decode_byte<kHalf + 2>(Spec::layout().element, quad) * scale)};
+            round_to<Value>(scaling.weight(decode_byte<kHalf>(Spec::layout().element, quad))),
+            round_to<Value>(scaling.weight(decode_byte<kHalf + 2>(Spec::layout().element, quad)))};
       });
     });
   }
@@ -82,11 +88,12 @@ struct Dequantize {
     // Neighbouring threads take the quarters of one row, which lie in different banks.
     const int row = thread / kQuarters;
     const bool inside = first_row + row < Spec::kRows;
-    const u8* const packed = args.codes + tile * Spec::layout().tile_bytes();
+    const u8* const packed = args.weight.codes + tile * Spec::layout().tile_bytes();
     if (tile < kTiles && thread == 0) prefetch_to_l2(packed, Spec::layout().tile_bytes());
     wait_for_previous_kernel();
     if (inside) {
-      decode_chunk(packed, thread % kQuarters, row, args.scales[first_row + row],
+      decode_chunk(packed, thread % kQuarters, row,
+                   static_cast<const float*>(args.weight.scales)[first_row + row],
                    reinterpret_cast<Pair*>(shared + row * Spec::kRowBytes));
     }
     sync_block();

@@ -23,9 +23,7 @@ struct LaneProducts : RowPerLane<kLanes / 16> {
   static constexpr int kPlanePadding = 16;  // the planes of one token are read at once
   static constexpr bool kTakesOnlyFloat16Weights = true;
 
-  struct Sums {
-    float of[kTokens];
-  };
+  using Sums = float[kTokens];
   struct Operand {
     Words<4> of[kTokens];
   };
@@ -46,7 +44,7 @@ struct LaneProducts : RowPerLane<kLanes / 16> {
     for (int word = 0; word < 4; ++word) {
       FPX_UNROLL
       for (int i = 0; i < kTokens; ++i) {
-        sums.of[i] = Products::template add<T>(pairs[0][word], tokens.of[i].word[word], sums.of[i]);
+        sums[i] = Products::template add<T>(pairs[0][word], tokens.of[i].word[word], sums[i]);
       }
     }
   }
@@ -59,11 +57,11 @@ struct LaneProducts : RowPerLane<kLanes / 16> {
   }
 
   FPX_INLINE static float total(const Sums& sums, int, int lane) {
-    const float first = merge(sums.of[0], sums.of[1], lane, 16);
+    const float first = merge(sums[0], sums[1], lane, 16);
     if constexpr (kTokens == 2) {
       return first;
     } else {
-      return merge(first, merge(sums.of[kTokens - 2], sums.of[kTokens - 1], lane, 16), lane, 32);
+      return merge(first, merge(sums[kTokens - 2], sums[kTokens - 1], lane, 16), lane, 32);
     }
   }
 };

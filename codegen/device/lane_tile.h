@@ -1,26 +1,19 @@
 // A lane's share of one tile of the weight, on its way from memory to a matrix operand.
+//
+// It comes from a PackedTile<Spec>, of which own_tile.h and foreign_tile.h each have one:
+//
+//   load<kReuse>(place, lane)     asks for its bytes, and waits for none
+//   prefetch(place)
+//   quad<kStep>(row, quarter)     of the lane's own rows and quarters
+//   terms                         factor<kStep>(row, quarter), scale<kStep>(row), shift<kStep>(row)
+//   row_scale(weight, row)
+//   weight_row(row)               which of the tile's 16 rows stands in for this one
+//   kRunDepth                     0, or the adjacent k that a quarter has, in place of the layout's
 #pragma once
 
 #include "pair_decoder.h"
-#include "unpack.h"
 
 namespace fpx {
-
-template <class Spec>
-struct PackedTile {
-  Chunks<Spec, Matrix::kLaneRows> quarters[Matrix::kLaneQuarters];
-  BlockScales<Spec, Matrix::kLaneRows> block_scales;
-
-  template <Reuse kReuse>
-  FPX_INLINE void load(TileAddress tile, int lane) {
-    FPX_UNROLL
-    for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
-      quarters[i].template load<kReuse>(tile, Matrix::first_quarter(lane), Matrix::first_row(lane),
-                                        i);
-    }
-    block_scales.template load<kReuse>(tile, Matrix::first_row(lane));
-  }
-};
 
 // Each step has its own registers here, which are free once it is done.
 template <class Spec>
@@ -29,20 +22,31 @@ struct UnpackedTile {
   using Pairs = u32[Matrix::kLaneRows][Matrix::kSliceSteps * 2 * Matrix::kLaneQuarters];
 
   u32 quads[kSteps][Matrix::kLaneRows][Matrix::kLaneQuarters];
-  BlockScales<Spec, Matrix::kLaneRows> block_scales;
+  decltype(PackedTile<Spec>::terms) terms;
 
   FPX_INLINE void unpack(const PackedTile<Spec>& packed) {
-    if constexpr (Decoder::kHasBlockScales) block_scales = packed.block_scales;
+    if constexpr (Spec::layout().has_groups()) terms = packed.terms;
     static_for<kSteps>([&](auto step) {
       constexpr int kStep = decltype(step)::value;
       FPX_UNROLL
       for (int row = 0; row < Matrix::kLaneRows; ++row) {
         FPX_UNROLL
         for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
-          quads[kStep][row][i] = packed.quarters[i].template quad<kStep>(row);
+          quads[kStep][row][i] = packed.template quad<kStep>(row, i);
         }
       }
     });
+  }
+
+  template <int kStep>
+  FPX_INLINE u32 decoder_operand(int row, int quarter) const {
+    if constexpr (Decoder::kScalesWeights) {
+      return terms.template factor<kStep>(row, quarter);
+    } else if constexpr (Spec::layout().shift == Shift::zero_point) {
+      return Decoder::integer_addend(static_cast<int>(terms.template shift<kStep>(row)));
+    } else {
+      return Decoder::integer_addend(0);
+    }
   }
 
   template <int kSlice>
@@ -52,16 +56,13 @@ struct UnpackedTile {
       constexpr int kFirst = 2 * Matrix::kLaneQuarters * decltype(index)::value;
       FPX_UNROLL
       for (int row = 0; row < Matrix::kLaneRows; ++row) {
-        u32 factor = 0;
-        if constexpr (Decoder::kHasBlockScales) {
-          factor = Decoder::template block_factor<kStep>(block_scales.word(row, kStep));
-        }
         FPX_UNROLL
         for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
+          const u32 operand = decoder_operand<kStep>(row, i);
           const u32 quad = quads[kStep][row][i];
-          pairs[row][kFirst + i] = Decoder::template decode<0>(quad, factor);
+          pairs[row][kFirst + i] = Decoder::template decode<0>(quad, operand);
           pairs[row][kFirst + Matrix::kLaneQuarters + i] =
-              Decoder::template decode<1>(quad, factor);
+              Decoder::template decode<1>(quad, operand);
         }
       }
     });

@@ -1,12 +1,13 @@
 // The packed layout, which docs/layout.md explains. Shared by the host and the kernels.
 //
 //   weight  [ceil(N/16)][ceil(K/128)] tiles
-//   tile    64 chunks, interleaved 8 bytes at a time, then its block scales [16 rows][8 steps]
-//   chunk   number 16 * quarter + row: one word for each bit of a code, holding 8 quads
-//   quad    number `step`: four codes, one a byte, at k = 16 * step + 2 * quarter + {0, 8, 1, 9}
+//   tile    64 chunks, interleaved 8 bytes at a time, then block scales and shifts [16
+//   rows][groups] chunk   number 16 * quarter + row: one word for each bit of a code, holding 8
+//   quads quad    number `step`: four codes, one a byte, at k = 16 * step + 2 * quarter + {0, 8, 1,
+//   9}
 #pragma once
 
-#include "element.h"
+#include "scaling.h"
 
 namespace fpx {
 
@@ -15,24 +16,44 @@ constexpr int kTileRows = 16;
 constexpr int kTileDepth = 128;
 constexpr int kStepDepth = 16;
 constexpr int kSteps = kTileDepth / kStepDepth;
+constexpr int kPieceDepth = 8;  // adjacent k, which are 16 bytes of activations
 constexpr int kQuarters = 4;
 constexpr int kChunks = kQuarters * kTileRows;
 constexpr int kMaxBits = 8;
 constexpr u32 kEachByte = 0x01010101U;
 
-// Every weight has one float32 scale a row. This is the scale that it has besides.
-enum class BlockScale : u8 { none, e4m3_per_16 };
-
+// Every weight has one float32 scale a row. Each group of k in a row may have more.
 struct Layout {
   Element element;
-  BlockScale block_scale;
+  Number block_scale = Number::none;
+  int group_depth = kTileDepth;
+  Shift shift = Shift::none;
 
-  FPX_INLINE constexpr bool has_block_scales() const { return block_scale != BlockScale::none; }
-  FPX_INLINE constexpr int code_bytes() const { return kChunks * 4 * element.bits(); }
-  FPX_INLINE constexpr int tile_bytes() const {
-    return code_bytes() + (has_block_scales() ? kTileRows * kSteps : 0);
+  FPX_INLINE constexpr bool has_groups() const {
+    return block_scale != Number::none || shift != Shift::none;
   }
-  FPX_INLINE constexpr int block_scale_offset(int row) const { return code_bytes() + kSteps * row; }
+  FPX_INLINE constexpr int groups() const { return kTileDepth / group_depth; }
+  FPX_INLINE constexpr Number shift_type() const {
+    if (shift == Shift::none) return Number::none;
+    return shift == Shift::offset ? block_scale : Number::float16;
+  }
+
+  // NVFP4's products of a code and a scale are exact in 16 bits. Other scales multiply sums.
+  FPX_INLINE constexpr bool scales_weights() const {
+    return block_scale == Number::e4m3 && group_depth == kStepDepth && element.exponent_bits == 2;
+  }
+  FPX_INLINE constexpr bool scales_sums() const {
+    return (block_scale != Number::none && !scales_weights()) || shift == Shift::offset;
+  }
+
+  // Where a row's block scales and shifts start in its tile.
+  FPX_INLINE constexpr int block_scale_offset(int row) const {
+    return kChunks * 4 * element.bits() + row * groups() * bytes_of(block_scale);
+  }
+  FPX_INLINE constexpr int shift_offset(int row) const {
+    return block_scale_offset(kTileRows) + row * groups() * bytes_of(shift_type());
+  }
+  FPX_INLINE constexpr int tile_bytes() const { return shift_offset(kTileRows); }
 
   // Words go two by two. With an odd number, the last ones lie 4 bytes apart.
   FPX_INLINE constexpr int word_offset(int chunk, int word) const {
@@ -57,14 +78,16 @@ FPX_INLINE constexpr int magnitude_shift(Element element) {
   return smaller(larger(2 - element.mantissa_bits, 0), 7 - element.magnitude_bits());
 }
 
+// An integer lies in the low bits, counted up from its most negative value.
 FPX_INLINE constexpr u32 code_to_byte(Element element, u32 code) {
+  if (element.is_integer()) return code ^ element.sign_bit();
   return (code >> element.magnitude_bits() << 7) |
          ((code & element.magnitude_mask()) << magnitude_shift(element));
 }
 
-FPX_INLINE constexpr u32 byte_to_code(Element element, u32 byte) {
-  return ((byte >> 7 & 1) << element.magnitude_bits()) |
-         (byte >> magnitude_shift(element) & element.magnitude_mask());
+FPX_INLINE constexpr u32 byte_mask(Element element) {
+  return code_to_byte(element, element.magnitude_mask()) |
+         code_to_byte(element, element.sign_bit());
 }
 
 // The bits `mask` of a quad are those of one of the chunk's words, moved up by `shift`.
@@ -93,17 +116,18 @@ FPX_INLINE constexpr int nth_set_bit(u32 mask, int n) {
 }
 
 // The first quads have a word each. The others fill the bits that those leave spare, lowest first:
-// the sign, then the magnitude. A sign and the next byte's lowest bit can then move as one piece.
+// a float's sign, then its magnitude. A sign and the next byte's lowest bit can then move as one
+// piece.
 FPX_INLINE constexpr QuadPieces quad_pieces(Element element, int step) {
   const int bits = element.bits();
-  const u32 used = code_to_byte(element, (1U << bits) - 1);
+  const u32 used = byte_mask(element);
   if (step < bits) return {1, {{step, 0, used * kEachByte, false}}};
 
   QuadPieces pieces{};
   for (int bit = 0; bit < bits; ++bit) {
     const int spare = (step - bits) * bits + bit;
     const int word = spare / (8 - bits);
-    const int position = bit == 0 ? 7 : nth_set_bit(used, bit - 1);
+    const int position = nth_set_bit(used, element.is_integer() ? bit : (bit + bits - 1) % bits);
     const int shift = position - nth_set_bit(~used, spare % (8 - bits));
     const bool wraps =
         bit == 1 && word == pieces.piece[0].word && shift + 8 == pieces.piece[0].shift;

@@ -4,7 +4,8 @@
 // A lane decodes kLaneQuarters adjacent quarters of kLaneRows adjacent rows. A row's pairs come in
 // the order [step][half][quarter], and the lane's activations must come in the same order.
 //
-//   Sums                        an accumulator, which starts as {}
+//   Sums                        an accumulator, which starts as {}: an array of floats
+//   lane_row(i)                 which of the lane's rows float i of them belongs to
 //   load_tokens(unit_at, lane)  unit_at(token, plane, unit) is an address in a TokenLayout
 //   multiply<T>(pairs, tokens, sums)
 //   total(sums, i, lane)        result i of kSums, at sum_row and sum_token. All lanes must call
@@ -20,7 +21,9 @@ struct MatrixDefaults {
   static constexpr int kPlanePadding = 0;
   static constexpr bool kFlushesSubnormals = false;
   static constexpr bool kTakesOnlyFloat16Weights = false;
-  static constexpr bool kWidensBytes = false;
+  static constexpr bool kWidensE4m3 = false;
+  static constexpr bool kWidensBytes =
+      false;  // of E5M2 too, and so cheaply that narrower codes gain
   static constexpr bool kCopiesToShared = false;
 
   // Half of a quad of 8-bit floats with that many mantissa bits, as a pair.
@@ -48,6 +51,7 @@ struct RowPerLane : MatrixDefaults {
   FPX_INLINE static int plane(int lane) { return lane / 16 % kPlanes; }
   FPX_INLINE static int first_row(int lane) { return lane % 16; }
   FPX_INLINE static int first_quarter(int lane) { return plane(lane) * kLaneQuarters; }
+  FPX_INLINE static constexpr int lane_row(int) { return 0; }
   FPX_INLINE static int sum_row(int lane, int) { return lane % 16; }
 };
 

@@ -25,10 +25,23 @@ struct MmaSync : MatrixDefaults {
 
   FPX_INLINE static int first_row(int lane) { return lane / 4 * 2; }
   FPX_INLINE static int first_quarter(int lane) { return lane % 4; }
-  FPX_INLINE static int sum_row(int lane, int sum) { return first_row(lane) + sum / 2 % 2; }
+  FPX_INLINE static constexpr int lane_row(int sum) { return sum / 2 % 2; }
+  FPX_INLINE static int sum_row(int lane, int sum) { return first_row(lane) + lane_row(sum); }
   FPX_INLINE static int sum_token(int lane, int sum) {
     return sum / 4 * 8 + lane % 4 * 2 + sum % 2;
   }
+
+#if __CUDA_ARCH__ >= 890
+  static constexpr bool kWidensE4m3 = true;
+
+  template <class T, int, int kHalf>
+  FPX_INLINE static u32 widen_bytes(u32 quad) {
+    const u16 bytes = __byte_perm(quad, 0, 0x3120) >> (16 * kHalf);
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    return kSame<T, Float16> ? pair : to_bfloat16_pair(Float16{}, pair);
+  }
+#endif
 
   FPX_INLINE static void start_copy(u8* shared, const u8* global, bool zeros) {
     const u32 address = __cvta_generic_to_shared(shared);

@@ -106,6 +106,13 @@ FPX_INLINE u32 spread_bytes(u32 quad) {
   }
 }
 
+FPX_INLINE u32 alternate_bytes(u32 first, u32 second, bool odd) {
+  return __byte_perm(first, second, odd ? 0x7351 : 0x6240);
+}
+
+FPX_INLINE u32 subtract_shorts(u32 a, u32 b) { return __vsub2(a, b); }
+FPX_INLINE u32 larger_shorts(u32 a, u32 b) { return __vmaxs2(a, b); }
+
 constexpr bool kMultipliesBFloat16 = true;
 
 template <class T>
@@ -118,6 +125,22 @@ FPX_INLINE u32 multiply_pairs(u32 a, u32 b) {
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
   }
   return product;
+}
+
+template <class T>
+FPX_INLINE u32 add_pairs(u32 a, u32 b) {
+  u32 sum;
+  if constexpr (kSame<T, Float16>) {
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3F803F80U), "r"(b));
+  }
+  return sum;
+}
+
+FPX_INLINE u32 to_bfloat16_pair(Float16, u32 pair) {
+  return __byte_perm(as_bits(to_float(Float16{static_cast<u16>(pair)})),
+                     as_bits(to_float(Float16{static_cast<u16>(pair >> 16)})), 0x7632);
 }
 
 template <int kHalf>

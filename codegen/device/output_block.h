@@ -7,7 +7,6 @@
 #include "arguments.h"
 #include "epilogues.h"
 #include "pair_decoder.h"
-#include "unpack.h"
 
 namespace fpx {
 
@@ -53,12 +52,10 @@ struct OutputBlock {
 
   // Tile `tile` of a WaveSums that starts `row` rows into the block. Past N this repeats the last
   // one, whose sums are dropped.
-  FPX_INLINE TileAddress tile_address(int row, int tile, int depth_tile) const {
+  FPX_INLINE TilePlace tile_place(int row, int tile, int depth_tile) const {
     const int row_tile =
         smaller((first_row + row) / kTileRows + tile % Spec::kRowTiles, (rows - 1) / kTileRows);
-    constexpr u32 kTileBytes = Spec::layout().tile_bytes();
-    return {segment[tile / Spec::kRowTiles].codes + i64{row_tile} * kDepthTiles * kTileBytes,
-            depth_tile * kTileBytes};
+    return {segment[tile / Spec::kRowTiles].weight, row_tile, depth_tile};
   }
 
   FPX_INLINE RowTerms load_terms(int row) const {
@@ -66,7 +63,7 @@ struct OutputBlock {
     RowTerms terms{};
     FPX_UNROLL
     for (int i = 0; i < kOperands; ++i) {
-      terms.scale[i] = segment[i].scales[inside];
+      terms.scale[i] = PackedTile<Spec>::row_scale(segment[i].weight, inside);
       if (has_bias[i]) terms.bias[i] = static_cast<const Value*>(segment[i].bias)[inside];
     }
     return terms;

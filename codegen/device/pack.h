@@ -13,7 +13,7 @@ FPX_INLINE u32 gather_quad(Element element, const PackArguments& args, i64 row, 
   for (int byte = 0; byte < 4; ++byte) {
     const i64 k = step_start + depth_in_step(quarter, byte);
     const u32 code = row < args.rows && k < args.depth ? args.codes[row * args.depth + k] : 0;
-    quad |= code_to_byte(element, code) << (8 * byte);
+    quad |= (code_to_byte(element, code) & byte_mask(element)) << (8 * byte);
   }
   return quad;
 }
@@ -44,14 +44,18 @@ FPX_INLINE void pack_chunk(Layout layout, PiecesOf pieces_of, const PackArgument
     *reinterpret_cast<u32*>(out + layout.word_offset(chunk, word)) = words[word];
   }
 
-  if (layout.has_block_scales() && quarter == 0) {
-    const i64 blocks = ceil_div(args.depth, kStepDepth);
-    for (int step = 0; step < kSteps; ++step) {
-      const i64 block = tile_start / kStepDepth + step;
-      out[layout.block_scale_offset(chunk) + step] =
-          row < args.rows && block < blocks ? args.block_scales[row * blocks + block] : 0;
+  if (quarter != 0) return;
+  const i64 groups = ceil_div(args.depth, layout.group_depth);
+  const i64 first_group = tile_start / layout.group_depth;
+  const auto copy_numbers = [&](const u8* numbers, Number type, u8* to) {
+    const int bytes = bytes_of(type);
+    for (int i = 0; i < layout.groups() * bytes; ++i) {
+      const bool inside = row < args.rows && first_group * bytes + i < groups * bytes;
+      to[i] = inside ? numbers[(row * groups + first_group) * bytes + i] : 0;
     }
-  }
+  };
+  copy_numbers(args.block_scales, layout.block_scale, out + layout.block_scale_offset(chunk));
+  copy_numbers(args.shifts, layout.shift_type(), out + layout.shift_offset(chunk));
 }
 
 }  // namespace fpx

@@ -4,28 +4,49 @@
 // subnormals included. Every step here is exact, and the epilogue undoes the power that is left.
 #pragma once
 
-#include "dtypes.h"
 #include "layout.h"
 
 namespace fpx {
+
+constexpr u32 kEachHalf = 0x10001U;
 
 // Bytes kByte and kByte + 2 of a quad, each as its value times 2^(its bias - T's bias).
 template <class T, int kExponentBits, int kMantissaBits, int kByte>
 FPX_INLINE u32 place_pair(u32 quad) {
   constexpr Element kElement{kExponentBits, kMantissaBits};
   constexpr int kPosition = T::kMantissaBits - kMantissaBits;
-  constexpr u32 kMask = (0x8000U | kElement.magnitude_mask() << kPosition) * 0x10001U;
+  constexpr u32 kMask = (0x8000U | kElement.magnitude_mask() << kPosition) * kEachHalf;
   return spread_bytes<kByte, kPosition - magnitude_shift(kElement)>(quad) & kMask;
 }
 
 template <class T, int kExponent>
 FPX_INLINE u32 times_power_of_two(u32 pair) {
   constexpr int kNow = smaller(kExponent, T::kBias);
-  constexpr u32 kFactor = ((kNow + T::kBias) << T::kMantissaBits) * 0x10001U;
+  constexpr u32 kFactor = ((kNow + T::kBias) << T::kMantissaBits) * kEachHalf;
   if constexpr (kExponent == 0) {
     return pair;
   } else {
     return times_power_of_two<T, kExponent - kNow>(multiply_pairs<T>(pair, kFactor));
+  }
+}
+
+// A placed pair of 8-bit floats, with each NaN code made a float16 NaN.
+template <int kExponentBits, Encoding kEncoding>
+FPX_INLINE u32 with_nans(u32 pair) {
+  if constexpr (kEncoding == Encoding::top_is_nan) {
+    // Only the largest magnitude carries into the top bit of the exponent.
+    return pair | ((pair + 0x80 * kEachHalf) & 0x4000 * kEachHalf);
+  } else if constexpr (kEncoding == Encoding::unsigned_zero) {
+    if constexpr (kExponentBits == 5) {
+      // Its top exponent is finite, so it is halved by its bits. The lowest two are linear.
+      const u32 magnitudes = pair & 0x7FFF * kEachHalf;
+      pair = (pair ^ magnitudes) |
+             larger_shorts(subtract_shorts(magnitudes, 0x400 * kEachHalf), magnitudes >> 1);
+    }
+    // Only -0 wraps around, to 0x7FFF.
+    return larger_shorts(pair, subtract_shorts(pair, kEachHalf));
+  } else {
+    return pair;
   }
 }
 
@@ -41,58 +62,88 @@ struct WorkingType<false> {
 template <class Spec>
 struct PairDecoder {
   using Value = typename Spec::Value;
-  static constexpr bool kWantsBFloat16 =
-      kSame<Value, BFloat16> && !Matrix::kTakesOnlyFloat16Weights;
-  static constexpr bool kWorksInBFloat16 = kWantsBFloat16 && kMultipliesBFloat16;
-  using Working = typename WorkingType<kWorksInBFloat16>::Type;
-
   static constexpr int kExponentBits = Spec::layout().element.exponent_bits;
   static constexpr int kMantissaBits = Spec::layout().element.mantissa_bits;
-  static constexpr bool kHasBlockScales = Spec::layout().has_block_scales();
-  static_assert(kExponentBits <= 4, "a fifth exponent bit would reach float16's inf and NaN");
+  static constexpr Encoding kEncoding = Spec::layout().element.encoding;
+  static constexpr bool kIsInteger = Spec::layout().element.is_integer();
+  static constexpr bool kIsByte = Spec::layout().element.bits() == 8;
+  static constexpr bool kScalesWeights = Spec::layout().scales_weights();
+  static_assert(kExponentBits <= 4 || kIsByte, "a fifth would reach float16's inf and NaN");
 
-  static constexpr int kPlacedExponent = Spec::layout().element.bias() - Working::kBias;
+  static constexpr bool kWantsBFloat16 =
+      kSame<Value, BFloat16> && !Matrix::kTakesOnlyFloat16Weights;
+  // A byte's NaN, and an int8's bits, have a place only in float16.
+  static constexpr bool kWorksInBFloat16 = kWantsBFloat16 && kMultipliesBFloat16 && !kIsByte;
+  using Working = typename WorkingType<kWorksInBFloat16>::Type;
+  static constexpr u32 kOnes = (kWantsBFloat16 ? 0x3F80U : 0x3C00U) * kEachHalf;
+
+  static constexpr int kPlacedExponent =
+      kIsInteger || kExponentBits == 5 ? 0 : Spec::layout().element.bias() - Working::kBias;
   // A block scale, which is under 2^9, goes as high as it can, so that its product with the
   // smallest code stays exact. Without one, bfloat16 needs raising all the same: it lies so low
   // that its products with activations would underflow float32.
   static constexpr int kRaise =
-      kHasBlockScales ? Working::kBias - 8 : (kWorksInBFloat16 ? -kPlacedExponent : 0);
+      kScalesWeights ? Working::kBias - 8 : (kWorksInBFloat16 ? -kPlacedExponent : 0);
   // Where subnormal operands read as zero, the weights get their true exponent back.
   static constexpr int kLift =
       Matrix::kFlushesSubnormals && !kWantsBFloat16 ? -(kPlacedExponent + kRaise) : 0;
 
-  // Hardware may take a code's byte as an E5M2 or an E4M3, if that can be neither inf nor NaN.
+  // Hardware may take a code's byte as an E5M2 or an E4M3, if they agree on what is finite.
   static constexpr int kByteMantissaBits = kMantissaBits + magnitude_shift(Spec::layout().element);
+  static constexpr bool kFitsAByteFloat =
+      kByteMantissaBits == 3 ? kExponentBits < 4 : kByteMantissaBits == 2 && kWantsBFloat16;
   static constexpr bool kWidensBytes =
-      Matrix::kWidensBytes && !kHasBlockScales &&
-      (kByteMantissaBits == 3 ? kExponentBits < 4 : kByteMantissaBits == 2 && kWantsBFloat16);
+      kEncoding == Encoding::top_is_nan
+          ? Matrix::kWidensE4m3
+          : Matrix::kWidensBytes && kFitsAByteFloat && !kScalesWeights &&
+                (kEncoding == Encoding::finite || kEncoding == Encoding::ieee);
 
-  // A decoded pair is its weights, short of their row's scale, times two to this power.
+  // A decoded pair is its weights, short of their other scales, times two to this power.
   static constexpr int kExponent =
       kWidensBytes ? Spec::layout().element.bias() - (kByteMantissaBits == 3 ? 7 : 15)
                    : kPlacedExponent + kRaise + kLift;
 
-  // The pair that multiplies the weights of a step, from the word with its block scale.
-  template <int kStep>
+  // Floats from this one on are whole numbers, which count up in its low bits.
+  static constexpr u32 kWholeNumbers = (Working::kBias + Working::kMantissaBits)
+                                       << Working::kMantissaBits;
+
+  // `decode`'s operand for codes with an E4M3 block scale, which is byte kByte of the word.
+  template <int kByte>
   FPX_INLINE static u32 block_factor(u32 scales) {
-    const u32 placed = place_pair<Working, 4, 3, kStep % 2>(scales);
+    const u32 placed = place_pair<Working, 4, 3, kByte % 2>(scales);
     constexpr int kPlaced = e4m3().bias() - Working::kBias;
-    return repeat_half<kStep % 4 / 2>(times_power_of_two<Working, kRaise - kPlaced>(placed));
+    return repeat_half<kByte / 2>(times_power_of_two<Working, kRaise - kPlaced>(placed));
   }
 
-  // Half 0 of a quad is k + {0, 1}, and half 1 is k + {8, 9}.
+  // And for integers. The zero point is one of the codes' own values.
+  FPX_INLINE static u32 integer_addend(int zero_point) {
+    return (0x8000U + kWholeNumbers + Spec::layout().element.sign_bit() + zero_point) * kEachHalf;
+  }
+
   template <int kHalf>
-  FPX_INLINE static u32 decode(u32 quad, u32 factor) {
-    if constexpr (kWidensBytes) {
-      constexpr u32 kUsed =
-          code_to_byte(Spec::layout().element, (2U << (kExponentBits + kMantissaBits)) - 1);
-      return Matrix::widen_bytes<Value, kByteMantissaBits, kHalf>(quad & kUsed * kEachByte);
+  FPX_INLINE static u32 working_pair(u32 quad, u32 operand) {
+    if constexpr (kIsInteger) {
+      constexpr u32 kMask = byte_mask(Spec::layout().element) * kEachHalf;
+      return add_pairs<Working>(select_bits<kMask>(quad >> 8 * kHalf, kWholeNumbers * kEachHalf),
+                                operand);
     } else {
-      u32 pair = place_pair<Working, kExponentBits, kMantissaBits, kHalf>(quad);
-      if constexpr (kHasBlockScales) pair = multiply_pairs<Working>(pair, factor);
-      pair = times_power_of_two<Working, (kHasBlockScales ? 0 : kRaise) + kLift>(pair);
-      if constexpr (kWantsBFloat16 && !kWorksInBFloat16) pair = to_bfloat16_pair(Working{}, pair);
-      return pair;
+      u32 pair = with_nans<kExponentBits, kEncoding>(
+          place_pair<Working, kExponentBits, kMantissaBits, kHalf>(quad));
+      if constexpr (kScalesWeights) pair = multiply_pairs<Working>(pair, operand);
+      return times_power_of_two<Working, (kScalesWeights ? 0 : kRaise) + kLift>(pair);
+    }
+  }
+
+  // Half 0 of a quad is its bytes 0 and 2, and half 1 is the others.
+  template <int kHalf>
+  FPX_INLINE static u32 decode(u32 quad, u32 operand) {
+    if constexpr (kWidensBytes) {
+      constexpr u32 kUsed = byte_mask(Spec::layout().element) * kEachByte;
+      return Matrix::widen_bytes<Value, kByteMantissaBits, kHalf>(quad & kUsed);
+    } else if constexpr (kWantsBFloat16 && !kWorksInBFloat16) {
+      return to_bfloat16_pair(Working{}, working_pair<kHalf>(quad, operand));
+    } else {
+      return working_pair<kHalf>(quad, operand);
     }
   }
 };

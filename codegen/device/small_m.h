@@ -43,17 +43,17 @@ struct SmallM {
   FPX_INLINE int depth_tile(int round) const { return round * Spec::kWaves + wave; }
 
   // Past K this repeats the last tile, whose activations are zero.
-  FPX_INLINE TileAddress tile_address(int tile, int round) const {
-    return block.tile_address(0, tile,
-                              Block::kDepthTiles % Spec::kWaves == 0
-                                  ? depth_tile(round)
-                                  : smaller(depth_tile(round), Block::kDepthTiles - 1));
+  FPX_INLINE TilePlace tile_place(int tile, int round) const {
+    return block.tile_place(0, tile,
+                            Block::kDepthTiles % Spec::kWaves == 0
+                                ? depth_tile(round)
+                                : smaller(depth_tile(round), Block::kDepthTiles - 1));
   }
 
   FPX_INLINE void load_weights(int slot, int round) {
     FPX_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
-      weights[slot][tile].template load<Reuse::none>(tile_address(tile, round), lane);
+      weights[slot][tile].template load<Reuse::none>(tile_place(tile, round), lane);
     }
   }
 
@@ -61,7 +61,7 @@ struct SmallM {
     if (lane >= smaller(+kPrefetchedRounds, +kRounds)) return;
     FPX_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
-      prefetch_to_l2(tile_address(tile, lane).plus(0), Spec::layout().tile_bytes());
+      PackedTile<Spec>::prefetch(tile_place(tile, lane));
     }
   }
 

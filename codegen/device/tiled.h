@@ -47,7 +47,7 @@ struct Tiled {
     FPX_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
       next_weights[tile].template load<Reuse::some>(
-          block.tile_address(wave * kWaveRows, tile, depth_tile), lane);
+          block.tile_place(wave * kWaveRows, tile, depth_tile), lane);
     }
   }
 

@@ -46,6 +46,13 @@ struct TokenLayout {
     }
   }
 
+  FPX_INLINE static void store_pair(u8* shared, u32 first, u32 token, u32 piece, u32 quarter,
+                                    u32 pair) {
+    constexpr int kWords = 4 / Matrix::kPlanes;
+    u8* const unit = address(shared, first, token, quarter / kWords, piece / Matrix::kPlanes);
+    reinterpret_cast<u32*>(unit)[piece % Matrix::kPlanes * kWords + quarter % kWords] = pair;
+  }
+
   // With fewer tokens than the instruction takes, they repeat.
   FPX_INLINE static Matrix::Operand load(const u8* shared, int token_tile, int slice, int lane) {
     return Matrix::load_tokens(

@@ -10,7 +10,6 @@ namespace fpx {
 // kEven says that every stage asked for lies inside K.
 template <class Spec, class Staged, int kThreads, bool kEven>
 struct TokenStage {
-  static constexpr int kPieceDepth = 8;  // 16 bytes
   static constexpr int kPieces = Staged::kDepth / kPieceDepth;
   static constexpr int kTokensPerLoad = kThreads / kPieces;
   static constexpr int kLoads = Staged::kTokens / kTokensPerLoad;
@@ -77,6 +76,21 @@ struct TokenStage {
     }
   }
 
+  // For a weight whose quarters are runs of adjacent k: the whole piece goes to one quarter.
+  FPX_INLINE void store_in_runs(u8* shared, int first, const Words<4>& values) const {
+    using Tile = PackedTile<Spec>;
+    constexpr u32 kRunPieces = Tile::kRunDepth / kPieceDepth;
+    const u32 run = thread % kPieces / kRunPieces;
+    const u32 place = run / kQuarters * kRunPieces + thread % kRunPieces;
+    const auto value = [&](int k) { return values.word[k / 2] >> (k % 2 * 16) & 0xFFFFU; };
+    FPX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int k = Tile::first_of_pair(i);
+      Staged::store_pair(shared, first, thread / kPieces, 4 * place + i, run % kQuarters,
+                         value(k) | value(k + Tile::kPairDistance) << 16);
+    }
+  }
+
   // Past K the activations are zero.
   template <bool kInsideDepth = kEven>
   FPX_INLINE void store(u8* shared, int stage) const {
@@ -91,7 +105,11 @@ struct TokenStage {
           values.word[j] &= inside >= 2 ? 0xFFFFFFFFU : (inside == 1 ? 0xFFFFU : 0);
         }
       }
-      Staged::store(shared, i * kTokensPerLoad, thread / kPieces, thread % kPieces, values);
+      if constexpr (PackedTile<Spec>::kRunDepth == 0) {
+        Staged::store(shared, i * kTokensPerLoad, thread / kPieces, thread % kPieces, values);
+      } else {
+        store_in_runs(shared, i * kTokensPerLoad, values);
+      }
     }
   }
 };

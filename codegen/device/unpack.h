@@ -50,20 +50,58 @@ struct Chunks {
   }
 };
 
-// The block scales of kRows adjacent rows of a tile, four steps a word.
-template <class Spec, int kRows>
-struct BlockScales {
-  Words<2 * kRows> loaded;
+// One number for each group of kRows adjacent rows of a tile.
+template <Number kType, int kGroups, int kRows>
+struct GroupNumbers {
+  static constexpr int kRowBytes = kGroups * bytes_of(kType);
+  static constexpr int kWords = larger(kRows * kRowBytes / 4, 1);
+  static constexpr int kLoadWords = smaller(kWords, 4);
+  u32 words[kWords];
 
   template <Reuse kReuse>
-  FPX_INLINE void load(TileAddress tile, int first_row) {
-    if constexpr (Spec::layout().has_block_scales()) {
-      loaded = load_words<2 * kRows, kReuse>(tile.plus(kSteps * first_row) +
-                                             Spec::layout().block_scale_offset(0));
+  FPX_INLINE void load(TileAddress tile, int first_row, int start) {
+    const u8* const from = tile.plus(kRowBytes * first_row) + start;
+    if constexpr (kRows * kRowBytes == 2) {
+      words[0] = *reinterpret_cast<const u16*>(from);
+    } else if constexpr (kRowBytes != 0) {
+      FPX_UNROLL
+      for (int first = 0; first < kWords; first += kLoadWords) {
+        const auto loaded = load_words<kLoadWords, kReuse>(from + 4 * first);
+        FPX_UNROLL
+        for (int i = 0; i < kLoadWords; ++i) words[first + i] = loaded.word[i];
+      }
     }
   }
 
-  FPX_INLINE u32 word(int row, int step) const { return loaded.word[2 * row + step / 4]; }
+  FPX_INLINE static int byte(int row, int step) {
+    return row * kRowBytes + step * kGroups / kSteps * bytes_of(kType);
+  }
+  FPX_INLINE u32 word(int row, int step) const { return words[byte(row, step) / 4]; }
+  FPX_INLINE float value(int row, int step) const {
+    return value_of(kType, word(row, step) >> (byte(row, step) % 4 * 8));
+  }
+};
+
+template <class Spec, int kRows>
+struct GroupTerms {
+  GroupNumbers<Spec::layout().block_scale, Spec::layout().groups(), kRows> scales;
+  GroupNumbers<Spec::layout().shift_type(), Spec::layout().groups(), kRows> shifts;
+
+  template <Reuse kReuse>
+  FPX_INLINE void load(TileAddress tile, int first_row) {
+    scales.template load<kReuse>(tile, first_row, Spec::layout().block_scale_offset(0));
+    shifts.template load<kReuse>(tile, first_row, Spec::layout().shift_offset(0));
+  }
+
+  template <int kStep>
+  FPX_INLINE float scale(int row) const {
+    return scales.value(row, kStep);
+  }
+
+  template <int kStep>
+  FPX_INLINE float shift(int row) const {
+    return shifts.value(row, kStep);
+  }
 };
 
 }  // namespace fpx

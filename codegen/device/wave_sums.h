@@ -2,7 +2,7 @@
 #pragma once
 
 #include "epilogues.h"
-#include "lane_tile.h"
+#include "group_sums.h"
 
 namespace fpx {
 
@@ -13,6 +13,7 @@ struct WaveSums {
   static_assert(Spec::kTokenBytes >= 4 * kTiles * kTileRows);
 
   Matrix::Sums sums[kTiles][kTokenTiles] = {};
+  GroupSums<Spec, kTiles, kTokenTiles> group;
 
   // Adds what lies in shared memory, times stage kStage of the tiles. Operands are asked for a few
   // products ahead: left alone, AMD's compiler waits for each, or hoists all until it spills.
@@ -38,10 +39,15 @@ struct WaveSums {
         constexpr int kTokenTile = decltype(token_tile)::value;
         constexpr int kIndex = kSlice * kTokenTiles + kTokenTile;
         if constexpr (kIndex + kAhead < kOperands) ask_for(kIndex + kAhead);
-        FPX_UNROLL
-        for (int tile = 0; tile < kTiles; ++tile) {
-          Matrix::multiply<typename Spec::Value>(pairs[tile], tokens[kIndex % (kAhead + 1)],
-                                                 sums[tile][kTokenTile]);
+        const Matrix::Operand& operand = tokens[kIndex % (kAhead + 1)];
+        if constexpr (Spec::layout().scales_sums()) {
+          group.template add<kStage * Staged::kSlices + kSlice, kTokenTile>(weights, pairs, operand,
+                                                                            sums);
+        } else {
+          FPX_UNROLL
+          for (int tile = 0; tile < kTiles; ++tile) {
+            Matrix::multiply<typename Spec::Value>(pairs[tile], operand, sums[tile][kTokenTile]);
+          }
         }
         keep_order();
       });
@@ -65,7 +71,8 @@ struct WaveSums {
           const float total = Matrix::total(sums[tile][first / Matrix::kTokens + i], sum, lane);
           const int token = i * Matrix::kTokens + Matrix::sum_token(lane, sum);
           if (kCount % Matrix::kTokens == 0 || token < kCount) {
-            *shared_sum(shared, token, tile * kTileRows + Matrix::sum_row(lane, sum)) = total;
+            const int row = PackedTile<Spec>::weight_row(Matrix::sum_row(lane, sum));
+            *shared_sum(shared, token, tile * kTileRows + row) = total;
           }
         }
       }

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "csrc/check/check.h"
-#include "csrc/cpu/linear.h"
+#include "csrc/cpu/weight.h"
 #include "csrc/runtime/gpu.h"
 
 namespace fpx {
@@ -22,7 +22,7 @@ using namespace py::literals;
 using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 // A segment is the addresses in struct Segment.
-using Segments = std::vector<std::array<std::uintptr_t, 4>>;
+using Segments = std::vector<std::array<std::uintptr_t, 6>>;
 
 using RunPath = std::function<bool(std::string_view)>;
 
@@ -96,7 +96,7 @@ void bind_devices(py::module_& module) {
       .def("launch", launch, ReleasesGil())
       .def("launch_fused", launch_fused, "problem"_a, "x"_a, "x_stride"_a, "tokens"_a, "segments"_a,
            "stream"_a, ReleasesGil());
-  module.def("cpu_instruction_set", cpu::instruction_set);
+  module.def("cpu_instruction_set", [] { return cpu::kernels().name; });
 }
 
 }  // namespace fpx

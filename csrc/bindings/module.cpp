@@ -3,11 +3,11 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include <optional>
 #include <vector>
 
 #include "codegen/choice.h"
 #include "csrc/bindings/devices.h"
+#include "csrc/bindings/formats.h"
 #include "csrc/bindings/isa.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/compiler.h"
@@ -37,38 +37,6 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 depth,
   for (const auto& [rows, has_bias] : segments) problem.segments.push_back({rows, has_bias});
   validate(problem);
   return problem;
-}
-
-// [bit of a code][row][k]: which bit of its tile that is.
-std::vector<int> code_bit_positions(const Format& format) {
-  const Element element = format.layout.element;
-  std::vector<int> positions(std::size_t{kTileRows} * kTileDepth * element.bits());
-  for (int i = 0; i < kTileRows * kTileDepth; ++i) {
-    for (int bit = 0; bit < element.bits(); ++bit) {
-      positions[bit * kTileRows * kTileDepth + i] =
-          bit_position(format.layout, i / kTileDepth, i % kTileDepth, bit);
-    }
-  }
-  return positions;
-}
-
-void bind_formats(py::module_& module) {
-  module.attr("LAYOUT_VERSION") = kLayoutVersion;
-  module.attr("TILE_ROWS") = kTileRows;
-  module.attr("TILE_DEPTH") = kTileDepth;
-
-  py::class_<Format>(module, "Format")
-      .def_readonly("name", &Format::name)
-      .def_property_readonly("bits", [](const Format& f) { return f.layout.element.bits(); })
-      .def_property_readonly("largest",
-                             [](const Format& f) { return largest_value(f.layout.element); })
-      .def_property_readonly("tile_bytes", [](const Format& f) { return f.layout.tile_bytes(); })
-      .def_property_readonly("block_size", [](const Format& f) {
-        return f.layout.has_block_scales() ? std::optional(kStepDepth) : std::nullopt;
-      });
-  module.def("find_format", find_format, py::return_value_policy::reference);
-  module.def("code_bit_positions", code_bit_positions);
-  module.def("formats", [] { return kFormats; });
 }
 
 void bind_generator(py::module_& module) {
@@ -118,7 +86,13 @@ void bind_generator(py::module_& module) {
   module.def("tiled_configs", tiled_configs);
   module.def("emit_tiled", emit_tiled);
   module.def("emit_small_m", emit_small_m);
-  module.def("emit_conversion", emit_conversion);
+  module.def(
+      "emit_conversion",
+      [](Conversion conversion, const Format& format, const Target& target,
+         std::string_view dtype) {
+        return emit_conversion(conversion, format, target, find_dtype(dtype));
+      },
+      "conversion"_a, "format"_a, "target"_a, "dtype"_a = "float32");
   module.def("emit_all", emit_all);
 }
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
+#include <limits>
 
 #include "csrc/check/synthetic.h"
 #include "csrc/check/trial.h"
@@ -15,6 +15,7 @@ namespace {
 
 constexpr const char* kOverrun = "it wrote past the end of its output";
 constexpr i64 kTokenPeriod = 13;
+constexpr std::size_t kCastCount = 8192 + 259;  // a whole block, and a rest
 
 struct Expected {
   double value;
@@ -40,15 +41,23 @@ class Comparison {
   std::string first_;
 };
 
+// Of a row that was not sampled. Any value but NaN will do.
+constexpr Expected kUnknown{0, std::numeric_limits<double>::infinity()};
+
 std::vector<u16> to_dtype(const std::vector<float>& values, Dtype dtype) {
   std::vector<u16> bits(values.size());
-  std::ranges::transform(values, bits.begin(), [&](float value) { return to_bits(dtype, value); });
+  std::ranges::transform(values, bits.begin(), [&](float value) {
+    return static_cast<u16>(bits_of(number_of(dtype), value));
+  });
   return bits;
 }
 
-const u8* upload_codes(Trial& trial, const SyntheticWeight& weight, i64 rows) {
-  const std::size_t row_tile_bytes = weight.codes.size() / (weight.period / kTileRows);
-  return trial.input(weight.codes, ceil_div(rows, kTileRows) * row_tile_bytes);
+// A weight in place may have no scale to bring it near 1, and then some outputs overflow.
+Expected rounded(Expected exact, Dtype dtype) {
+  constexpr double kLargestFloat16 = 65504;
+  const double most = std::abs(exact.value) + exact.allowance;
+  if (dtype == Dtype::float16 && most > kLargestFloat16) return kUnknown;
+  return {exact.value, exact.allowance + rounding_error(dtype, most)};
 }
 
 // One segment's outputs before the epilogue.
@@ -56,17 +65,17 @@ class SegmentReference {
  public:
   SegmentReference(const Problem& problem, SegmentShape shape, const std::vector<float>& x,
                    Random& random)
-      : weight_(*problem.format, shape.rows, problem.depth, random),
+      : weight_(problem, shape.rows, random),
         bias_(shape.has_bias ? random_values(shape.rows, random) : std::vector<float>()) {
     // A share of the terms' magnitudes. It grows with K, because a matrix unit may truncate its
     // float32 sums, and such errors do not cancel.
     const double sum_error = 0x1p-19 * std::max(1.0, static_cast<double>(problem.depth) / 1024);
     for (i64 token = 0; token < kTokenPeriod; ++token) {
-      for (i64 row = 0; row < weight_.period; ++row) {
+      for (i64 row = 0; row < weight_.samples(); ++row) {
         Expected& sum = sums_.emplace_back();
+        const float* const weights = weight_.sample(row);
         for (i64 k = 0; k < problem.depth; ++k) {
-          const double term =
-              double{x[token * problem.depth + k]} * weight_.values[row * problem.depth + k];
+          const double term = double{x[token * problem.depth + k]} * weights[k];
           sum.value += term;
           sum.allowance += sum_error * std::abs(term);
         }
@@ -75,15 +84,17 @@ class SegmentReference {
   }
 
   Segment upload(Trial& trial, Dtype dtype) const {
-    return {upload_codes(trial, weight_, std::ssize(weight_.scales)), trial.input(weight_.scales),
-            bias_.empty() ? nullptr : trial.input(to_dtype(bias_, dtype)), nullptr};
+    return {weight_.upload(trial), bias_.empty() ? nullptr : trial.input(to_dtype(bias_, dtype)),
+            nullptr};
   }
 
   Expected at(i64 token, i64 row) const {
-    const Expected sum = sums_[token % kTokenPeriod * weight_.period + row % weight_.period];
+    const std::optional<i64> sample = weight_.sample_of(row);
+    if (!sample) return kUnknown;
+    const Expected sum = sums_[token % kTokenPeriod * weight_.samples() + *sample];
     const double bias = bias_.empty() ? 0 : bias_[row];
-    return {sum.value * weight_.scales[row] + bias,
-            sum.allowance * weight_.scales[row] + 0x1p-22 * std::abs(bias)};
+    return {sum.value * weight_.factor(row) + bias,
+            sum.allowance * weight_.factor(row) + 0x1p-22 * std::abs(bias)};
   }
 
  private:
@@ -118,7 +129,10 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
   const Dtype dtype = problem.dtype;
   const i64 tokens = source.launch.block_tokens + std::min(source.launch.block_tokens - 1, 5);
   const i64 stride = problem.depth + 8;
-  const std::vector<float> x = random_values(kTokenPeriod * problem.depth, random);
+  std::vector<float> x = random_values(kTokenPeriod * problem.depth, random);
+  if (problem.storage.is_foreign()) {
+    for (float& value : x) value /= 1024;
+  }
   LinearArguments<kMaxSegments> arguments{
       upload_tokens(trial, to_dtype(x, dtype), problem.depth, stride, tokens), stride, tokens, {}};
 
@@ -138,8 +152,8 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
     const std::vector<u8> out = trial.read<u8>(arguments.segment[i].out, out_bytes(i));
     for (i64 token = 0; token < tokens; ++token) {
       for (i64 row = 0; row < rows; ++row) {
-        Expected expected = apply_epilogue(problem.epilogue, &references[i], token, row);
-        expected.allowance += rounding_error(dtype, std::abs(expected.value) + expected.allowance);
+        const Expected expected =
+            rounded(apply_epilogue(problem.epilogue, &references[i], token, row), dtype);
         comparison.add(value_at(dtype, out.data(), token * rows + row), expected, token, row);
       }
     }
@@ -151,23 +165,22 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
 std::string check_dequantize(const Problem& problem, Trial& trial, Random& random) {
   const i64 rows = problem.segments[0].rows;
   const i64 row_bytes = problem.depth * info(problem.dtype).bytes;
-  const SyntheticWeight weight(*problem.format, rows, problem.depth, random);
+  const SyntheticWeight weight(problem, rows, random);
   u8* const out = trial.output(rows * row_bytes);
-  const DequantizeArguments arguments{upload_codes(trial, weight, rows), trial.input(weight.scales),
-                                      out};
+  const DequantizeArguments arguments{weight.upload(trial), out};
   if (!trial.launch(0, &arguments)) return kOverrun;
 
   Comparison comparison;
-  const i64 count = std::min(rows, weight.period);
+  const i64 count = std::min(rows, weight.samples());
   for (const i64 first : {i64{0}, rows - count}) {
     const std::vector<u8> sample = trial.read<u8>(out + first * row_bytes, count * row_bytes);
     for (i64 row = first; row < first + count; ++row) {
+      const std::optional<i64> index = weight.sample_of(row);
       for (i64 k = 0; k < problem.depth; ++k) {
-        const double value =
-            double{weight.values[row % weight.period * problem.depth + k]} * weight.scales[row];
-        comparison.add(value_at(problem.dtype, sample.data(), (row - first) * problem.depth + k),
-                       {value, rounding_error(problem.dtype, value) + 0x1p-22 * std::abs(value)},
-                       row, k);
+        const double value = index ? double{weight.sample(*index)[k]} * weight.factor(row) : 0;
+        comparison.add(
+            value_at(problem.dtype, sample.data(), (row - first) * problem.depth + k),
+            index ? rounded({value, 0x1p-22 * std::abs(value)}, problem.dtype) : kUnknown, row, k);
       }
     }
   }
@@ -193,10 +206,9 @@ std::string compare_bytes(const Trial& trial, const void* out, const std::vector
 }
 
 template <class Out, class In, class Convert>
-std::string check_cast(const Format& format, const std::vector<In>& in, Convert on_cpu,
-                       Trial& trial) {
+std::string check_cast(const std::vector<In>& in, Convert on_cpu, Trial& trial) {
   std::vector<Out> expected(in.size());
-  on_cpu(format, {in.data(), expected.data(), std::ssize(in)}, 0, std::ssize(in));
+  on_cpu(CastArguments{in.data(), expected.data(), std::ssize(in)});
   const CastArguments arguments{trial.input(in), trial.output(in.size() * sizeof(Out)),
                                 std::ssize(in)};
   if (!trial.launch(arguments.count, &arguments)) return kOverrun;
@@ -208,11 +220,18 @@ std::string check_pack(const Format& format, Trial& trial, Random& random) {
   constexpr i64 kDepth = 203;
   constexpr i64 kTiles = tile_count(kRows, kDepth);
   const std::vector<u8> codes = random_codes(format, kRows * kDepth, random);
-  const std::vector<u8> scales = random_bytes(kRows * ceil_div(kDepth, kStepDepth), random);
+  // Enough for the widest numbers in the smallest groups.
+  const std::vector<u8> scales = random_bytes(4 * kRows * ceil_div(kDepth, kStepDepth), random);
+  const std::vector<u8> shifts = random_bytes(scales.size(), random);
   std::vector<u8> expected(kTiles * format.layout.tile_bytes());
-  cpu::pack(format, {codes.data(), scales.data(), expected.data(), kRows, kDepth}, 0, kTiles);
-  const PackArguments arguments{trial.input(codes), trial.input(scales),
-                                trial.output(expected.size()), kRows, kDepth};
+  cpu::pack(format, {codes.data(), scales.data(), shifts.data(), expected.data(), kRows, kDepth}, 0,
+            kTiles);
+  const PackArguments arguments{trial.input(codes),
+                                trial.input(scales),
+                                trial.input(shifts),
+                                trial.output(expected.size()),
+                                kRows,
+                                kDepth};
   if (!trial.launch(kTiles * kChunks, &arguments)) return kOverrun;
   return compare_bytes(trial, arguments.tiles, expected);
 }
@@ -220,19 +239,36 @@ std::string check_pack(const Format& format, Trial& trial, Random& random) {
 // From under the smallest code to over the largest, with ties among them.
 std::vector<float> values_to_encode(const Format& format, std::size_t count, Random& random) {
   const Element element = format.layout.element;
-  const int octaves = (1 << element.exponent_bits) + element.mantissa_bits + 2;
+  const int top = std::ilogb(largest_value(element)) + 2;
+  const int octaves = (1 << element.exponent_bits) + element.mantissa_bits + 3;
   std::vector<float> values = random_values(count, random);
   for (float& value : values) {
-    value = std::ldexp(value, element.bias() + 3 - static_cast<int>(random() % octaves));
+    value = std::ldexp(value, top - static_cast<int>(random() % octaves));
   }
   return values;
+}
+
+std::string check_encode(const Problem& problem, Trial& trial, Random& random) {
+  const std::vector<float> values = values_to_encode(*problem.format, kCastCount, random);
+  const auto on_cpu = [&](const CastArguments& arguments) {
+    cpu::encode(*problem.format, problem.dtype, arguments, 0, arguments.count);
+  };
+  return problem.dtype == Dtype::float32
+             ? check_cast<u8>(values, on_cpu, trial)
+             : check_cast<u8>(to_dtype(values, problem.dtype), on_cpu, trial);
+}
+
+std::string check_decode(const Format& format, Trial& trial, Random& random) {
+  const auto on_cpu = [&](const CastArguments& arguments) {
+    cpu::decode(format, arguments, 0, arguments.count);
+  };
+  return check_cast<float>(random_codes(format, kCastCount, random), on_cpu, trial);
 }
 
 }  // namespace
 
 std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, const Driver& driver,
                        const Caller& caller) {
-  constexpr std::size_t kCastCount = 4099;
   const Format& format = *source.problem.format;
   Trial trial(kernel, driver, caller);
   Random random;  // NOLINT(bugprone-random-generator-seed): a verdict must be repeatable
@@ -243,11 +279,9 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
     case Kind::dequantize:
       return check_dequantize(source.problem, trial, random);
     case Kind::encode:
-      return check_cast<u8>(format, values_to_encode(format, kCastCount, random), cpu::encode,
-                            trial);
+      return check_encode(source.problem, trial, random);
     case Kind::decode:
-      return check_cast<float>(format, random_codes(format, kCastCount, random), cpu::decode,
-                               trial);
+      return check_decode(format, trial, random);
     case Kind::pack:
       return check_pack(format, trial, random);
   }

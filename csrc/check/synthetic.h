@@ -1,10 +1,13 @@
 // Seeded operands. They repeat after a few rows, so the CPU can afford every expected output.
 #pragma once
 
+#include <array>
+#include <optional>
 #include <random>
 #include <vector>
 
-#include "codegen/format.h"
+#include "codegen/problem.h"
+#include "csrc/check/trial.h"
 
 namespace fpx {
 
@@ -15,19 +18,35 @@ std::vector<u8> random_bytes(std::size_t count, Random& random);
 // Between 0.25 and 1 in magnitude, and exact in every dtype.
 std::vector<float> random_values(std::size_t count, Random& random);
 
-// Every code occurs, so many are subnormal. Some rows have only the smallest block scales.
-struct SyntheticWeight {
-  SyntheticWeight(const Format& format, i64 rows, i64 depth, Random& random);
+// Every finite code occurs, so many are subnormal. The CPU decodes only a sample of the rows.
+class SyntheticWeight {
+ public:
+  SyntheticWeight(const Problem& problem, i64 rows, Random& random);
 
-  i64 period;                 // rows, after which the codes and `values` repeat
-  std::vector<u8> codes;      // of one period
-  std::vector<float> values;  // [period, K], short of the scales
-  std::vector<float> scales;  // [N], which bring each row's norm near 1
+  WeightData upload(Trial& trial) const;
+
+  i64 samples() const { return std::ssize(values_) / depth_; }
+  const float* sample(i64 index) const { return &values_[index * depth_]; }
+  // A row is one of the samples times a factor, unless it has none.
+  std::optional<i64> sample_of(i64 row) const;
+  float factor(i64 row) const { return scales_.empty() ? 1 : scales_[row]; }
+
+ private:
+  void make_own(const Format& format, Random& random);
+  void make_foreign(const Problem& problem, Random& random);
+
+  i64 rows_;
+  i64 depth_;
+  i64 last_rows_start_ = 0;  // in place, the samples are the first rows and the last
+  std::vector<u8> codes_;    // in our layout, they repeat after the samples
+  std::array<std::vector<u8>, 3> foreign_numbers_;
+  std::vector<float> scales_;  // of our layout, which bring each row's norm near 1
+  std::vector<float> values_;
 };
 
-// Exact values only.
-u16 to_bits(Dtype dtype, float value);
-double value_at(Dtype dtype, const u8* items, std::size_t index);
+// Of an int8 or a float of 16 or 32 bits. It may truncate.
+u32 bits_of(Number type, float value);
+double value_at(Dtype dtype, const u8* items, i64 index);
 
 // The most that rounding a value to the dtype can change it.
 double rounding_error(Dtype dtype, double value);

@@ -17,22 +17,28 @@ namespace {
 // As many as the registers hold.
 constexpr int kTokensAtOnce = std::min(kLanes / 2 + 2, 8);
 
-template <Layout kLayout>
-constexpr FormatKernels kernels_of() {
-  FormatKernels kernels{&TileDecoder<kLayout>::decode, nullptr};
+template <Element kElement>
+constexpr ElementKernels kernels_of() {
+  ElementKernels kernels{&TileDecoder<kElement>::decode, nullptr, nullptr};
 #ifdef FPX_WIDENS_FLOAT16
-  // A fifth exponent bit would reach float16's inf and NaN.
-  if constexpr (kLayout.element.exponent_bits <= 4) kernels.dot = &PackedDot<kLayout>::run;
+  // Any other fifth exponent bit would reach float16's inf and NaN.
+  if constexpr (kElement.exponent_bits <= 4 || kElement.encoding == Encoding::ieee) {
+    kernels.one_group_dot = &PackedDot<kElement, false>::run;
+    // The standard block formats, and few others, to keep the build short.
+    if constexpr (kElement.bits() % 2 == 0 && kElement.exponent_bits != 1) {
+      kernels.grouped_dot = &PackedDot<kElement, true>::run;
+    }
+  }
 #endif
   return kernels;
 }
 
-constexpr auto kFormatKernels = []<std::size_t... kFormat>(std::index_sequence<kFormat...>) {
+constexpr auto kElementKernels = []<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
   struct Table {
-    FormatKernels of[kFormats.size()];
+    ElementKernels of[kElements.size()];
   };
-  return Table{{kernels_of<kFormats[kFormat].layout>()...}};
-}(std::make_index_sequence<kFormats.size()>{});
+  return Table{{kernels_of<kElements[kIndex].element>()...}};
+}(std::make_index_sequence<kElements.size()>{});
 
 // Two vectors of rows by kTokens tokens, in registers.
 template <int kTokens>
@@ -76,11 +82,11 @@ void multiply(const float* block, const float* x, int tokens, float* sums) {
 }  // namespace
 
 #ifdef FPX_AVX512
-const BlockKernels kAvx512Kernels{"avx512", kFormatKernels.of, multiply<>};
+const BlockKernels kAvx512Kernels{"avx512", kElementKernels.of, multiply<>};
 #elif defined(FPX_AVX2)
-const BlockKernels kAvx2Kernels{"avx2", kFormatKernels.of, multiply<>};
+const BlockKernels kAvx2Kernels{"avx2", kElementKernels.of, multiply<>};
 #else
-const BlockKernels kPortableKernels{"portable", kFormatKernels.of, multiply<>};
+const BlockKernels kPortableKernels{"portable", kElementKernels.of, multiply<>};
 #endif
 
 }  // namespace fpx::cpu

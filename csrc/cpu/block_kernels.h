@@ -8,17 +8,30 @@ namespace fpx::cpu {
 
 constexpr int kBlockRows = 2 * kTileRows;
 
-struct FormatKernels {
+// A tile's scales and shifts, as [group][row]. A weight is
+// ((value - zero point) * block scale + offset) * row scale.
+struct TileScaling {
+  int groups;
+  Shift shift;  // only integers have one
+  float row_scales[kTileRows];
+  float block_scales[kSteps][kTileRows];
+  float zero_points[kSteps][kTileRows];
+  float offsets[kSteps][kTileRows];
+};
+
+struct ElementKernels {
   // Writes 16 adjacent columns of a block.
-  void (*decode)(const u8* tile, const float* row_scales, float* block);
+  void (*decode)(const u8* tile, const TileScaling& scaling, float* block);
 
   // sums[kTileRows] += tile * x[kTileDepth], with no block. Null where there is no such kernel.
-  void (*dot)(const u8* tile, const float* row_scales, const float* x, float* sums);
+  using Dot = void (*)(const u8* tile, const TileScaling& scaling, const float* x, float* sums);
+  Dot one_group_dot;
+  Dot grouped_dot;
 };
 
 struct BlockKernels {
   const char* name;
-  const FormatKernels* formats;  // in the order of kFormats
+  const ElementKernels* elements;  // in the order of kElements
 
   // sums[tokens][kBlockRows] += x[tokens][kTileDepth] * block
   void (*multiply)(const float* block, const float* x, int tokens, float* sums);

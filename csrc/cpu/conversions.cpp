@@ -7,12 +7,22 @@
 
 namespace fpx::cpu {
 
-void encode(const Format& format, const CastArguments& arguments, i64 first, i64 end) {
-  const auto* const values = static_cast<const float*>(arguments.in);
-  std::transform(values + first, values + end, static_cast<u8*>(arguments.out) + first,
-                 [element = format.layout.element](float value) {
-                   return static_cast<u8>(encode_value(element, value));
-                 });
+namespace {
+
+template <class Value>
+void encode_values(Element element, const CastArguments& arguments, i64 first, i64 end) {
+  const auto* const values = static_cast<const Value*>(arguments.in);
+  std::transform(
+      values + first, values + end, static_cast<u8*>(arguments.out) + first,
+      [=](Value value) { return static_cast<u8>(encode_value(element, to_float(value))); });
+}
+
+}  // namespace
+
+void encode(const Format& format, Dtype dtype, const CastArguments& arguments, i64 first, i64 end) {
+  constexpr std::array kByDtype{encode_values<Float16>, encode_values<BFloat16>,
+                                encode_values<float>};
+  kByDtype.at(static_cast<std::size_t>(dtype))(format.layout.element, arguments, first, end);
 }
 
 void decode(const Format& format, const CastArguments& arguments, i64 first, i64 end) {

@@ -6,7 +6,7 @@
 
 namespace fpx::cpu {
 
-void encode(const Format& format, const CastArguments& arguments, i64 first, i64 end);
+void encode(const Format& format, Dtype dtype, const CastArguments& arguments, i64 first, i64 end);
 void decode(const Format& format, const CastArguments& arguments, i64 first, i64 end);
 void pack(const Format& format, const PackArguments& arguments, i64 first_tile, i64 end_tile);
 

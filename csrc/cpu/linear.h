@@ -1,22 +1,9 @@
 // Linear and dequantize on the CPU, in float32. Each is cut into jobs that any thread may run.
 #pragma once
 
-#include <string_view>
-
-#include "codegen/format.h"
+#include "csrc/cpu/weight.h"
 
 namespace fpx::cpu {
-
-struct Weight {
-  const Format* format;
-  const u8* codes;
-  const float* scales;
-  i64 rows;   // N
-  i64 depth;  // K
-};
-
-// The best that the processor has, unless ATEN_CPU_CAPABILITY asks torch for less.
-std::string_view instruction_set();
 
 class Linear {
  public:
@@ -41,7 +28,7 @@ class Linear {
   i64 job_rows_;
 };
 
-i64 dequantize_jobs(const Weight& weight);
-void dequantize(const Weight& weight, float* out, i64 first_job, i64 end_job);
+// Writes those rows from `out` on. In our layout the first must start a tile.
+void dequantize(const Weight& weight, i64 first_row, i64 end_row, float* out);
 
 }  // namespace fpx::cpu

@@ -31,32 +31,71 @@ inline Floats repeat_pair(const float* pair) {
 }
 #endif
 
-template <Layout kLayout>
+template <Element kElement, bool kHasGroups>
 struct PackedDot {
-  using Decoder = TileDecoder<kLayout>;
-  static constexpr Element kElement = kLayout.element;
-  static constexpr bool kHasBlockScales = kLayout.has_block_scales();
+  using Decoder = TileDecoder<kElement>;
+  static constexpr bool kIsInteger = kElement.is_integer();
+  static constexpr int kGroups = kHasGroups ? kSteps : 1;
+  static constexpr float kRestore = kIsInteger ? 1 : 1 << (15 - kElement.bias());
+  // Float16s from 1024 on are whole numbers, which count up in the low bits.
+  static constexpr float kPlacedZero = 1024 + kElement.sign_bit();
 
-  // Bytes kByte and kByte + 2 of each quad, as float16: the value times 2^(its bias - 15).
+  // Of half of the lanes' rows, each twice.
+  struct Terms {
+    Floats scale, zero, offset;
+  };
+
+  // Bytes kByte and kByte + 2 of each quad, as float16: a float's value times 2^(its bias - 15).
   template <int kByte>
   static Bits place_pairs(Bits quads) {
-    constexpr int kPosition = 10 - kElement.mantissa_bits;
-    constexpr int kShift = 8 + magnitude_shift(kElement) - kPosition;
-    constexpr u32 kMask = (0x8000U | kElement.magnitude_mask() << kPosition) * 0x10001U;
-    const auto on_top = __builtin_bit_cast(Shorts, shift_up<8 - 8 * kByte>(quads));
-    return __builtin_bit_cast(Bits, on_top >> kShift) & kMask;
+    if constexpr (kIsInteger) {
+      constexpr u32 kMask = byte_mask(kElement) * 0x10001U;
+      return (quads >> 8 * kByte & kMask) | 0x64006400U;
+    } else {
+      constexpr int kPosition = 10 - kElement.mantissa_bits;
+      constexpr int kShift = 8 + magnitude_shift(kElement) - kPosition;
+      constexpr u32 kMask = (0x8000U | kElement.magnitude_mask() << kPosition) * 0x10001U;
+      const auto on_top = __builtin_bit_cast(Shorts, shift_up<8 - 8 * kByte>(quads));
+      return with_nans(__builtin_bit_cast(Bits, on_top >> kShift) & kMask);
+    }
+  }
+
+  static Bits with_nans(Bits pairs) {
+    if constexpr (kElement.encoding == Encoding::top_is_nan) {
+      return pairs | ((pairs + 0x00800080U) & 0x40004000U);
+    } else if constexpr (kElement.encoding == Encoding::unsigned_zero) {
+      return pairs | __builtin_bit_cast(Bits, __builtin_bit_cast(Shorts, pairs) == -0x8000);
+    } else {
+      return pairs;
+    }
   }
 
   template <int kHalf>
-  static Floats repeat_lanes(Floats rows) {
+  static Floats repeat_lanes(const float* numbers) {
+    const auto rows = load<Floats>(numbers);
     return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
       return Floats{rows[(kHalf * kLanes + kLane) / 2]...};
     }(std::make_integer_sequence<int, kLanes>{});
   }
 
+  static void load_terms(const TileScaling& scaling, int row, Terms (&terms)[kGroups][2]) {
+    for (int step = 0; step < kGroups; ++step) {
+      const int group = step * scaling.groups / kSteps;
+      static_for<2>([&](auto half) {
+        constexpr int kHalf = decltype(half)::value;
+        Terms& to = terms[step][kHalf];
+        to.scale = repeat_lanes<kHalf>(scaling.block_scales[group] + row);
+        if constexpr (kIsInteger) {
+          to.zero = repeat_lanes<kHalf>(scaling.zero_points[group] + row) + kPlacedZero;
+          to.offset = repeat_lanes<kHalf>(scaling.offsets[group] + row);
+        }
+      });
+    }
+  }
+
   // Each row's sums over even and odd k lie side by side.
-  static void add_quarter(const u8* tile, int chunk, const float* x, const Floats (&scales)[kSteps],
-                          Floats (&sums)[2][2]) {
+  static void add_quarter(const u8* tile, int chunk, const float* x,
+                          const Terms (&terms)[kGroups][2], Floats (&sums)[2][2]) {
     Bits words[Decoder::kBits];
     Decoder::load_chunks(tile, chunk, words);
     static_for<kSteps>([&](auto step) {
@@ -68,9 +107,13 @@ struct PackedDot {
       const Floats far_x = repeat_pair(x + i64{kStep} * kStepDepth + kStepDepth / 2);
       static_for<2>([&](auto half) {
         constexpr int kHalf = decltype(half)::value;
-        if constexpr (kHasBlockScales) {
-          sums[kHalf][kStep % 2] += (widen<kHalf>(near) * near_x + widen<kHalf>(far) * far_x) *
-                                    repeat_lanes<kHalf>(scales[kStep]);
+        const Terms& own = terms[kStep % kGroups][kHalf];
+        if constexpr (kIsInteger) {
+          sums[kHalf][0] += ((widen<kHalf>(near) - own.zero) * own.scale + own.offset) * near_x;
+          sums[kHalf][1] += ((widen<kHalf>(far) - own.zero) * own.scale + own.offset) * far_x;
+        } else if constexpr (kHasGroups) {
+          sums[kHalf][kStep % 2] +=
+              (widen<kHalf>(near) * near_x + widen<kHalf>(far) * far_x) * own.scale;
         } else {
           sums[kHalf][0] += widen<kHalf>(near) * near_x;
           sums[kHalf][1] += widen<kHalf>(far) * far_x;
@@ -79,22 +122,23 @@ struct PackedDot {
     });
   }
 
-  __attribute__((flatten)) static void run(const u8* tile, const float* row_scales, const float* x,
-                                           float* sums) {
-    constexpr float kRestore = 1 << (15 - kElement.bias());
+  __attribute__((flatten)) static void run(const u8* tile, const TileScaling& scaling,
+                                           const float* x, float* sums) {
     for (int row = 0; row < kTileRows; row += kLanes) {
-      Floats scales[kSteps];
-      Decoder::load_block_scales(tile, row, scales);
+      Terms terms[kGroups][2];
+      load_terms(scaling, row, terms);
       Floats partial[2][2] = {};
       for (int quarter = 0; quarter < kQuarters; ++quarter) {
-        add_quarter(tile, kTileRows * quarter + row, x + i64{2} * quarter, scales, partial);
+        add_quarter(tile, kTileRows * quarter + row, x + i64{2} * quarter, terms, partial);
       }
       const Floats pairs[2] = {partial[0][0] + partial[0][1], partial[1][0] + partial[1][1]};
       const auto* const bytes = reinterpret_cast<const u8*>(pairs);
-      const Floats total = __builtin_bit_cast(Floats, load_every_other<0>(bytes)) +
-                           __builtin_bit_cast(Floats, load_every_other<1>(bytes));
-      store(sums + row,
-            load<Floats>(sums + row) + total * kRestore * load<Floats>(row_scales + row));
+      Floats total = __builtin_bit_cast(Floats, load_every_other<0>(bytes)) +
+                     __builtin_bit_cast(Floats, load_every_other<1>(bytes));
+      total *= kRestore;
+      if constexpr (!kIsInteger && !kHasGroups)
+        total *= load<Floats>(scaling.block_scales[0] + row);
+      store(sums + row, load<Floats>(sums + row) + total * load<Floats>(scaling.row_scales + row));
     }
   }
 };

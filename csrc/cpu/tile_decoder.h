@@ -68,23 +68,33 @@ Bits load_every_other(const u8* pairs) {
 
 // decode_code, for byte kByte of each lane. Float32 subnormals would be slow here.
 template <Element kElement, int kByte>
-Floats decode_byte(Bits quads) {
+Floats decode_float(Bits quads) {
   constexpr int kPosition = 23 - kElement.mantissa_bits;
   constexpr int kShift = kPosition - 8 * kByte - magnitude_shift(kElement);
   constexpr u32 kMask = kElement.magnitude_mask() << kPosition;
   constexpr u32 kRebias = static_cast<u32>(127 - kElement.bias()) << 23;
   constexpr float kSmallestNormal = __builtin_bit_cast(float, kRebias + (1U << 23));
 
-  const auto normal = __builtin_bit_cast(Floats, (shift_up<kShift>(quads) & kMask) + kRebias);
+  const Bits placed = shift_up<kShift>(quads) & kMask;
+  const auto normal = __builtin_bit_cast(Floats, placed + kRebias);
   const Floats subnormal = 2 * normal - kSmallestNormal;
-  const Floats magnitude = subnormal < normal ? subnormal : normal;
+  auto magnitude = __builtin_bit_cast(Bits, subnormal < normal ? subnormal : normal);
   const Bits sign = shift_up<24 - 8 * kByte>(quads) & 0x80000000U;
-  return __builtin_bit_cast(Floats, __builtin_bit_cast(Bits, magnitude) | sign);
+  if constexpr (kElement.encoding == Encoding::unsigned_zero) {
+    magnitude = (placed | sign) == 0x80000000U ? kNanBits : magnitude;
+  } else if constexpr (kElement.has_nan()) {
+    constexpr u32 kFirstSpecial = (kElement.largest_code() + 1) << kPosition;
+    constexpr u32 kItsBits = kElement.encoding == Encoding::ieee ? kInfinityBits : kNanBits;
+    magnitude =
+        placed > kFirstSpecial ? kNanBits : (placed == kFirstSpecial ? kItsBits : magnitude);
+  }
+  return __builtin_bit_cast(Floats, magnitude | sign);
 }
 
-template <Layout kLayout>
+template <Element kElement>
 struct TileDecoder {
-  static constexpr int kBits = kLayout.element.bits();
+  static constexpr Layout kLayout{kElement};
+  static constexpr int kBits = kElement.bits();
 
   static void load_chunks(const u8* tile, int chunk, Bits (&words)[kBits]) {
     static_for<kBits>([&](auto index) {
@@ -108,24 +118,27 @@ struct TileDecoder {
     return quads;
   }
 
-  static void load_block_scales(const u8* tile, int row, Floats (&scales)[kSteps]) {
-    static_for<kSteps>([&](auto step) {
-      constexpr int kStep = decltype(step)::value;
-      scales[kStep] = Floats{} + 1;
-      if constexpr (kLayout.has_block_scales()) {
-        constexpr int kStart = kLayout.block_scale_offset(0);
-        const Bits bytes = load_every_other<kStep / 4>(tile + kStart + i64{kSteps} * row);
-        scales[kStep] = decode_byte<e4m3(), kStep % 4>(bytes);
+  template <int kByte>
+  static Floats weights(Bits quads, const TileScaling& scaling, int group, int row) {
+    const auto block_scale = load<Floats>(scaling.block_scales[group] + row);
+    const auto row_scale = load<Floats>(scaling.row_scales + row);
+    if constexpr (kElement.is_integer()) {
+      constexpr u32 kMask = byte_mask(kElement);
+      constexpr float kZero = __builtin_bit_cast(float, kWholeNumberBits + kElement.sign_bit());
+      const Floats value =
+          __builtin_bit_cast(Floats, (quads >> 8 * kByte & kMask) + kWholeNumberBits) - kZero;
+      if (scaling.shift == Shift::offset) {
+        return (value * block_scale + load<Floats>(scaling.offsets[group] + row)) * row_scale;
       }
-    });
+      return (value - load<Floats>(scaling.zero_points[group] + row)) * (block_scale * row_scale);
+    } else {
+      return decode_float<kElement, kByte>(quads) * (block_scale * row_scale);
+    }
   }
 
-  __attribute__((flatten)) static void decode(const u8* tile, const float* row_scales,
-                                              float* block) {
+  __attribute__((flatten)) static void decode(const u8* tile, const TileScaling& scaling,
+                                              float* __restrict block) {
     for (int row = 0; row < kTileRows; row += kLanes) {
-      Floats scales[kSteps];
-      load_block_scales(tile, row, scales);
-      for (Floats& scale : scales) scale *= load<Floats>(row_scales + row);
       for (int quarter = 0; quarter < kQuarters; ++quarter) {
         Bits words[kBits];
         load_chunks(tile, kTileRows * quarter + row, words);
@@ -138,7 +151,7 @@ struct TileDecoder {
             constexpr int kByte = decltype(byte)::value;
             constexpr i64 kDepth = kStep * kStepDepth + depth_in_step(0, kByte);
             store(out + kDepth * kBlockRows,
-                  decode_byte<kLayout.element, kByte>(quads) * scales[kStep]);
+                  weights<kByte>(quads, scaling, kStep * scaling.groups / kSteps, row));
           });
         });
       }

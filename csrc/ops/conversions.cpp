@@ -8,60 +8,73 @@
 
 #include "csrc/cpu/conversions.h"
 #include "csrc/ops/execution.h"
-#include "csrc/ops/packed_weight.h"
+#include "csrc/ops/weight.h"
 
 namespace fpx::ops {
 namespace {
 
 constexpr i64 kElementsPerThread = i64{1} << 15;
 
-Device cpu_device() { return {aoti_torch_device_type_cpu(), -1}; }
-
 // False if the kernel failed its check, of which the user has been warned. The CPU then serves.
-bool convert_on_gpu(Conversion conversion, const Format& format, Device device, i64 items,
-                    const void* arguments) {
+bool convert_on_gpu(Conversion conversion, const Format& format, Dtype dtype, Device device,
+                    i64 items, const void* arguments) {
   const TorchCaller caller(device);
-  const LoadedKernel* const kernel = caller.gpu().converter(conversion, format, caller);
+  const LoadedKernel* const kernel = caller.gpu().converter(conversion, format, dtype, caller);
   if (kernel != nullptr) caller.launch(*kernel, items, arguments);
   return kernel != nullptr;
 }
 
 Tensor cast(Conversion conversion, Tensor& in, std::int32_t out_dtype, const Format& format) {
-  in.make_dense();
+  in.make_dense(in.device().is_cpu() ? 1 : 16);
+  const Dtype dtype = in.float_dtype().value_or(Dtype::float32);
   Tensor out = Tensor::empty(in.sizes(), out_dtype, in.device());
   const CastArguments arguments{in.data(), out.data(), in.count()};
   if (in.device().is_cpu()) {
-    const auto convert = conversion == Conversion::encode ? cpu::encode : cpu::decode;
-    parallel_for(arguments.count, kElementsPerThread,
-                 [&](i64 first, i64 end) { convert(format, arguments, first, end); });
+    parallel_for(arguments.count, kElementsPerThread, [&](i64 first, i64 end) {
+      if (conversion == Conversion::encode) {
+        cpu::encode(format, dtype, arguments, first, end);
+      } else {
+        cpu::decode(format, arguments, first, end);
+      }
+    });
   } else if (arguments.count > 0 &&
-             !convert_on_gpu(conversion, format, in.device(), arguments.count, &arguments)) {
-    Tensor on_cpu = in.copied_to(cpu_device());
+             !convert_on_gpu(conversion, format, dtype, in.device(), arguments.count, &arguments)) {
+    Tensor on_cpu = in.copied_to(Device::cpu());
     out.copy_from(cast(conversion, on_cpu, out_dtype, format));
   }
   return out;
 }
 
-void validate_block_scales(const std::optional<Tensor>& block_scales, const Tensor& codes,
-                           const Format& format) {
-  if (block_scales.has_value() != format.layout.has_block_scales()) {
+// Checks a tensor of block scales or shifts, and makes it dense.
+void prepare_numbers(std::optional<Tensor>& numbers, std::string_view name, Number type,
+                     const Tensor& codes, const Format& format) {
+  if (numbers.has_value() != (type != Number::none)) {
     throw std::invalid_argument(
-        fmt::format("{} {} block scales", format.name, block_scales ? "has no" : "needs"));
+        fmt::format("{} {} {}", format.name, numbers ? "has no" : "needs", name));
   }
-  if (!block_scales) return;
-  const auto expected = dims(codes.sizes()[0], ceil_div(codes.sizes()[1], kStepDepth));
-  if (block_scales->dtype() != aoti_torch_dtype_uint8() ||
-      !std::ranges::equal(block_scales->sizes(), expected)) {
-    throw std::invalid_argument(fmt::format("block scales must be uint8 of shape {}", expected));
+  if (!numbers) return;
+  const bool are_bytes = bytes_of(type) == 1;
+  const std::int32_t dtype =
+      are_bytes ? aoti_torch_dtype_uint8() : torch_dtype(find_dtype(name_of(type)));
+  const auto expected =
+      dims(codes.sizes()[0], ceil_div(codes.sizes()[1], format.layout.group_depth));
+  if (numbers->dtype() != dtype || !std::ranges::equal(numbers->sizes(), expected)) {
+    throw std::invalid_argument(fmt::format("{} must be {} of shape {}", name,
+                                            are_bytes ? "uint8" : name_of(type), expected));
   }
-  require_device(*block_scales, "its block scale", codes.device());
+  require_device(*numbers, "its block scale", codes.device());
+  numbers->make_dense();
+}
+
+std::optional<Tensor> copy_on_cpu(const std::optional<Tensor>& tensor) {
+  return tensor ? std::optional(tensor->copied_to(Device::cpu())) : std::nullopt;
 }
 
 }  // namespace
 
 Tensor encode(Tensor values, const Format& format) {
-  if (values.dtype() != aoti_torch_dtype_float32()) {
-    throw std::invalid_argument("the values to encode must be float32");
+  if (!values.float_dtype()) {
+    throw std::invalid_argument("the values to encode must be float16, bfloat16 or float32");
   }
   return cast(Conversion::encode, values, aoti_torch_dtype_uint8(), format);
 }
@@ -71,28 +84,33 @@ Tensor decode(Tensor codes, const Format& format) {
   return cast(Conversion::decode, codes, aoti_torch_dtype_float32(), format);
 }
 
-Tensor pack(Tensor codes, std::optional<Tensor> block_scales, const Format& format) {
+Tensor pack(Tensor codes, std::optional<Tensor> block_scales, std::optional<Tensor> shifts,
+            const Format& format) {
   if (codes.dtype() != aoti_torch_dtype_uint8() || codes.sizes().size() != 2) {
     throw std::invalid_argument("the codes to pack must be a uint8 matrix");
   }
-  validate_block_scales(block_scales, codes, format);
+  prepare_numbers(block_scales, "block scales", format.layout.block_scale, codes, format);
+  prepare_numbers(shifts, "shifts", format.layout.shift_type(), codes, format);
   codes.make_dense();
-  if (block_scales) block_scales->make_dense();
 
   const i64 rows = codes.sizes()[0];
   const i64 depth = codes.sizes()[1];
   Tensor tiles = Tensor::empty(packed_shape(format, rows, depth), codes.dtype(), codes.device());
   const PackArguments arguments{codes.data<const u8>(),
-                                block_scales ? block_scales->data<const u8>() : nullptr,
-                                tiles.data<u8>(), rows, depth};
+                                address_of(block_scales),
+                                address_of(shifts),
+                                tiles.data<u8>(),
+                                rows,
+                                depth};
   if (codes.device().is_cpu()) {
     parallel_for(tile_count(rows, depth), kElementsPerThread / kTileRows / kTileDepth,
                  [&](i64 first, i64 end) { cpu::pack(format, arguments, first, end); });
   } else if (tiles.count() > 0) {
     const i64 chunks = tile_count(rows, depth) * kChunks;
-    if (!convert_on_gpu(Conversion::pack, format, codes.device(), chunks, &arguments)) {
-      if (block_scales) block_scales = block_scales->copied_to(cpu_device());
-      tiles.copy_from(pack(codes.copied_to(cpu_device()), std::move(block_scales), format));
+    if (!convert_on_gpu(Conversion::pack, format, Dtype::float32, codes.device(), chunks,
+                        &arguments)) {
+      tiles.copy_from(pack(codes.copied_to(Device::cpu()), copy_on_cpu(block_scales),
+                           copy_on_cpu(shifts), format));
     }
   }
   return tiles;

@@ -16,13 +16,11 @@ namespace {
 constexpr i64 kWorkPerThread = i64{1} << 16;
 
 Dtype activation_dtype(const Tensor& x) {
-  for (const Dtype dtype : {Dtype::float16, Dtype::bfloat16, Dtype::float32}) {
-    if (x.dtype() == torch_dtype(dtype)) return dtype;
-  }
+  if (const std::optional<Dtype> dtype = x.float_dtype()) return *dtype;
   throw std::invalid_argument("the input must be float16, bfloat16 or float32");
 }
 
-void validate(const Tensor& x, const PackedWeight& weight, const std::optional<Tensor>& bias) {
+void validate(const Tensor& x, const Weight& weight, const std::optional<Tensor>& bias) {
   if (x.sizes().empty() || x.sizes().back() != weight.depth()) {
     throw std::invalid_argument(
         fmt::format("the weight has K={}, but the input has shape {}", weight.depth(), x.sizes()));
@@ -67,7 +65,7 @@ i64 make_matrix(Tensor& x, Dtype dtype, i64 alignment) {
   return x.sizes().back();
 }
 
-Tensor linear_on_cpu(Tensor& x, const PackedWeight& weight, std::optional<Tensor>& bias,
+Tensor linear_on_cpu(Tensor& x, const Weight& weight, std::optional<Tensor>& bias,
                      Sizes out_sizes) {
   const std::int32_t dtype = x.dtype();
   const std::int32_t working = aoti_torch_dtype_float32();
@@ -88,8 +86,8 @@ Tensor linear_on_cpu(Tensor& x, const PackedWeight& weight, std::optional<Tensor
   return out;
 }
 
-void dequantize_and_multiply(Tensor& x, const PackedWeight& weight,
-                             const std::optional<Tensor>& bias, const Tensor& out) {
+void dequantize_and_multiply(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
+                             const Tensor& out) {
   const i64 rows = weight.rows();
   const i64 depth = weight.depth();
   const i64 tokens = x.count() / depth;
@@ -110,8 +108,7 @@ void dequantize_and_multiply(Tensor& x, const PackedWeight& weight,
 
 class GpuLinear final : public TorchCaller {
  public:
-  GpuLinear(Tensor& x, const PackedWeight& weight, const std::optional<Tensor>& bias,
-            const Tensor& out)
+  GpuLinear(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias, const Tensor& out)
       : TorchCaller(x.device()), x_(x), weight_(weight), bias_(bias), out_(out) {}
 
   bool allows_timing() const override { return !wants_determinism(); }
@@ -127,7 +124,7 @@ class GpuLinear final : public TorchCaller {
     // Keeps the grid inside HIP's limit of 2^32 threads along x.
     constexpr i64 kTokensAtOnce = i64{1} << 20;
     for (i64 first = 0; first < tokens; first += kTokensAtOnce) {
-      const Segment segment{weight_.codes(), weight_.scales(), bias_ ? bias_->data() : nullptr,
+      const Segment segment{weight_.data(), address_of(bias_),
                             out_.data<u16>() + first * weight_.rows()};
       const LinearArguments<1> arguments{x_.data<u16>() + first * stride,
                                          stride,
@@ -139,12 +136,12 @@ class GpuLinear final : public TorchCaller {
 
  private:
   Tensor& x_;
-  const PackedWeight& weight_;
+  const Weight& weight_;
   const std::optional<Tensor>& bias_;
   const Tensor& out_;
 };
 
-Tensor linear_on_gpu(Tensor& x, const PackedWeight& weight, const std::optional<Tensor>& bias,
+Tensor linear_on_gpu(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
                      Sizes out_sizes) {
   Tensor out = Tensor::empty(out_sizes, x.dtype(), x.device());
   const Problem problem = weight.problem(activation_dtype(x), bias.has_value());
@@ -165,7 +162,7 @@ Tensor empty_sum(const Tensor& x, const std::optional<Tensor>& bias, Sizes out_s
 
 }  // namespace
 
-Tensor linear(Tensor x, const PackedWeight& weight, std::optional<Tensor> bias) {
+Tensor linear(Tensor x, const Weight& weight, std::optional<Tensor> bias) {
   const Dtype dtype = activation_dtype(x);
   validate(x, weight, bias);
   Shape out_sizes(x.sizes());

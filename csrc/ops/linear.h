@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "csrc/ops/packed_weight.h"
+#include "csrc/ops/weight.h"
 
 namespace fpx::ops {
 
-Tensor linear(Tensor x, const PackedWeight& weight, std::optional<Tensor> bias);
+Tensor linear(Tensor x, const Weight& weight, std::optional<Tensor> bias);
 
 }  // namespace fpx::ops

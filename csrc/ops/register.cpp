@@ -1,4 +1,5 @@
-// Gives torch the kernels of the ops, whose schemas are in torch_fpx_backend/_ops.py.
+// Gives torch the kernels of the ops, whose schemas are in torch_fpx_backend/_ops.py and
+// _foreign.py.
 //
 // A kernel owns what its stack holds. Each takes it all over before anything can throw, or an
 // error would leak the caller's tensors.
@@ -40,24 +41,37 @@ class String {
 };
 
 // Tensor codes, Tensor scales, str format, int in_features
-PackedWeight take_weight(const StableIValue* values) {
+Weight take_weight(const StableIValue* values) {
   Tensor codes = take_tensor(values[0]);
   Tensor scales = take_tensor(values[1]);
   const String format(values[2]);
   return {std::move(codes), std::move(scales), find_format(format), static_cast<i64>(values[3])};
 }
 
-StableIValue give(Tensor tensor) { return std::bit_cast<StableIValue>(tensor.release()); }
-
-void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
-  Tensor x = take_tensor(stack[0]);
-  std::optional<Tensor> bias = take_optional_tensor(stack[5]);
-  stack[0] = give(linear(std::move(x), take_weight(stack + 1), std::move(bias)));
+// Tensor data, Tensor? row_scales, Tensor? block_scales, Tensor? shifts, str storage
+Weight take_foreign_weight(const StableIValue* values) {
+  Tensor codes = take_tensor(values[0]);
+  std::optional<Tensor> row_scales = take_optional_tensor(values[1]);
+  std::optional<Tensor> block_scales = take_optional_tensor(values[2]);
+  std::optional<Tensor> shifts = take_optional_tensor(values[3]);
+  const String storage(values[4]);
+  return {std::move(codes), std::move(row_scales), std::move(block_scales), std::move(shifts),
+          ForeignDescription(storage)};
 }
 
+StableIValue give(Tensor tensor) { return std::bit_cast<StableIValue>(tensor.release()); }
+
+template <Weight (*kTake)(const StableIValue*), int kWeightValues>
+void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor x = take_tensor(stack[0]);
+  std::optional<Tensor> bias = take_optional_tensor(stack[1 + kWeightValues]);
+  stack[0] = give(linear(std::move(x), kTake(stack + 1), std::move(bias)));
+}
+
+template <Weight (*kTake)(const StableIValue*), int kWeightValues>
 void boxed_dequantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
-  const String dtype(stack[4]);
-  const PackedWeight weight = take_weight(stack);
+  const String dtype(stack[kWeightValues]);
+  const Weight weight = kTake(stack);
   stack[0] = give(weight.dequantize(find_dtype(dtype)));
 }
 
@@ -72,7 +86,9 @@ void boxed_pack(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor codes = take_tensor(stack[0]);
   std::optional<Tensor> block_scales = take_optional_tensor(stack[1]);
   const String format(stack[2]);
-  stack[0] = give(pack(std::move(codes), std::move(block_scales), find_format(format)));
+  std::optional<Tensor> shifts = take_optional_tensor(stack[3]);
+  stack[0] =
+      give(pack(std::move(codes), std::move(block_scales), std::move(shifts), find_format(format)));
 }
 
 struct Kernel {
@@ -81,9 +97,15 @@ struct Kernel {
 };
 
 constexpr std::array kKernels{
-    Kernel{"linear", boxed_linear},         Kernel{"linear_no_grad", boxed_linear},
-    Kernel{"dequantize", boxed_dequantize}, Kernel{"encode", boxed_cast<encode>},
-    Kernel{"decode", boxed_cast<decode>},   Kernel{"pack", boxed_pack},
+    Kernel{"linear", boxed_linear<take_weight, 4>},
+    Kernel{"linear_no_grad", boxed_linear<take_weight, 4>},
+    Kernel{"dequantize", boxed_dequantize<take_weight, 4>},
+    Kernel{"foreign_linear", boxed_linear<take_foreign_weight, 5>},
+    Kernel{"foreign_linear_no_grad", boxed_linear<take_foreign_weight, 5>},
+    Kernel{"foreign_dequantize", boxed_dequantize<take_foreign_weight, 5>},
+    Kernel{"encode", boxed_cast<encode>},
+    Kernel{"decode", boxed_cast<decode>},
+    Kernel{"pack", boxed_pack},
 };
 
 }  // namespace

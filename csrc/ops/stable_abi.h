@@ -16,10 +16,12 @@ using AOTITorchError = std::int32_t;
 std::int32_t aoti_torch_device_type_cpu();
 std::int32_t aoti_torch_device_type_cuda();
 std::int32_t aoti_torch_dtype_uint8();
+std::int32_t aoti_torch_dtype_int8();
 std::int32_t aoti_torch_dtype_int32();
 std::int32_t aoti_torch_dtype_float16();
 std::int32_t aoti_torch_dtype_bfloat16();
 std::int32_t aoti_torch_dtype_float32();
+std::size_t aoti_torch_dtype_element_size(std::int32_t dtype);
 
 AOTITorchError aoti_torch_get_data_ptr(AtenTensorHandle, void**);
 AOTITorchError aoti_torch_get_dim(AtenTensorHandle, std::int64_t*);

@@ -71,6 +71,13 @@ Sizes Tensor::strides() const {
   return {strides, sizes_.size()};
 }
 
+std::optional<Dtype> Tensor::float_dtype() const {
+  for (const Dtype dtype : {Dtype::float16, Dtype::bfloat16, Dtype::float32}) {
+    if (dtype_ == torch_dtype(dtype)) return dtype;
+  }
+  return std::nullopt;
+}
+
 std::int64_t Tensor::count() const {
   return std::reduce(sizes_.begin(), sizes_.end(), std::int64_t{1}, std::multiplies{});
 }

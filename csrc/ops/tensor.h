@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -18,6 +19,8 @@ void check(AOTITorchError status, const char* action);
 struct Device {
   std::int32_t type;
   std::int32_t index;
+
+  static Device cpu() { return {aoti_torch_device_type_cpu(), -1}; }
 
   bool operator==(const Device&) const = default;
   bool is_cpu() const { return type == aoti_torch_device_type_cpu(); }
@@ -40,6 +43,7 @@ class Tensor {
   Sizes strides() const;
   std::int64_t count() const;
   std::int32_t dtype() const { return dtype_; }
+  std::optional<Dtype> float_dtype() const;
   Device device() const { return device_; }
   bool is_contiguous() const;
   bool is_aligned(std::size_t bytes) const;
@@ -72,6 +76,10 @@ class Tensor {
   std::int32_t dtype_ = 0;
   Device device_{};
 };
+
+inline const u8* address_of(const std::optional<Tensor>& tensor) {
+  return tensor ? tensor->data<const u8>() : nullptr;
+}
 
 // Sizes that are held in place. ATen's own kernels stop at this rank too.
 class Shape {

@@ -21,6 +21,9 @@ namespace {
 
 constexpr std::string_view kPassed = "passed";
 constexpr std::string_view kFailed = "failed: ";
+constexpr std::string_view kLostKernel =
+    "a faster kernel did not compile or failed its check on this GPU";
+constexpr std::string_view kWonTiming = "it was the fastest when timed on this GPU";
 
 void warn_once_of_unwritable_cache(const std::string& reason) {
   static std::atomic_flag warned;
@@ -94,7 +97,6 @@ const Plan& fastest(const std::vector<Plan>& plans, const Driver& driver, const 
 }
 
 struct Candidate {
-  Path path;
   KernelSource source;
   std::string config;
 };
@@ -102,14 +104,13 @@ struct Candidate {
 Candidate candidate(Path path, const Problem& problem, const Target& target, i64 tokens) {
   if (path == Path::small_m) {
     const Config config = choose_config(problem, target, tokens);
-    return {path, emit_small_m(problem, config, target), describe(config)};
+    return {emit_small_m(problem, config, target), describe(config)};
   }
   if (path == Path::tiled) {
     const TiledConfig config = choose_tiled_config(problem, target, tokens);
-    return {path, emit_tiled(problem, config, target), describe(config)};
+    return {emit_tiled(problem, config, target), describe(config)};
   }
-  const i64 rows = problem.segments[0].rows;
-  return {path, emit_dequantize(*problem.format, problem.dtype, rows, problem.depth, target), ""};
+  return {emit_dequantize(problem, 0, target), ""};
 }
 
 }  // namespace
@@ -189,47 +190,66 @@ const LoadedKernel* Gpu::load_checked(const KernelSource& source, const Caller& 
   return kernel ? &*kernel : nullptr;
 }
 
-Plan Gpu::make_plan(const Problem& problem, i64 tokens, bool timed, const Caller& caller) {
-  std::vector<Candidate> candidates;
+std::optional<Plan> Gpu::load_plan(Path path, const Problem& problem, i64 tokens,
+                                   const Caller& caller) {
+  if (path == Path::vendor_gemm) return Plan{path, nullptr, "", ""};
+  const Candidate fused = candidate(path, problem, target_, tokens);
+  const LoadedKernel* const kernel = load_checked(fused.source, caller);
+  if (kernel == nullptr) return std::nullopt;
+  return Plan{path, kernel, fused.config, ""};
+}
+
+Plan Gpu::first_working_plan(const std::vector<Path>& order, const Problem& problem, i64 tokens,
+                             const Caller& caller) {
+  for (const Path path : order) {
+    if (std::optional<Plan> plan = load_plan(path, problem, tokens, caller)) {
+      if (path != order.front()) plan->reason = kLostKernel;
+      return *plan;
+    }
+  }
+  throw std::logic_error("the vendor's GEMM is missing from the paths");
+}
+
+Plan Gpu::timed_plan(std::vector<Path> order, const Problem& problem, i64 tokens,
+                     const Caller& caller) {
+  const Path default_path = order.front();
   std::string subject = fmt::format("{} {}", token_class(tokens),
                                     compiler_for(target_.family->vendor).recipe(target_));
-  for (const Path path : paths(problem, target_, tokens)) {
-    subject += candidates.emplace_back(candidate(path, problem, target_, tokens)).source.text;
-  }
-  const Path default_path = candidates.front().path;
+  for (const Path path : order) subject += candidate(path, problem, target_, tokens).source.text;
   const std::string key = machine_key(subject);
-  const std::string winner = timed ? read_note(key) : "";
-  const auto has_won = [&](const Candidate& each) { return name_of(each.path) == winner; };
-  const bool needs_timing =
-      timed && candidates.size() > 1 && std::ranges::none_of(candidates, has_won);
-  if (needs_timing) require_no_capture(candidates.front().source, caller);
-  if (const auto won = std::ranges::find_if(candidates, has_won); won != candidates.end()) {
-    std::rotate(candidates.begin(), won, won + 1);
+
+  const std::string winner = read_note(key);
+  const auto won = std::ranges::find(order, winner, [](Path path) { return name_of(path); });
+  if (won != order.end()) {
+    std::rotate(order.begin(), won, won + 1);
+    Plan plan = first_working_plan(order, problem, tokens, caller);
+    if (plan.reason.empty() && plan.path != default_path) plan.reason = kWonTiming;
+    return plan;
   }
 
+  require_no_capture(candidate(default_path, problem, target_, tokens).source, caller);
   std::vector<Plan> plans;
-  bool any_failed = false;
-  for (const Candidate& each : candidates) {
-    const bool is_fused = each.path != Path::vendor_gemm;
-    const LoadedKernel* const kernel = is_fused ? load_checked(each.source, caller) : nullptr;
-    if (is_fused && kernel == nullptr) {
-      any_failed = any_failed || plans.empty();
-      continue;
-    }
-    plans.push_back({each.path, kernel, each.config, ""});
-    if (!needs_timing) break;
+  for (const Path path : order) {
+    if (const auto plan = load_plan(path, problem, tokens, caller)) plans.push_back(*plan);
   }
-
+  const bool default_works = plans.front().path == default_path;
   const bool is_fair = plans.size() > 1 && warm_up(plans, caller);
   Plan plan = plans.size() > 1 ? fastest(plans, *driver_, caller) : plans.front();
   if (is_fair) remember(key, name_of(plan.path));
-  if (any_failed) {
-    plan.reason = "a faster kernel failed its check on this GPU";
+  if (!default_works) {
+    plan.reason = kLostKernel;
   } else if (plan.path != default_path) {
-    plan.reason = "it was the fastest when timed on this GPU";
+    plan.reason = plans.front().path == default_path ? kWonTiming : "the usual path could not run";
   }
+  return plan;
+}
+
+Plan Gpu::make_plan(const Problem& problem, i64 tokens, bool timed, const Caller& caller) {
+  const std::vector<Path> order = paths(problem, target_, tokens);
+  Plan plan = timed && order.size() > 1 ? timed_plan(order, problem, tokens, caller)
+                                        : first_working_plan(order, problem, tokens, caller);
   log(LogLevel::info,
-      fmt::format("{} {} N={} K={} runs as {} at M={}{}{}", problem.format->name,
+      fmt::format("{} {} N={} K={} runs as {} at M={}{}{}", problem.format_name(),
                   info(problem.dtype).name, problem.segments[0].rows, problem.depth,
                   name_of(plan.path), tokens, plan.reason.empty() ? "" : ": ", plan.reason));
   return plan;
@@ -257,10 +277,10 @@ bool Gpu::has_lost_dequantizer(Problem problem) const {
   return known != nullptr && *known == nullptr;
 }
 
-const LoadedKernel* Gpu::converter(Conversion conversion, const Format& format,
+const LoadedKernel* Gpu::converter(Conversion conversion, const Format& format, Dtype dtype,
                                    const Caller& caller) {
-  return converters_.find_or_make({conversion, &format}, [&] {
-    return load_checked(emit_conversion(conversion, format, target_), caller);
+  return converters_.find_or_make({conversion, &format, dtype}, [&] {
+    return load_checked(emit_conversion(conversion, format, target_, dtype), caller);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "csrc/runtime/caller.h"
 #include "csrc/runtime/memo.h"
@@ -29,7 +30,8 @@ class Gpu {
 
   // Null if the kernel is wrong on this GPU.
   const LoadedKernel* dequantizer(const Problem& problem, const Caller& caller);
-  const LoadedKernel* converter(Conversion conversion, const Format& format, const Caller& caller);
+  const LoadedKernel* converter(Conversion conversion, const Format& format, Dtype dtype,
+                                const Caller& caller);
   bool has_lost_dequantizer(Problem problem) const;
 
   // Neither checked nor remembered: for tuning, for tests, and for the check itself.
@@ -42,6 +44,12 @@ class Gpu {
   std::string machine_key(std::string_view subject) const;
   void require_no_capture(const KernelSource& source, const Caller& caller) const;
   const LoadedKernel* load_checked(const KernelSource& source, const Caller& caller);
+  std::optional<Plan> load_plan(Path path, const Problem& problem, i64 tokens,
+                                const Caller& caller);
+  Plan first_working_plan(const std::vector<Path>& order, const Problem& problem, i64 tokens,
+                          const Caller& caller);
+  Plan timed_plan(std::vector<Path> order, const Problem& problem, i64 tokens,
+                  const Caller& caller);
   Plan make_plan(const Problem& problem, i64 tokens, bool timed, const Caller& caller);
 
   std::unique_ptr<Driver> driver_;
@@ -52,7 +60,7 @@ class Gpu {
   Memo<std::string, std::optional<LoadedKernel>> kernels_;  // by source
   Memo<std::tuple<Problem, i64, bool>, Plan> plans_;
   Memo<Problem, const LoadedKernel*> dequantizers_;
-  Memo<std::pair<Conversion, const Format*>, const LoadedKernel*> converters_;
+  Memo<std::tuple<Conversion, const Format*, Dtype>, const LoadedKernel*> converters_;
   std::mutex binaries_mutex_;
   std::list<std::string> binaries_;  // a runtime may read its code object late
 };

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from model.mutation import DOUBLED_SUMS, mutate
+from model.mutation import DOUBLED_SUMS, DOUBLED_WEIGHTS, NEGATED_VALUES, mutate
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
@@ -34,9 +34,9 @@ print(fpx.explain(case.layer, x))
 BUGS = {
     "small_m": DOUBLED_SUMS,
     "tiled": DOUBLED_SUMS,
-    "dequantize": ("* scale),", "* scale * 2),"),
-    "encode": ("i] = encode_value(", "i] = 1 ^ encode_value("),
-    "decode": ("i] = decode_code(", "i] = -decode_code("),
+    "dequantize": DOUBLED_WEIGHTS,
+    "encode": ("return encode_value(Spec", "return 1 ^ encode_value(Spec"),
+    "decode": NEGATED_VALUES,
     "pack": ("= words[word];", "= ~words[word];"),
 }
 
@@ -49,8 +49,9 @@ def empty_cache(tmp_path, monkeypatch):
 def spoil(gpu, kinds):
     target = gpu_of(gpu).target
     sources = core.emit_all(core.Problem("nvfp4", "float16", 264, [(136, True)]), target)
-    for conversion in core.Conversion.__members__.values():
-        sources.append(core.emit_conversion(conversion, core.find_format("nvfp4"), target))
+    for name, conversion in core.Conversion.__members__.items():
+        dtype = "float16" if name == "encode" else "float32"
+        sources.append(core.emit_conversion(conversion, core.find_format("nvfp4"), target, dtype))
     for source in sources:
         if (kind := dict(source.properties)["kernel"]) in kinds:
             right = core.build(source)

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from in_place import FUSED_KINDS, shape_for
 from model.linear_case import LinearCase
-from reference import MAIN_FORMATS
+from reference import MAIN_FORMATS, OTHER_FORMATS
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
@@ -12,7 +13,7 @@ from torch_fpx_backend._native import core
 def run(device, case, kind, unit, tokens, tile=0):
     gpu = gpu_of(device)
     target = gpu.target.portable_twin() if unit == "portable" else gpu.target
-    problem = core.Problem(*case.description)
+    problem = case.problem
     if kind == "tiled":
         source = core.emit_tiled(problem, core.tiled_configs(problem, target)[tile], target)
     else:
@@ -30,7 +31,7 @@ def run(device, case, kind, unit, tokens, tile=0):
         for name, value in case.arguments(outputs).items()
     }
     x, stride, tokens, *rest = (f.data_ptr() if torch.is_tensor(f) else f for f in fields.values())
-    segments = [rest[i : i + 4] for i in range(0, len(rest), 4)]
+    segments = [rest[i : i + 6] for i in range(0, len(rest), 6)]
     stream = torch.cuda.current_stream().cuda_stream
     gpu.launch(gpu.load_unchecked(source), x, stride, tokens, segments, stream)
     written = [f for name, f in fields.items() if name.startswith("out") and torch.is_tensor(f)]
@@ -44,6 +45,29 @@ def run(device, case, kind, unit, tokens, tile=0):
 def test_matches_float64(kind, tokens, unit, format, dtype, gpu):
     for rows, depth in ((256, 4096), (77, 1003)):
         run(gpu, LinearCase(format, dtype, tokens, [rows], depth), kind, unit, tokens)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("format", OTHER_FORMATS)
+@pytest.mark.parametrize(
+    ("kind", "tokens", "unit"),
+    [("small_m", 19, "own"), ("small_m", 3, "portable"), ("tiled", 170, "own")],
+)
+def test_other_formats(kind, tokens, unit, format, dtype, gpu):
+    run(gpu, LinearCase(format, dtype, tokens, [150], 4168), kind, unit, tokens)
+
+
+@pytest.mark.parametrize(("tokens", "unit"), [(27, "own"), (3, "portable")])
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_in_place(kind, tokens, unit, gpu):
+    rows, depth = shape_for(kind, 150, 4130)
+    run(
+        gpu,
+        LinearCase(f"in place {kind}", "float16", tokens, [rows], depth),
+        "small_m",
+        unit,
+        tokens,
+    )
 
 
 @pytest.mark.parametrize("unit", ["own", "portable"])

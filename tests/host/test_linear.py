@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from reference import DTYPES, MAIN_FORMATS, SPLITS, random_case
+from reference import ALL_FORMATS, DTYPES, MAIN_FORMATS, random_case
 
 from torch_fpx_backend import FpxLinear
 
@@ -25,7 +25,7 @@ def test_matches_float64(format, dtype, rows, depth, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("format", [*SPLITS, "nvfp4"])
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_every_format_keeps_its_values(format, dtype, device):
     case = random_case(format, 37, 200, dtype, device)
     dense = case.layer.dequantize(torch.float32)
@@ -34,11 +34,11 @@ def test_every_format_keeps_its_values(format, dtype, device):
     case.check(activations(case, 5))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_shapes(seed, device):
     pick = random.Random(seed)
     rows, depth = (int(2 ** pick.uniform(0, 11)) for _ in range(2))
-    format, dtype = pick.choice(MAIN_FORMATS), pick.choice(DTYPES)
+    format, dtype = pick.choice(ALL_FORMATS if seed % 3 else MAIN_FORMATS), pick.choice(DTYPES)
     case = random_case(format, rows, depth, dtype, device, bias=pick.random() < 0.5)
     case.check(activations(case, int(2 ** pick.uniform(0, 9))))
 

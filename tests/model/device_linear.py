@@ -26,7 +26,7 @@ class Linear:
 
     def arguments(self):
         x, stride, tokens, *rest = self.fields.values()
-        segments = [rest[i : i + 4] for i in range(0, len(rest), 4)]
+        segments = [rest[i : i + 6] for i in range(0, len(rest), 6)]
         return self.device, self.case.description, x, stride, tokens, segments, self.stream
 
     def launch(self):

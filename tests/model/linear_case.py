@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from in_place import in_place_case
 from model.lane_model import Kernel
 from model.mutation import mutate
 from reference import random_case
@@ -14,17 +15,31 @@ class WrongResult(AssertionError):
     pass
 
 
+def weight_data(layer):
+    """The fields of WeightData."""
+    parts = getattr(layer, "parts", None) or (layer.codes, layer.scales, None, None)
+    return dict(zip(("codes", "scales", "block scales", "shifts"), parts, strict=True))
+
+
 class LinearCase:
-    """`rows` has one N for each segment. Every other segment has a bias, from the first on."""
+    """`rows` has one N for each segment. Every other segment has a bias, from the first on.
+
+    The format may be a kind of weight that is read in place, after "in place ".
+    """
 
     def __init__(self, format, dtype, tokens, rows, depth, epilogue="identity"):
         self.tokens = tokens
         self.operands = 2 if epilogue == "swiglu" else 1
         shapes = [(n, i % 2 == 0) for i, n in enumerate(rows)]
         self.description = (format, dtype, depth, shapes, epilogue)
-        self.problem = core.Problem(*self.description)
         element = getattr(torch, dtype)
-        self.segments = [random_case(format, n, depth, element, "cpu", bias) for n, bias in shapes]
+        if format.startswith("in place "):
+            kind = format.removeprefix("in place ")
+            self.segments = [in_place_case(kind, *rows, depth, element, "cpu")]
+            self.problem = self.segments[0].layer.problem(element)
+        else:
+            self.segments = [random_case(format, n, depth, element, "cpu", b) for n, b in shapes]
+            self.problem = core.Problem(*self.description)
         # NaN between the rows shows a kernel that reads past K and counts on zero weights there.
         stride = depth + (8 if depth % 8 == 0 else 2)
         self.x = torch.full((tokens, stride), torch.nan, dtype=element)[:, :depth]
@@ -40,8 +55,7 @@ class LinearCase:
         """The fields of LinearArguments."""
         fields = {"x": self.x, "x_stride": self.x.stride(0), "tokens": self.tokens}
         for i, segment in enumerate(self.segments):
-            fields[f"codes {i}"] = segment.layer.codes
-            fields[f"scales {i}"] = segment.layer.scales
+            fields |= {f"{name} {i}": part for name, part in weight_data(segment.layer).items()}
             fields[f"bias {i}"] = segment.layer.bias
             fields[f"out {i}"] = None if i % self.operands else outputs[i // self.operands]
         return fields

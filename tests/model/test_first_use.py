@@ -5,10 +5,10 @@ import re
 import pytest
 from model.device_linear import Linear
 from model.linear_case import LinearCase
-from model.mutation import DOUBLED_SUMS
+from model.mutation import DOUBLED_SUMS, DOUBLED_WEIGHTS, NEGATED_VALUES
 
 FPX = ("-m", "torch_fpx_backend")
-ONE_WRONG_ROW = ("segment[i].scales[inside];", "segment[i].scales[inside] * (inside != 33);")
+ONE_WRONG_ROW = (".weight, inside);", ".weight, inside) * (inside != 33);")
 NO_LAST_TOKEN = ("token <= stage.last_token;", "token < stage.last_token;")
 FLUSHED_WEIGHTS = ("kFlushesSubnormals = true", "kFlushesSubnormals = false")
 UNMASKED_DEPTH = ("if constexpr (!kInsideDepth)", "if constexpr (false)")
@@ -59,7 +59,7 @@ def test_a_wrong_kernel_is_never_used_and_the_next_path_runs(stand_in, capfd):
         linear.check()
         assert hip.plan(case.description, 40) == (
             "tiled",
-            "a faster kernel failed its check on this GPU",
+            "a faster kernel did not compile or failed its check on this GPU",
         )
         stand_in.close()
         assert launches(stand_in) == launches_so_far
@@ -125,8 +125,8 @@ def test_timing_can_be_turned_off(stand_in, monkeypatch):
 
 def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
     stand_in.targets = ["gfx1201"]
-    stand_in.mutate("i] = decode_code(", "i] = -decode_code(", kernel="decode")
-    stand_in.mutate("* scale),", "* scale * 2),", kernel="dequantize", dtype="float32")
+    stand_in.mutate(*NEGATED_VALUES, kernel="decode")
+    stand_in.mutate(*DOUBLED_WEIGHTS, kernel="dequantize", dtype="float32")
     result = stand_in.run(*FPX, "check", "--format", "FP6")
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert re.match(r"fpx: 2 of \d+ kernels failed", result.stderr)

@@ -4,8 +4,10 @@ import random
 
 import pytest
 import torch
+from in_place import FUSED_KINDS, shape_for
 from model.linear_case import LinearCase
-from reference import MAIN_FORMATS, SPLITS
+from reference import MAIN_FORMATS, OTHER_FORMATS, SPLITS
+from sampling import sampled
 
 from torch_fpx_backend._native import core
 
@@ -83,6 +85,25 @@ def test_other_splits(lane_model, format):
     tokens, rows, depth = (pick.randint(1, most) for most in (20, 70, 700))
     case = LinearCase(format, pick.choice(DTYPES), tokens, [rows], depth)
     verify(lane_model, case, pick.choice(KINDS), target)
+
+
+@pytest.mark.parametrize(
+    ("format", "target", "kind", "dtype"), sampled(OTHER_FORMATS, FAMILIES, KINDS, DTYPES, turns=2)
+)
+def test_other_formats(lane_model, format, target, kind, dtype):
+    pick = random.Random(f"{format} {target} {kind} {dtype}")
+    tokens, rows, depth = pick.randint(1, 20), pick.randint(17, 40), pick.randint(130, 700)
+    verify(lane_model, LinearCase(format, dtype, tokens, [rows], depth), kind, target)
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "dtype"), sampled(FUSED_KINDS, FAMILIES, DTYPES, turns=1)
+)
+def test_in_place(lane_model, kind, target, dtype):
+    pick = random.Random(f"{kind} {target} {dtype}")
+    rows, depth = shape_for(kind, pick.randint(17, 40), pick.randint(130, 700))
+    case = LinearCase(f"in place {kind}", dtype, pick.randint(1, 20), [rows], depth)
+    verify(lane_model, case, "small_m", target)
 
 
 @pytest.mark.parametrize("target", ["gfx1030", "gfx1151", "gfx942"])

@@ -51,7 +51,7 @@ FAULTS = {
     ),
     "half of the activations staged": (
         "small_m",
-        ("      Staged::store(", "      if (i % 2 == 0) Staged::store("),
+        ("   Staged::store(", "   if (i % 2 == 0) Staged::store("),
         "uninitialised LDS",
     ),
 }

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from model.lane_model import Kernel
-from reference import nearest_code, random_case, value_table
+from model.linear_case import LinearCase, weight_data
+from reference import nearest_code, value_table
 
 from torch_fpx_backend._native import core
 
@@ -16,14 +17,23 @@ from torch_fpx_backend._native import core
         ("gfx1201", "fp7_e6m0", "float32", 16, 128),
         ("gfx90a", "nvfp4", "float16", 48, 256),
         ("gfx950", "fp6_e2m3", "bfloat16", 5, 77),
+        ("gfx942", "int4_g32_f32_offset", "float32", 19, 200),
+        ("gfx1100", "int4_g128_zp", "float16", 19, 200),
+        ("gfx1201", "mxfp8_e5m2", "bfloat16", 19, 200),
+        ("gfx1030", "fp8_e4m3fnuz", "float16", 19, 200),
+        ("gfx1100", "in place fpx6", "float16", 64, 192),
+        ("gfx942", "in place nvfp4", "bfloat16", 37, 208),
+        ("gfx90a", "in place int8 groups", "float32", 37, 131),
+        ("gfx1201", "in place tinygemm", "bfloat16", 21, 160),
     ],
 )
 def test_dequantize(lane_model, target, format, dtype, rows, depth):
-    case = random_case(format, rows, depth, getattr(torch, dtype), "cpu")
-    sources = core.emit_all(core.Problem(format, dtype, depth, [(rows, True)]), core.Target(target))
+    linear = LinearCase(format, dtype, 1, [rows], depth)
+    (case,) = linear.segments
+    sources = core.emit_all(linear.problem, core.Target(target))
     (source,) = (each for each in sources if ("kernel", "dequantize") in each.properties)
     out = torch.full((rows, depth), torch.nan, dtype=getattr(torch, dtype))
-    arguments = {"codes": case.layer.codes, "scales": case.layer.scales, "out": out}
+    arguments = weight_data(case.layer) | {"out": out}
     lane_model.launch(Kernel.generated(source), source.grid(0), arguments, ["out"])
     info = torch.finfo(out.dtype)
     rounding, float32_products = info.eps / 2, 2**-22
@@ -42,7 +52,7 @@ def convert(model, conversion, format, target, arguments):
 def test_encode_and_decode(lane_model, target, format):
     table = value_table(format)
     ties = (table[1:] + table[:-1]) / 2
-    values = torch.cat([table, ties, torch.randn(1200) * table.max() / 2]).float()
+    values = torch.cat([table, ties, torch.randn(13000) * table.max() / 2]).float()
     codes = torch.full_like(values, 0xFF, dtype=torch.uint8)
     arguments = {"in": values, "out": codes, "count": len(values)}
     convert(lane_model, core.Conversion.encode, format, target, arguments)
@@ -61,6 +71,13 @@ def test_pack_gives_the_bytes_that_the_cpu_does(lane_model, target, format):
     scales = torch.randint(0x7F, (rows, 19), dtype=torch.uint8) if format == "nvfp4" else None
     expected = torch.ops.fpx.pack(codes, scales, format)
     out = ~expected
-    arguments = {"codes": codes, "block scales": scales, "out": out, "rows": rows, "depth": depth}
+    arguments = {
+        "codes": codes,
+        "block scales": scales,
+        "shifts": None,
+        "out": out,
+        "rows": rows,
+        "depth": depth,
+    }
     convert(lane_model, core.Conversion.pack, format, target, arguments)
     assert torch.equal(out, expected)

@@ -8,7 +8,7 @@ from .. import __version__
 from .._native import core, find_format
 from .common import Commands, printable, settings_in_force
 
-_MAIN_FORMATS = ("fp6_e3m2", "fp6_e2m3", "nvfp4")
+_MAIN_FORMATS = ("fp6_e3m2", "fp6_e2m3", "nvfp4", "mxfp4", "int4_zp", "fp8_e4m3")
 # N, K and bias. Each is long enough for the main loops, and the second is ragged at every edge.
 _LAYERS = {"float16": (272, 4096, False), "bfloat16": (77, 1003, True), "float32": (77, 1003, True)}
 

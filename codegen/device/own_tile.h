@@ -1,0 +1,58 @@
+// The PackedTile of our own layout. lane_tile.h says what it does.
+#pragma once
+
+#include "arguments.h"
+#include "pair_decoder.h"
+#include "unpack.h"
+
+namespace fpx {
+
+template <class Spec>
+struct PackedTile {
+  static constexpr int kRunDepth = 0;
+
+  struct Terms : GroupTerms<Spec, Matrix::kLaneRows> {
+    template <int kStep>
+    FPX_INLINE u32 factor(int row, int) const {
+      return PairDecoder<Spec>::template block_factor<kStep % 4>(this->scales.word(row, kStep));
+    }
+  };
+
+  Chunks<Spec, Matrix::kLaneRows> quarters[Matrix::kLaneQuarters];
+  Terms terms;
+
+  FPX_INLINE static int weight_row(int row) { return row; }
+
+  FPX_INLINE static float row_scale(const WeightData& weight, int row) {
+    return static_cast<const float*>(weight.scales)[row];
+  }
+
+  FPX_INLINE static TileAddress address(const TilePlace& place) {
+    constexpr u32 kTileBytes = Spec::layout().tile_bytes();
+    constexpr i64 kDepthTiles = ceil_div(Spec::kDepth, kTileDepth);
+    return {place.weight.codes + i64{place.row_tile} * kDepthTiles * kTileBytes,
+            place.depth_tile * kTileBytes};
+  }
+
+  FPX_INLINE static void prefetch(const TilePlace& place) {
+    prefetch_to_l2(address(place).plus(0), Spec::layout().tile_bytes());
+  }
+
+  template <Reuse kReuse>
+  FPX_INLINE void load(const TilePlace& place, int lane) {
+    const TileAddress tile = address(place);
+    FPX_UNROLL
+    for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
+      quarters[i].template load<kReuse>(tile, Matrix::first_quarter(lane), Matrix::first_row(lane),
+                                        i);
+    }
+    terms.template load<kReuse>(tile, Matrix::first_row(lane));
+  }
+
+  template <int kStep>
+  FPX_INLINE u32 quad(int row, int quarter) const {
+    return quarters[quarter].template quad<kStep>(row);
+  }
+};
+
+}  // namespace fpx

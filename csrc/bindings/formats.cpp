@@ -1,0 +1,100 @@
+#include "csrc/bindings/formats.h"
+
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "codegen/problem.h"
+
+namespace fpx {
+namespace {
+
+namespace py = pybind11;
+
+// Its dtype, the bytes of an item, its sizes and strides, and whether it is aligned.
+using PythonShape =
+    std::tuple<std::string, int, std::vector<std::int64_t>, std::vector<std::int64_t>, bool>;
+using MaybeShape = std::optional<PythonShape>;
+
+// [bit of a code][row][k]: which bit of its tile that is.
+std::vector<int> code_bit_positions(const Format& format) {
+  const Element element = format.layout.element;
+  std::vector<int> positions(std::size_t{kTileRows} * kTileDepth * element.bits());
+  for (int i = 0; i < kTileRows * kTileDepth; ++i) {
+    for (int bit = 0; bit < element.bits(); ++bit) {
+      positions[bit * kTileRows * kTileDepth + i] =
+          bit_position(format.layout, i / kTileDepth, i % kTileDepth, bit);
+    }
+  }
+  return positions;
+}
+
+TensorShape shape_of(const PythonShape& tensor) {
+  const auto& [dtype, item_bytes, sizes, strides, is_aligned] = tensor;
+  Number type = Number::none;
+  for (const Number each : {Number::int8, Number::float16, Number::bfloat16, Number::float32}) {
+    if (name_of(each) == dtype) type = each;
+  }
+  return {type, item_bytes, sizes, strides, is_aligned};
+}
+
+Problem foreign_problem(std::string_view storage, std::string_view dtype, bool has_bias,
+                        const PythonShape& data, const MaybeShape& row_scales,
+                        const MaybeShape& block_scales, const MaybeShape& shifts) {
+  const auto maybe = [](const MaybeShape& tensor) {
+    return tensor ? std::optional(shape_of(*tensor)) : std::nullopt;
+  };
+  const ForeignDescription weight(storage);
+  const ForeignTensors tensors{shape_of(data), maybe(row_scales), maybe(block_scales),
+                               maybe(shifts)};
+  return {weight.format,      find_dtype(dtype),
+          weight.depth,       SegmentShapes({weight.rows, has_bias}),
+          Epilogue::identity, make_storage(weight, tensors)};
+}
+
+template <class Enum>
+std::optional<std::string_view> name_or_none(Enum value) {
+  return value == Enum::none ? std::nullopt : std::optional(name_of(value));
+}
+
+std::vector<const Format*> listed_formats() {
+  std::vector<const Format*> listed;
+  for (const Format& format : all_formats()) {
+    if (format.is_listed) listed.push_back(&format);
+  }
+  return listed;
+}
+
+}  // namespace
+
+void bind_formats(py::module_& module) {
+  module.attr("LAYOUT_VERSION") = kLayoutVersion;
+  module.attr("TILE_ROWS") = kTileRows;
+  module.attr("TILE_DEPTH") = kTileDepth;
+
+  using F = const Format&;
+  py::class_<Format>(module, "Format")
+      .def_readonly("name", &Format::name)
+      .def_property_readonly("element", [](F f) { return kElements[f.element_index].name; })
+      .def_property_readonly("bits", [](F f) { return f.layout.element.bits(); })
+      .def_property_readonly("largest", [](F f) { return largest_value(f.layout.element); })
+      .def_property_readonly("is_integer", [](F f) { return f.layout.element.is_integer(); })
+      .def_property_readonly("has_nan", [](F f) { return f.layout.element.has_nan(); })
+      .def_property_readonly("tile_bytes", [](F f) { return f.layout.tile_bytes(); })
+      .def_property_readonly("scale_type", [](F f) { return name_or_none(f.layout.block_scale); })
+      .def_property_readonly("shift", [](F f) { return name_or_none(f.layout.shift); })
+      .def_property_readonly("block_size", [](F f) {
+        return f.layout.has_groups() ? std::optional(f.layout.group_depth) : std::nullopt;
+      });
+  constexpr auto kStatic = py::return_value_policy::reference;
+  module.def("find_format", find_format, kStatic);
+  module.def("formats", listed_formats, kStatic);
+  module.def("all_formats", all_formats, kStatic);
+  module.def("code_bit_positions", code_bit_positions);
+  module.def("foreign_problem", foreign_problem);
+}
+
+}  // namespace fpx

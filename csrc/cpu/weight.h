@@ -1,0 +1,30 @@
+// Reads a weight on the CPU, a block at a time, in our layout or in another library's.
+#pragma once
+
+#include <string_view>
+
+#include "codegen/device/storage.h"
+#include "codegen/format.h"
+#include "csrc/cpu/block_kernels.h"
+
+namespace fpx::cpu {
+
+struct Weight {
+  const Format* format;
+  WeightData data;
+  i64 rows;   // N
+  i64 depth;  // K
+  Storage storage{};
+};
+
+// The best that the processor has, unless ATEN_CPU_CAPABILITY asks torch for less.
+const BlockKernels& kernels();
+
+// Past N the block may keep old values, whose sums are never stored. Past K it is finite.
+void decode_block(const Weight& weight, i64 first_row, i64 k, float* block);
+
+// sums[tokens][kBlockRows] += x[tokens][kTileDepth] * that block, with no decoded copy. Returns
+// false, having done nothing, if the weight has no such kernel.
+bool add_dots(const Weight& weight, i64 first_row, i64 k, const float* x, i64 tokens, float* sums);
+
+}  // namespace fpx::cpu

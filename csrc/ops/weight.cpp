@@ -1,0 +1,148 @@
+#include "csrc/ops/weight.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+
+#include "csrc/ops/execution.h"
+
+namespace fpx::ops {
+namespace {
+
+TensorShape shape_of(const Tensor& tensor) {
+  const std::optional<Dtype> dtype = tensor.float_dtype();
+  const Number otherwise = tensor.dtype() == aoti_torch_dtype_int8() ? Number::int8 : Number::none;
+  return {dtype ? number_of(*dtype) : otherwise,
+          static_cast<int>(aoti_torch_dtype_element_size(tensor.dtype())), tensor.sizes(),
+          tensor.strides(), tensor.is_aligned(16)};
+}
+
+Tensor dequantize_on_cpu(const cpu::Weight& weight, Dtype dtype) {
+  Tensor out =
+      Tensor::empty(dims(weight.rows, weight.depth), aoti_torch_dtype_float32(), Device::cpu());
+  float* const to = out.data<float>();
+  parallel_for(ceil_div(weight.rows, cpu::kBlockRows), 1, [&](i64 first_block, i64 end_block) {
+    const i64 first = first_block * cpu::kBlockRows;
+    cpu::dequantize(weight, first, std::min(end_block * cpu::kBlockRows, weight.rows),
+                    to + first * weight.depth);
+  });
+  if (dtype != Dtype::float32) out.rebind_to_copy(torch_dtype(dtype));
+  return out;
+}
+
+}  // namespace
+
+std::array<std::int64_t, 3> packed_shape(const Format& format, i64 rows, i64 depth) {
+  return dims(ceil_div(rows, kTileRows), ceil_div(depth, kTileDepth), format.layout.tile_bytes());
+}
+
+void require_device(const Tensor& tensor, std::string_view name, Device of_weight) {
+  if (tensor.device() != of_weight) {
+    throw std::invalid_argument(fmt::format("the weight is on {}, but {} is on {}",
+                                            of_weight.name(), name, tensor.device().name()));
+  }
+}
+
+Weight::Weight(Tensor codes, Tensor scales, const Format& format, i64 depth)
+    : codes_(std::move(codes)), view_{} {
+  if (codes_.dtype() != aoti_torch_dtype_uint8() || scales.dtype() != aoti_torch_dtype_int32() ||
+      scales.sizes().size() != 1) {
+    throw std::invalid_argument("codes must be uint8, and scales a vector of int32");
+  }
+  const i64 rows = scales.sizes()[0];
+  const auto expected = packed_shape(format, rows, depth);
+  if (depth < 0 || !std::ranges::equal(codes_.sizes(), expected)) {
+    throw std::invalid_argument(
+        fmt::format("the codes of a {} weight with N={} and K={} have shape {}, not {}",
+                    format.name, rows, depth, expected, codes_.sizes()));
+  }
+  require_device(scales, "its scale", device());
+  codes_.make_dense(16);
+  scales.make_dense(alignof(float));
+  view_ = {&format, {codes_.data<const u8>(), scales.data()}, rows, depth};
+  scales_ = std::move(scales);
+}
+
+Weight::Weight(Tensor codes, std::optional<Tensor> row_scales, std::optional<Tensor> block_scales,
+               std::optional<Tensor> shifts, const ForeignDescription& description)
+    : codes_(std::move(codes)),
+      scales_(std::move(row_scales)),
+      block_scales_(std::move(block_scales)),
+      shifts_(std::move(shifts)),
+      view_{description.format, {}, description.rows, description.depth} {
+  if (description.is_tiled()) codes_.make_dense(16);
+  const auto shape = [&](const std::optional<Tensor>& part) -> std::optional<TensorShape> {
+    if (!part) return std::nullopt;
+    require_device(*part, "its scale", device());
+    return shape_of(*part);
+  };
+  view_.storage = make_storage(
+      description, {shape_of(codes_), shape(scales_), shape(block_scales_), shape(shifts_)});
+  view_.data = {codes_.data<const u8>(), address_of(scales_), address_of(block_scales_),
+                address_of(shifts_)};
+}
+
+Problem Weight::problem(Dtype dtype, bool has_bias) const {
+  return {view_.format,       dtype,        depth(), SegmentShapes({rows(), has_bias}),
+          Epilogue::identity, view_.storage};
+}
+
+Tensor Weight::dequantize(Dtype dtype) const {
+  if (device().is_cpu()) return dequantize_on_cpu(view_, dtype);
+  const auto allocate = [&] {
+    return Tensor::empty(dims(rows(), depth()), torch_dtype(dtype), device());
+  };
+  if (rows() == 0 || depth() == 0) return allocate();
+
+  // The kernel comes first, so that its check has freed its own copy of the layer.
+  const TorchCaller caller(device());
+  const LoadedKernel* const kernel = caller.gpu().dequantizer(problem(dtype, false), caller);
+  if (kernel == nullptr) {
+    return view_.storage.is_foreign() || !scales_ ? dequantize_through_cpu(dtype)
+                                                  : dequantize_with_aten(*scales_, dtype);
+  }
+  Tensor out = allocate();
+  const DequantizeArguments arguments{data(), out.data()};
+  caller.launch(*kernel, 0, &arguments);
+  return out;
+}
+
+// The parts keep their strides, because the gaps in them move too.
+Tensor Weight::dequantize_through_cpu(Dtype dtype) const {
+  const auto to_cpu = [](const Tensor& part) {
+    const i64 last =
+        std::inner_product(part.sizes().begin(), part.sizes().end(), part.strides().begin(), i64{0},
+                           std::plus{}, [](i64 size, i64 stride) { return (size - 1) * stride; });
+    return part.view(dims(last + 1), dims(1)).copied_to(Device::cpu());
+  };
+  const auto maybe_to_cpu = [&](const std::optional<Tensor>& part) {
+    return part ? std::optional(to_cpu(*part)) : std::nullopt;
+  };
+  const Tensor codes = to_cpu(codes_);
+  const std::array others{maybe_to_cpu(scales_), maybe_to_cpu(block_scales_),
+                          maybe_to_cpu(shifts_)};
+  cpu::Weight copy = view_;
+  copy.data = {codes.data<const u8>(), address_of(others[0]), address_of(others[1]),
+               address_of(others[2])};
+  return dequantize_on_cpu(copy, dtype).copied_to(device());
+}
+
+Tensor Weight::dequantize_with_aten(const Tensor& scales, Dtype dtype) const {
+  Tensor out = Tensor::empty(dims(rows(), depth()), torch_dtype(dtype), device());
+  // The callee owns what the stack holds.
+  const auto lend = [](const Tensor& tensor) {
+    return std::bit_cast<StableIValue>(tensor.view(tensor.sizes(), tensor.strides()).release());
+  };
+  std::array stack{lend(out), lend(codes_), lend(scales), StableIValue{view_.format->index}};
+  check(torch_call_dispatcher("fpx::dequantize_with_aten", "", stack.data(), kTorch210),
+        "dequantize a weight");
+  return out;
+}
+
+}  // namespace fpx::ops

@@ -1,0 +1,47 @@
+// A quantized weight as the ops receive it.
+#pragma once
+
+#include <optional>
+
+#include "codegen/problem.h"
+#include "csrc/cpu/linear.h"
+#include "csrc/ops/tensor.h"
+
+namespace fpx::ops {
+
+class Weight {
+ public:
+  // Both throw std::invalid_argument unless the parts agree, so that no kernel reads past an end.
+  Weight(Tensor codes, Tensor scales, const Format& format, i64 depth);
+  // Another library's, which is read in place.
+  Weight(Tensor codes, std::optional<Tensor> row_scales, std::optional<Tensor> block_scales,
+         std::optional<Tensor> shifts, const ForeignDescription& description);
+
+  i64 rows() const { return view_.rows; }
+  i64 depth() const { return view_.depth; }
+  Device device() const { return codes_.device(); }
+  const WeightData& data() const { return view_.data; }
+  const cpu::Weight& on_cpu() const { return view_; }
+
+  Problem problem(Dtype dtype, bool has_bias) const;
+
+  // [N, K]
+  Tensor dequantize(Dtype dtype) const;
+
+ private:
+  Tensor dequantize_with_aten(const Tensor& scales, Dtype dtype) const;
+  Tensor dequantize_through_cpu(Dtype dtype) const;
+
+  Tensor codes_;
+  std::optional<Tensor> scales_;
+  std::optional<Tensor> block_scales_;
+  std::optional<Tensor> shifts_;
+  cpu::Weight view_;
+};
+
+// The shape of `codes`.
+std::array<std::int64_t, 3> packed_shape(const Format& format, i64 rows, i64 depth);
+
+void require_device(const Tensor& tensor, std::string_view name, Device of_weight);
+
+}  // namespace fpx::ops
