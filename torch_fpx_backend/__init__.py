@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._torchao.import_hook import watch_for_torchao as _watch_for_torchao
+
 if TYPE_CHECKING:
     from ._casts import decode, encode
     from ._checkpoint import load_, save
@@ -48,3 +50,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_watch_for_torchao()

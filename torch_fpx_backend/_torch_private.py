@@ -1,14 +1,15 @@
 """Every use of torch's private interfaces. Dynamo and Inductor are imported only when needed."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensor", "tree_leaves", "tree_map_only"]
 
 Op = torch._ops.OpOverload
 HigherOrderOp = torch._ops.HigherOrderOperator
@@ -33,6 +34,60 @@ def written_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> li
         for index, argument in enumerate(op._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+def has_kernel(op_name: str, key: str) -> bool:
+    """Whether the op is defined, with a kernel for this very dispatch key."""
+    exists = torch._C._dispatch_has_kernel(op_name)
+    return bool(exists and torch._C._dispatch_has_kernel_for_dispatch_key(op_name, key))
+
+
+def schema_name(target: object) -> str | None:
+    """Such as "aten::mm", for an op or one of its overloads."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return str(target._qualified_op_name)
+    return target._schema.name if isinstance(target, Op) else None
+
+
+def may_write(op: Any, keywords: Collection[str]) -> bool:
+    """Whether the op, or any of its overloads, writes to an argument of such a call."""
+    overloads = [op] if isinstance(op, Op) else [getattr(op, name) for name in op.overloads()]
+    return any(
+        argument.is_write and (not argument.kwarg_only or argument.name in keywords)
+        for overload in overloads
+        for argument in overload._schema.arguments
+    )
+
+
+def can_fix_sizes(tensor: torch.Tensor, graph: torch.fx.Graph) -> bool:
+    """Whether no size depends on data, or on a size that the user has marked as dynamic."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+
+    if not (symbols := {*free_symbols(tensor.shape)}):
+        return True
+    for node in graph.find_nodes(op="placeholder"):
+        argument = node.meta.get("grapharg")
+        for index in getattr(argument and argument.example, "_dynamo_dynamic_indices", ()):
+            if symbols & {*free_symbols(node.meta["example_value"].shape[index])}:
+                return False
+    return not free_unbacked_symbols(tensor.shape)
+
+
+def without_symbols(value: Any) -> Any:
+    """A meta tensor with a fake tensor's present layout, which can be read with no guard."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    layout = ([*value.shape], value.stride(), value.storage_offset())
+    sizes, strides, offset = tree_map_only(torch.SymInt, lambda size: size.node.hint or 0, layout)
+    extent = offset + 1 + sum(size * stride for size, stride in zip(sizes, strides, strict=True))
+    return torch.empty(extent, dtype=value.dtype, device="meta").as_strided(sizes, strides, offset)
+
+
+def tiled_int4_product(
+    x: torch.Tensor, data: torch.Tensor, group: int, scales_and_offsets: torch.Tensor
+) -> torch.Tensor:
+    op = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
+    return op(x, data, group, scales_and_offsets)
 
 
 def inductor_mode_options(mode: str) -> dict[str, Any]:

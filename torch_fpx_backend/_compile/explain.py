@@ -9,15 +9,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._convert import diffusers_hook
+from .._foreign import Storage
 from .._linear import FpxLinear
 from .._torch_private import compile_aside
+from .._torchao.tensors import is_torchao_tensor
 from .._weight import FpxWeight, linear_operands
 from .backend import run_passes
+from .foreign_weight import format_name, is_byte_tensor
 from .graphs import dequantized_inputs, graph_modules, is_fpx_linear, is_torch_linear, op_name
 from .kernel_choice import LinearCall
+from .lower_foreign import is_foreign_linear, note_on
 
 _NAMES_SHOWN = 3
 
@@ -31,6 +36,7 @@ class ExplainedLinear:
     format: str | None = None
     fusions: tuple[str, ...] = ()
     kernel: str | None = None
+    in_place: bool = False  # whether the kernel reads another library's layout
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,6 +61,7 @@ def _verdict(linear: ExplainedLinear) -> str:
     weight = " ".join(filter(None, ["x".join(map(str, linear.shape)), linear.format]))
     if not linear.lowered:
         return f"{weight}: not lowered: {linear.reason}"
+    weight += " read in place" if linear.in_place else ""
     fusions = "".join(f" + {fusion}" for fusion in linear.fusions)
     return f"{weight}{fusions}: {linear.kernel}" + (f": {linear.reason}" if linear.reason else "")
 
@@ -81,12 +88,16 @@ class _Recorder:
     def __init__(self, model: Callable[..., Any]) -> None:
         owner = getattr(model, "__self__", model)
         owner = getattr(owner, "_orig_mod", owner)
-        modules = owner.named_modules() if isinstance(owner, nn.Module) else ()
+        owner = owner if isinstance(owner, nn.Module) else nn.Module()
+        modules = owner.named_modules()
         self._layers = {
             name or "the layer": layer for name, layer in modules if isinstance(layer, nn.Linear)
         }
         # Weak, because a computed weight is soon freed, and another tensor then gets its id.
         self._names = WeakIdKeyDictionary()
+        for name, tensor in (*owner.named_parameters(), *owner.named_buffers()):
+            if _is_foreign(tensor):
+                self._names[tensor] = name.removesuffix(".weight")
         for name, layer in self._layers.items():
             self._names[layer.codes if isinstance(layer, FpxLinear) else layer.weight] = name
         self._numbers = itertools.count()
@@ -95,45 +106,70 @@ class _Recorder:
     def add(self, weight: Tensor, **facts: Any) -> None:
         if weight not in self._names:
             self._names[weight] = f"weight {next(self._numbers)}"
-        self._records[ExplainedLinear(self._names[weight], **facts)] = None
+        name = self._names[weight]
+        if facts.get("reason") == _NOT_QUANTIZED and _is_cast_by_hook(self._layers.get(name)):
+            facts["reason"] = _CAST_BY_HOOK
+        self._records[ExplainedLinear(name, **facts)] = None
 
     def finish(self) -> Explanation:
         seen = {record.name for record in self._records}
-        unseen = [
-            ExplainedLinear(
-                name,
-                (layer.out_features, layer.in_features),
-                lowered=False,
-                reason="it is in no graph: it was not called, or ran outside compiled code",
-                format=layer.format,
-            )
-            if isinstance(layer, FpxLinear)
-            else ExplainedLinear(name, tuple(layer.weight.shape), False, _NOT_QUANTIZED)
-            for name, layer in self._layers.items()
-            if name not in seen
-        ]
+        unseen = [_unseen(name, layer) for name, layer in self._layers.items() if name not in seen]
         return Explanation((*self._records, *unseen))
 
 
+def _unseen(name: str, layer: nn.Linear) -> ExplainedLinear:
+    if isinstance(layer, FpxLinear):
+        shape = (layer.out_features, layer.in_features)
+        return ExplainedLinear(name, shape, False, _IN_NO_GRAPH, layer.format)
+    reason = _NOT_QUANTIZED
+    if _is_cast_by_hook(layer):
+        reason = _CAST_BY_HOOK
+    elif _is_foreign(layer.weight):
+        reason = "no graph has a product with its weight in a form that the backend knows"
+    return ExplainedLinear(name, tuple(layer.weight.shape), False, reason)
+
+
+def _is_foreign(tensor: Tensor) -> bool:
+    return is_torchao_tensor(tensor) or is_byte_tensor(tensor)
+
+
+def _is_cast_by_hook(layer: nn.Module | None) -> bool:
+    return layer is not None and diffusers_hook(layer) is not None
+
+
 _NOT_QUANTIZED = "its weight is not quantized"
+_IN_NO_GRAPH = "it is in no graph: it was not called, or ran outside compiled code"
+_CAST_BY_HOOK = "diffusers casts its weight outside the graph; convert_ repacks it"
 _recorder: ContextVar[_Recorder] = ContextVar("recorder")
 
 
 def _observe(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     run_passes(module)
     for part in graph_modules(module):
-        for node in [*part.graph.nodes]:
-            # Only a call that has run knows its kernel.
-            with part.graph.inserting_before(node.next if is_fpx_linear(node) else node):
-                if is_fpx_linear(node):
-                    part.graph.call_function(_saw_fpx_linear, node.args)
-                elif weights := dequantized_inputs(node):
-                    part.graph.call_function(_saw_other_use, (op_name(node), *weights))
-                elif is_torch_linear(node):
-                    weight = linear_operands(*node.args, **node.kwargs)[1]
-                    part.graph.call_function(_saw_torch_linear, (weight,))
+        nodes = {node.name: node for node in part.graph.nodes}
+        for node in nodes.values():
+            if listener := _listener(node, nodes):
+                # Only a call that has run knows its kernel.
+                is_lowered = is_fpx_linear(node) or is_foreign_linear(node)
+                with part.graph.inserting_before(node.next if is_lowered else node):
+                    part.graph.call_function(*listener)
         part.recompile()
     return module
+
+
+def _listener(node: Node, nodes: dict[str, Node]) -> tuple[Any, tuple[Any, ...]] | None:
+    """A function that records what the node does, and its arguments."""
+    if is_fpx_linear(node):
+        return _saw_fpx_linear, node.args
+    if note := note_on(node):
+        if is_foreign_linear(node):
+            return _saw_foreign_linear, (nodes[note.weight], *node.args)
+        return _saw_near_miss, (nodes[note.weight], note.obstacle)
+    if weights := dequantized_inputs(node):
+        return _saw_other_use, (op_name(node), *weights)
+    if is_torch_linear(node):
+        return _saw_torch_linear, (linear_operands(*node.args, **node.kwargs)[1],)
+    return None
 
 
 def _record(weight: Tensor, **facts: Any) -> None:
@@ -145,17 +181,28 @@ def _record(weight: Tensor, **facts: Any) -> None:
 def _saw_fpx_linear(
     x: Tensor, codes: Tensor, scales: Tensor, format: str, depth: int, bias: Tensor | None
 ) -> None:
-    call = LinearCall(format, len(scales), depth, bias is not None, x.dtype, x.device)
+    call = LinearCall.packed(x, format, len(scales), depth, bias is not None)
+    _record_call(codes, call, x, bias, shape=(len(scales), depth), format=format)
+
+
+def _saw_foreign_linear(weight: Tensor, *arguments: Any) -> None:
+    x, *_, text, bias = arguments
+    storage = Storage.parse(text)
+    shape, format = (storage.rows, storage.depth), format_name(storage)
+    call = LinearCall.in_place(*arguments)
+    _record_call(weight, call, x, bias, shape=shape, format=format, in_place=True)
+
+
+def _record_call(
+    weight: Tensor, call: LinearCall, x: Tensor, bias: Tensor | None, **facts: Any
+) -> None:
     kernel, reason = call.kernel_that_ran(math.prod(x.shape[:-1]))
-    _record(
-        codes,
-        shape=(call.rows, depth),
-        lowered=True,
-        reason=reason,
-        format=format,
-        fusions=("bias",) if call.has_bias else (),
-        kernel=kernel,
-    )
+    fusions = () if bias is None else ("bias",)
+    _record(weight, lowered=True, reason=reason, fusions=fusions, kernel=kernel, **facts)
+
+
+def _saw_near_miss(weight: Tensor, reason: str) -> None:
+    _record(weight, shape=tuple(weight.shape), lowered=False, reason=reason)
 
 
 def _saw_other_use(op: str, *weights: FpxWeight) -> None:

@@ -7,8 +7,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from .._ops import linear_no_grad_op, linear_op
-from .._torch_private import HigherOrderOp
+from .._torch_private import HigherOrderOp, schema_name
 from .._weight import FpxWeight
+
+_TORCH_MODULES = (
+    *("torch", "torch._tensor", "torch._C._nn", "torch._C._linalg"),
+    *("_operator", "builtins"),
+)
 
 
 def graph_modules(root: GraphModule) -> Iterator[GraphModule]:
@@ -58,3 +63,14 @@ def op_name(node: Node) -> str:
     if node.target is getattr:
         return str(node.args[1])
     return str(getattr(node.target, "__name__", node.target)).removeprefix("numpy_")
+
+
+def torch_name(node: Node) -> str | None:
+    """One name for a tensor's method, torch's function, ATen's op and Python's operator."""
+    if node.op not in ("call_function", "call_method"):
+        return None
+    if schema := schema_name(node.target):
+        namespace, name = schema.split("::")
+        return name.removeprefix("numpy_") if namespace == "aten" else None
+    module = getattr(node.target, "__module__", None) or "torch"
+    return op_name(node) if module in _TORCH_MODULES else None

@@ -1,9 +1,12 @@
 """Says which kernel an fpx linear runs on. The op makes the choice itself, from the same core."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from .. import _foreign
 from .._native import core
 from .._ops import dtype_name
 
@@ -22,23 +25,29 @@ def gpu_of(device: torch.device) -> core.Gpu:
 
 @dataclass(frozen=True)
 class LinearCall:
-    format: str
-    rows: int
-    depth: int
-    has_bias: bool
-    dtype: torch.dtype
+    problem: core.Problem
     device: torch.device
+    is_empty: bool = False
 
-    def _problem(self) -> core.Problem:
+    @staticmethod
+    def packed(x: Tensor, format: str, rows: int, depth: int, has_bias: bool) -> "LinearCall":
         # The sizes of an empty weight would be refused, and it never reaches a kernel.
-        segments = [(max(self.rows, 1), self.has_bias)]
-        return core.Problem(self.format, dtype_name(self.dtype), max(self.depth, 1), segments)
+        segments = [(max(rows, 1), has_bias)]
+        problem = core.Problem(format, dtype_name(x.dtype), max(depth, 1), segments)
+        return LinearCall(problem, x.device, 0 in (rows, depth))
+
+    @staticmethod
+    def in_place(*arguments: Any) -> "LinearCall":
+        """From the arguments of fpx.foreign_linear."""
+        x, data, row_scales, block_scales, shifts, text, bias = arguments
+        weight = (data, row_scales, block_scales, shifts, _foreign.Storage.parse(text))
+        return LinearCall(_foreign.problem(*weight, x.dtype, bias is not None), x.device)
 
     def fallback(self) -> str | None:
         """Why it must dequantize even for few tokens, if it must."""
         if self.device.type != "cuda":
             return None
-        return core.fused_obstacle(self._problem()) or None
+        return core.fused_obstacle(self.problem) or None
 
     def kernel_that_ran(self, tokens: int) -> tuple[str, str | None]:
         """Its name, and why it is not the usual one, if it is not."""
@@ -46,10 +55,10 @@ class LinearCall:
             return f"CPU kernel ({core.cpu_instruction_set()})", None
         gpu = gpu_of(self.device)
         allows_timing = not torch.are_deterministic_algorithms_enabled()
-        plan = gpu.known_plan(self._problem(), tokens, allows_timing)
-        if plan is None or 0 in (tokens, self.rows, self.depth):
+        plan = gpu.known_plan(self.problem, tokens, allows_timing)
+        if plan is None or tokens == 0 or self.is_empty:
             return "no kernel, as there is nothing to multiply", None
-        if plan.path == "vendor_gemm" and gpu.has_lost_dequantizer(self._problem()):
+        if plan.path == "vendor_gemm" and gpu.has_lost_dequantizer(self.problem):
             name = f"torch's ops + vendor GEMM ({gpu.target.name})"
             return name, "the dequantize kernel failed its check on this GPU"
         details = ", ".join(filter(None, [gpu.target.name, plan.config]))

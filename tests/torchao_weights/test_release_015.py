@@ -1,0 +1,65 @@
+"""torchao 0.15, the last release with FPx. One process cannot hold two releases."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+IMPORTED_BEFORE_TORCHAO = """
+import sys
+import torch_fpx_backend
+assert not {"torch", "torchao"} & {*sys.modules}
+import torch
+from torchao.quantization import fpx_weight_only, quantize_
+import torchao.ops
+layer = torch.nn.Linear(64, 256, bias=False, dtype=torch.float16)
+quantize_(layer, fpx_weight_only(3, 2))
+inner, identity = layer.weight.tensor_impl, torch.eye(64, dtype=torch.float16)
+direct = torchao.ops.quant_llm_linear(3, 2, identity, inner.packed_floatx_data, inner.scale)
+assert torch.equal(direct.T, layer.weight.dequantize())
+assert torch.equal(layer(identity), direct)
+assert "fpx" not in type(torchao.ops.__loader__).__module__
+"""
+
+
+@pytest.fixture
+def python_015():
+    folder = os.environ.get("FPX_TORCHAO_015", "")
+    if not folder or not Path(folder, "torchao").is_dir():
+        pytest.skip("needs torchao 0.15, in the folder that FPX_TORCHAO_015 names")
+    path = os.pathsep.join(
+        filter(None, [str(Path(folder).resolve()), os.environ.get("PYTHONPATH")])
+    )
+
+    def run(*arguments):
+        done = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env={**os.environ, "PYTHONPATH": path},
+            capture_output=True,
+            text=True,
+        )
+        print(done.stdout)
+        assert done.returncode == 0, done.stderr[-5000:]
+
+    return run
+
+
+def test_sdxl_and_then_each_kind_of_tensor(python_015, device):
+    files = [HERE / name for name in ("fpx_cases.py", "test_tensors.py", "test_convert.py")]
+    chosen = "cuda" if device.type == "cuda" else "not cuda"
+    options = ["-q", "--show-capture=no", "-p", "no:cacheprovider", "-k", chosen]
+    extent = "full" if device.type == "cuda" else "quick"
+    python_015(HERE / "sdxl_script.py", device.type, extent, *options, *files)
+
+
+@pytest.mark.slow
+def test_sdxl_with_inductor_on_the_cpu(python_015):
+    python_015(HERE / "sdxl_script.py", "cpu", "full")
+
+
+def test_this_package_may_be_imported_first(python_015):
+    python_015("-c", IMPORTED_BEFORE_TORCHAO)

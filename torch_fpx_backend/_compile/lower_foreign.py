@@ -1,0 +1,142 @@
+"""Turns a product with another library's quantized weight into one op that reads it in place."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from .._foreign import foreign_linear_no_grad_op, foreign_linear_op
+from .._ops import DTYPE_NAMES
+from .._torch_private import can_fix_sizes
+from .._torchao.fpx_kernel import fpx_storage
+from .._torchao.tensors import is_torchao_tensor
+from .dequantization import Dequantization, find_dequantization
+from .foreign_weight import ForeignWeight, NotAWeight, Part, Unsupported
+from .graphs import example, graph_modules
+from .products import Product, as_fpx_op, as_product
+from .writes import is_plain, memory, written_memory
+
+_NOTE = "fpx_note"
+
+
+@dataclass(frozen=True)
+class Note:
+    """What the pass found at a product."""
+
+    weight: str  # the name of its node
+    obstacle: str | None = None  # why the product was left
+    is_weight: bool = True
+
+
+def note_on(node: Node) -> Note | None:
+    return node.meta.get(_NOTE)
+
+
+def is_foreign_linear(node: Node) -> bool:
+    return node.target in (foreign_linear_op, foreign_linear_no_grad_op)
+
+
+def lower_foreign(root: GraphModule) -> None:
+    for module in graph_modules(root):
+        lowering = _Lowering(module.graph, root.graph)
+        for node in [*module.graph.nodes]:
+            if arguments := as_fpx_op(node):
+                lowering.lower_fpx_op(node, *arguments)
+            elif product := as_product(node):
+                lowering.lower_product(node, product)
+        module.recompile()
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, outermost: Graph) -> None:
+        self._graph = graph
+        self._outermost = outermost
+        self._written = written_memory(graph)
+        inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
+        self._inputs = {memory(example(node)): node for node in inputs}
+
+    def lower_fpx_op(
+        self, node: Node, exponent_bits: Any, mantissa_bits: Any, x: Node, data: Node, scales: Node
+    ) -> None:
+        try:
+            self._check_sizes(data)
+            bits = int(example(exponent_bits)), int(example(mantissa_bits))
+            storage = fpx_storage(*bits, example(data))
+            if example(node).requires_grad and example(scales).requires_grad:
+                raise Unsupported("its scales need a gradient")
+            weight = ForeignWeight(storage, Part.of(data), Part.of(scales))
+            self._replace(node, Product(x, data), weight)
+            node.meta[_NOTE] = Note(data.name)
+        except Unsupported as obstacle:
+            node.meta[_NOTE] = Note(data.name, str(obstacle))
+
+    def lower_product(self, node: Node, product: Product) -> None:
+        if example(product.weight).dim() != 2:
+            return
+        found = find_dequantization(product.weight)
+        # A product of integers, or of fp8 values, has no dequantization.
+        if found is None or not (found.steps or is_torchao_tensor(example(found.root))):
+            return
+        is_torchaos = is_torchao_tensor(example(found.root))
+        source = found.root if is_torchaos else self._inputs.get(memory(example(found.root)))
+        name = (source or found.root).name
+        try:
+            if source is None:
+                raise NotAWeight("what is cast is computed in the graph, so it is not a weight")
+            self._lower(node, product, found)
+            node.meta[_NOTE] = Note(name)
+        except Unsupported as error:
+            node.meta[_NOTE] = Note(name, str(error), not isinstance(error, NotAWeight))
+
+    def _lower(self, node: Node, product: Product, found: Dequantization) -> None:
+        if product.obstacle:
+            raise Unsupported(product.obstacle)
+        self._check_sizes(found.root)
+        for step in found.steps:
+            self._check_sizes(step.node)
+            self._check_sizes(step.operand)
+        weight = found.read(product.transposed, example(node).dtype, self._written)
+        self._replace(node, product, weight)
+        for step in reversed(found.steps):
+            if not step.node.users:
+                self._graph.erase_node(step.node)
+
+    def _check_sizes(self, node: Any) -> None:
+        value = example(node)
+        if isinstance(value, torch.Tensor) and not can_fix_sizes(value, self._outermost):
+            raise Unsupported("a size of its weight is marked as dynamic, or depends on data")
+
+    def _replace(self, node: Node, product: Product, weight: ForeignWeight) -> None:
+        result = example(node)
+        _check_operands(product, weight, result)
+        with self._graph.inserting_before(node):
+            x = Part.of(product.x)
+            if weight.input_scales:
+                x = x.call("mul", weight.input_scales.emit(self._graph))
+            # The result's dtype says what autocast did.
+            bias = product.bias and Part.of(product.bias).to(result.dtype)
+            parts = (x.to(result.dtype), *weight.parts, bias)
+            *tensors, bias_node = (part and part.emit(self._graph) for part in parts)
+        # In a loop's body, a tensor may need a gradient and not say so.
+        may_need_grad = result.requires_grad or torch.is_grad_enabled()
+        node.op = "call_function"
+        node.target = foreign_linear_op if may_need_grad else foreign_linear_no_grad_op
+        node.args = (*tensors, weight.storage.describe(), bias_node)
+        node.kwargs = {}
+
+
+def _check_operands(product: Product, weight: ForeignWeight, result: torch.Tensor) -> None:
+    x, bias = example(product.x), example(product.bias)
+    if is_torchao_tensor(x):
+        raise Unsupported("its activations are quantized too")
+    if not all(
+        is_plain(value) for value in (x, result, bias, *weight.tensors) if value is not None
+    ):
+        raise Unsupported("an operand is a tensor subclass, or is under a function transform")
+    if result.dtype not in DTYPE_NAMES:
+        raise Unsupported(f"there is no kernel for {result.dtype}")
+    if result.device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"there is no kernel for the {result.device.type} device")
+    if bias is not None and (bias.dim() != 1 or bias.shape[0] != weight.storage.rows):
+        raise Unsupported("its bias is not a vector with one value for each output")

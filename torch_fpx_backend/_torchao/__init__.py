@@ -1,0 +1,1 @@
+"""torchao's tensors and ops. Nothing here imports torchao."""
