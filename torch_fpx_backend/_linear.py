@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from . import _ops
+from ._casts import describe
 from ._native import core, find_format
-from ._raw_codes import check_bias, describe, pack_raw_codes
+from ._raw_codes import check_bias, pack_raw_codes
+from ._raw_packings import RawWeight
 from ._weight import READ_ONLY, FpxWeight
 
 
@@ -59,20 +61,37 @@ class FpxLinear(nn.Linear):
         global_scale: Tensor | float | None = None,
         bias: Tensor | None = None,
         dtype: torch.dtype | None = None,
+        group_size: int | tuple[int, int] | None = None,
+        zero_points: Tensor | None = None,
+        offsets: Tensor | None = None,
+        packing: str | None = None,
+        shape: tuple[int, int] | None = None,
     ) -> "FpxLinear":
-        """Make a layer from [N, K] uint8 codes, one a byte, with their values unchanged.
+        """Make a layer whose weight is (code - zero point) * scale + offset, values unchanged.
 
-        `scales` has one multiplier a row. For nvfp4 it is [N, ceil(K / 16)] E4M3 block scales,
-        and `global_scale` multiplies them. `dtype` defaults to the bias's, and then to torch's.
+        Args:
+            codes: [N, K], as uint8 or in the format's own dtype. Of integers, int8 codes are
+                signed, and uint8 codes unsigned; for int4 their zero point is 8 by default.
+            scales: one float for the tensor, a row or a group. For nvfp4 and MX formats, their
+                block scales, not swizzled.
+            global_scale: multiplies nvfp4's block scales.
+            dtype: defaults to the bias's, and then to torch's.
+            group_size: the weights along K that share a scale, or a block of (rows, k).
+            zero_points, offsets: for integers, shaped like `scales`.
+            packing: "nibbles" (even k low) or "nibbles_high_first" for [N, K/2] or
+                [N, blocks, block/2] bytes. "onnx_matmulnbits", "onnx_int4" and "onnx_uint4" take
+                the inputs of MatMulNBits and DequantizeLinear as ONNX stores them.
+            shape: (N, K), where padding or packing hides it.
         """
+        raw = RawWeight(codes, scales, zero_points, offsets, global_scale, group_size)
         with torch.inference_mode(False), torch.no_grad():
-            packed, row_scales = pack_raw_codes(codes, scales, find_format(format), global_scale)
-            rows, depth = codes.shape
+            packed = pack_raw_codes(raw, format, packing, shape)
+            rows = len(packed.scales)
             if bias is not None:
-                check_bias(bias, codes)
+                check_bias(bias, rows, codes.device)
             dtype = dtype or (None if bias is None else bias.dtype)
-            layer = cls(depth, rows, False, "meta", dtype, format=format)
-            layer._set_weight(packed, row_scales, layer.format, layer._dtype)
+            layer = cls(packed.in_features, rows, False, "meta", dtype, format=packed.format)
+            layer._set_weight(packed.codes, packed.scales, layer.format, layer._dtype)
             if bias is not None:
                 layer.bias = nn.Parameter(bias.to(layer._dtype, copy=True))
         return layer

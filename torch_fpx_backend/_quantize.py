@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from ._groups import with_group_size
 from ._linear import FpxLinear
-from ._native import core, find_format
+from ._native import core
 from ._ops import DTYPE_NAMES
 from ._report import QuantizedLayer, Report, SkippedLayer
 from ._rounding import largest_magnitude, round_weight
@@ -28,16 +29,16 @@ def quantize_(
     Each layer is quantized on its own device, and its old weight is freed before the next.
 
     Args:
-        format: such as "fp6_e3m2", "fp6_e2m3" or "nvfp4".
+        format: such as "fp6_e3m2", "fp8_e4m3", "nvfp4", "mxfp4" or "int4".
         filter_fn: gets each linear layer and its name, and returns whether to quantize it.
-        group_size: the weights that share a scale. None is the format's own choice.
+        group_size: 16, 32, 64 or 128 weights that share a scale. None is the format's own choice.
         search: try several scales for each group and keep the one with the least error.
 
     Raises:
         ValueError: for a bad argument or weight. No layer has then been changed.
     """
-    chosen_format = find_format(format)
-    _check_arguments(model, chosen_format, filter_fn, group_size, search)
+    chosen_format = with_group_size(format, group_size)
+    _check_arguments(model, filter_fn, search)
     chosen, skipped = _choose_layers(model, filter_fn)
     quantized = []
     # Tensors made in inference mode could never take part in a backward pass.
@@ -56,13 +57,7 @@ def quantize_(
     return Report(chosen_format.name, tuple(quantized), tuple(skipped))
 
 
-def _check_arguments(
-    model: nn.Module,
-    format: core.Format,
-    filter_fn: Filter | None,
-    group_size: int | None,
-    search: bool,
-) -> None:
+def _check_arguments(model: nn.Module, filter_fn: Filter | None, search: bool) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(
             f"quantize_ takes an nn.Module, not {type(model).__name__}. "
@@ -70,9 +65,6 @@ def _check_arguments(
         )
     if filter_fn is not None and not callable(filter_fn):
         raise ValueError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
-    if group_size not in (None, format.block_size):
-        has = f"groups of {format.block_size}" if format.block_size else "one scale a row"
-        raise ValueError(f"{format.name} has {has}, so group_size cannot be {group_size!r}")
     if not isinstance(search, bool):
         raise ValueError(f"search is True or False, not {search!r}")
 

@@ -9,15 +9,10 @@ from torch.nn.functional import pad
 
 from ._native import core
 from ._ops import packed_shape
+from ._scale_rules import SMALLEST_SCALE, ScaleRule, Scaling
 
 # Rows are taken a batch at a time, so that the float32 temporaries stay small.
 _BATCH_ELEMENTS = 1 << 22
-_E4M3_RANGE = (2.0**-9, 448.0)
-_SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-
-# Multiples of the scale that maps the largest weight to the largest code. One octave holds every
-# way that the grid can fall, and below 1 the largest weights are clipped.
-_SEARCH_FACTORS = (1.0, *(2 ** (step / 16) for step in range(-6, 16) if step != 0))
 
 
 @dataclass(frozen=True)
@@ -47,36 +42,21 @@ def round_weight(weight: Tensor, format: core.Format, search: bool) -> RoundedWe
     scales = weight.new_empty(rows, dtype=torch.float32)
     sums = weight.new_zeros(2, dtype=torch.float64)
     # Errors are summed in this unit, so that their squares neither overflow nor vanish.
-    unit = largest_magnitude(weight).clamp(min=_SMALLEST_SCALE)
-    global_scale = None
-    if format.block_size is not None:
-        global_scale = _scale_down(unit, format.largest * _E4M3_RANGE[1])
+    unit = largest_magnitude(weight).clamp(min=SMALLEST_SCALE)
 
     for batch in row_batches(weight):
         groups = _split_into_groups(weight[batch].float(), format.block_size or depth)
-        rounder = _Rounder(groups, format, global_scale, unit)
-        chosen = rounder.search(torch.finfo(weight.dtype).max) if search else rounder.scales(1.0)
-        codes, values = rounder.round(chosen)
-        block_scales = None
-        if global_scale is None:
-            scales[batch] = chosen.flatten()
-        else:
-            scales[batch] = global_scale
-            block_scales = chosen.squeeze(-1).to(torch.float8_e4m3fn).view(torch.uint8)
-        tiles = torch.ops.fpx.pack(codes.flatten(1)[:, :depth], block_scales, format.name)
+        rule = ScaleRule(groups, format, unit)
+        rounder = _Rounder(groups, depth, weight.dtype, rule, unit)
+        scaling = rounder.search() if search else rule.scaling()
+        codes, values = rounder.round_within_dtype(scaling)
+        scales[batch], block_scales, shifts = rule.stored(scaling)
+        tiles = torch.ops.fpx.pack(codes.flatten(1)[:, :depth], block_scales, format.name, shifts)
         packed[batch.start // core.TILE_ROWS : batch.stop // core.TILE_ROWS] = tiles
         sums += torch.stack([rounder.errors(values).sum(), (groups / unit).square().sum()])
 
     squared_error, squared_norm = (sums * unit.double().square()).tolist()
     return RoundedWeight(packed, scales, squared_error, squared_norm)
-
-
-def _scale_down(magnitude: Tensor, largest_code: float) -> Tensor:
-    # A tensor divisor: by a Python number a GPU multiplies by the reciprocal, and a CPU divides.
-    scale = magnitude / torch.full_like(magnitude, largest_code)
-    # Rounded up, the largest code could come back as infinity.
-    overflows = (scale * largest_code).isinf()
-    return torch.where(overflows, scale * (1 - 2**-22), scale).clamp(min=_SMALLEST_SCALE)
 
 
 def _split_into_groups(rows: Tensor, size: int) -> Tensor:
@@ -90,38 +70,70 @@ class _Rounder:
     """Rounds [rows, groups, size] values that have one scale a group."""
 
     groups: Tensor
-    format: core.Format
-    global_scale: Tensor | None  # where there is one, a group's scale is an E4M3 multiple of it
+    depth: int  # past it, a row is padding
+    dtype: torch.dtype  # the layer's
+    rule: ScaleRule
     unit: Tensor
 
-    def scales(self, factor: float) -> Tensor:
-        magnitudes = self.groups.abs().amax(-1, keepdim=True)
-        scales = _scale_down(magnitudes, self.format.largest / factor)
-        if self.global_scale is None:
-            return scales
-        multiples = torch.where(magnitudes > 0, scales / self.global_scale, 0)
-        return multiples.clamp(*_E4M3_RANGE).to(torch.float8_e4m3fn).float()
-
-    def round(self, scales: Tensor) -> tuple[Tensor, Tensor]:
+    def round(self, scaling: Scaling) -> tuple[Tensor, Tensor]:
         """The codes, and the weights that they stand for."""
-        if self.global_scale is not None:
-            scales = scales * self.global_scale
-        codes = torch.ops.fpx.encode(self.groups / scales, self.format.name)
-        return codes, torch.ops.fpx.decode(codes, self.format.name).mul_(scales)
+        format = self.rule.format
+        quotients = self.groups / (scaling.scales * self.rule.row_scales)
+        if format.shift == "zero_point":
+            quotients += scaling.shifts
+        elif format.shift == "offset":
+            quotients -= scaling.shifts / scaling.scales
+        codes = torch.ops.fpx.encode(quotients, format.name)
+        return codes, self.values(codes, scaling)
+
+    def values(self, codes: Tensor, scaling: Scaling) -> Tensor:
+        format = self.rule.format
+        values: Tensor = torch.ops.fpx.decode(codes, format.name)
+        if format.shift == "offset":
+            return values.mul_(scaling.scales).add_(scaling.shifts).mul_(self.rule.row_scales)
+        if format.shift == "zero_point":
+            values -= scaling.shifts
+        return values.mul_(scaling.scales * self.rule.row_scales)
+
+    @property
+    def headroom(self) -> float:
+        """A kernel may fuse an offset's multiply and add, and so round a little higher."""
+        return 1 + 2**-20 if self.rule.format.shift == "offset" else 1
+
+    def round_within_dtype(self, scaling: Scaling) -> tuple[Tensor, Tensor]:
+        """A weight that rounds up to infinity in the layer's dtype takes the next code down."""
+        codes, values = self.round(scaling)
+        if (largest_magnitude(values) * self.headroom).to(self.dtype).isfinite():
+            return codes, values
+        format = self.rule.format
+        if format.is_integer:
+            outwards = values.sign() * scaling.scales.sign()
+            numbers = torch.ops.fpx.decode(codes, format.name)
+            inner = torch.ops.fpx.encode(numbers - outwards, format.name)
+        else:
+            inner = codes - 1
+        codes = torch.where((values * self.headroom).to(self.dtype).isinf(), inner, codes)
+        return codes, self.values(codes, scaling)
 
     def errors(self, values: Tensor) -> Tensor:
         """Each group's squared error."""
-        return (values - self.groups).div_(self.unit).square_().sum(-1, keepdim=True)
+        changes = (values - self.groups).contiguous()
+        changes.flatten(1)[:, self.depth :] = 0  # With an offset, 0 may have no code.
+        return changes.div_(self.unit).square_().sum(-1, keepdim=True)
 
-    def search(self, limit: float) -> Tensor:
-        """The best scales that round no weight up past `limit`, where its dtype overflows."""
-        best = self.scales(_SEARCH_FACTORS[0])
-        least = self.errors(self.round(best)[1])
-        for factor in _SEARCH_FACTORS[1:]:
-            scales = self.scales(factor)
-            _, values = self.round(scales)
+    def search(self) -> Scaling:
+        """The best scaling that rounds no weight up past the largest of the layer's dtype."""
+        limit = torch.finfo(self.dtype).max / self.headroom
+        best = self.rule.scaling()
+        least = self.errors(self.round_within_dtype(best)[1])
+        for factor in self.rule.search_factors():
+            scaling = self.rule.scaling(factor)
+            _, values = self.round(scaling)
             errors = self.errors(values)
             better = (errors < least) & (values.abs().amax(-1, keepdim=True) <= limit)
-            best = torch.where(better, scales, best)
+            best = Scaling(
+                torch.where(better, scaling.scales, best.scales),
+                torch.where(better, scaling.shifts, best.shifts),
+            )
             least = torch.where(better, errors, least)
         return best

@@ -1,20 +1,27 @@
-from pathlib import Path
-
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from golden import golden
 from reference import DTYPES, SPLITS, nearest_code, value_table
-from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fpx_backend as fpx
 
-TORCHAO_SWEEP = Path(__file__).parents[3] / "shared/golden/torchao_cast_sweep.safetensors"
+FLOAT8 = {
+    "fp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "fp8_e5m2": ml_dtypes.float8_e5m2,
+    "fp8_e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "fp8_e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+}
 
 
 def hard_values(format):
+    return values_around(value_table(format).chunk(2)[0].float())
+
+
+def values_around(grid):
     """Each value and each tie, their float32 neighbours, the extremes, and values in between."""
-    grid = value_table(format).chunk(2)[0].float()
     marks = torch.cat([grid, (grid[1:] + grid[:-1]) / 2])
     neighbours = [marks.nextafter(torch.tensor(towards)) for towards in (0.0, torch.inf)]
     extremes = torch.tensor([1e-45, 1e-39, 2 * grid[-1], 3e38, torch.inf])
@@ -53,9 +60,65 @@ def test_casts_match_ml_dtypes(format, peer):
     assert same_bits(fpx.decode(codes, format), torch.from_numpy(theirs.astype(np.float32)))
 
 
-@pytest.mark.skipif(not TORCHAO_SWEEP.exists(), reason="needs torchao's results in ../shared")
+@pytest.mark.parametrize("format", FLOAT8)
+def test_8_bit_floats_match_ml_dtypes(format, device):
+    table = torch.from_numpy(np.arange(256, dtype=np.uint8).view(FLOAT8[format]).astype("float32"))
+    decoded = fpx.decode(torch.arange(256, device=device).byte(), format).cpu()
+    assert torch.equal(decoded.isnan(), table.isnan())
+    assert same_bits(decoded[~table.isnan()], table[~table.isnan()])
+
+    grid = table[:128][table[:128].isfinite()]
+    values = values_around(grid)
+    # Beyond the range they give NaN or infinity, and we saturate.
+    theirs = values.clamp(-grid[-1], grid[-1]).numpy().astype(FLOAT8[format]).view(np.uint8)
+    assert torch.equal(fpx.encode(values.to(device), format).cpu(), torch.from_numpy(theirs))
+    nans = torch.tensor([torch.nan, -torch.nan], device=device)
+    assert table[fpx.encode(nans, format).long().cpu()].isnan().all()
+
+
+@pytest.mark.parametrize(("format", "count"), [("int4", 16), ("int8", 256)])
+def test_integers_are_twos_complement(format, count, device):
+    numbers = torch.arange(-count // 2, count // 2, device=device)
+    assert torch.equal(fpx.decode((numbers % count).byte(), format), numbers.float())
+    values = values_around(torch.arange(count // 2 + 2.0)).to(device)
+    expected = values.double().round().clamp(numbers[0], numbers[-1]) % count
+    assert torch.equal(fpx.encode(values, format), expected.byte())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("format", ["fp6_e3m2", "fp7_e6m0", "fp8_e5m2fnuz", "int8"])
+def test_every_16_bit_value_has_the_code_of_its_float32(format, dtype, device):
+    values = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
+    values = values[~values.isnan()]
+    assert torch.equal(fpx.encode(values, format), fpx.encode(values.float(), format))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("nan", [torch.nan, -torch.nan])
+def test_one_nan_among_many_values_is_found(nan, dtype, device):
+    values = torch.full((301, 129), torch.inf, device=device, dtype=dtype)
+    values[200, 77] = nan
+    with pytest.raises(ValueError, match="NaN, which has no code in int8"):
+        fpx.encode(values.T[1::2], "int8")
+
+
+@pytest.mark.parametrize(("format", "checks"), [("fp6", ["amax"]), ("fp8_e4m3", [])])
+def test_a_check_costs_at_most_one_reduction(format, checks):
+    values, passes = torch.randn(100, dtype=torch.float16), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if args[0].numel() > 1 and not op.is_view:
+                passes.append(op.overloadpacket.__name__)
+            return op(*args, **kwargs or {})
+
+    with Watch():
+        fpx.decode(fpx.encode(values, format), format)
+    assert passes == [*checks, "encode", *checks, "decode"]
+
+
 def test_casts_match_torchao():
-    sweep = load_file(TORCHAO_SWEEP)
+    sweep = golden("torchao_cast_sweep")
     for format in SPLITS:
         values, codes, table = (sweep[f"{format[4:]}.{key}"] for key in ("input", "code", "table"))
         assert torch.equal(fpx.encode(values, format), codes), format
@@ -96,6 +159,7 @@ def test_short_and_upper_case_names(name, format):
         ("decode", [1], "fp6", "codes must be a tensor, not list"),
         ("decode", torch.ones(2), "fp6", "codes must be uint8, not torch.float32"),
         ("decode", torch.tensor([64]).byte(), "fp6", "64 is no code of fp6_e3m2"),
+        ("decode", torch.tensor([16]).byte(), "int4", "16 is no code of int4"),
     ],
 )
 def test_bad_input_names_its_cause(cast, argument, format, cause):
@@ -115,3 +179,13 @@ def test_casts_compile_into_one_graph(device):
         codes, values = round_trip(x, name)
         assert torch.equal(codes, nearest_code(x.T, format))
         assert torch.equal(values.double().cpu(), value_table(format)[codes.long().cpu()])
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_one_graph_may_hold_casts_to_several_formats(device):
+    def round_trips(x):
+        return [fpx.decode(fpx.encode(x, name), name) for name in ("fp8_e5m2", "int4", "mxfp4")]
+
+    x = 10 * torch.randn(5, 7, device=device, dtype=torch.bfloat16)
+    compiled = torch.compile(round_trips, backend="aot_eager", fullgraph=True)
+    assert torch.equal(torch.stack(compiled(x)), torch.stack(round_trips(x)))

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from reference import MAIN_FORMATS, dequantized_twin
+from reference import dequantized_twin
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -180,7 +180,10 @@ def test_a_meta_weight_changes_nothing():
         ({"format": "fp9"}, "unknown format .fp9.; the formats are .*fp6_e3m2"),
         ({"format": torch.float16}, "a format is a name"),
         ({"filter_fn": "attn"}, "filter_fn must be a function"),
-        ({"group_size": 32}, "fp6_e3m2 has one scale a row, so group_size cannot be 32"),
+        ({"group_size": 48}, "group_size must be 16, 32, 64, 128 or None, not 48"),
+        ({"group_size": 32.0}, "group_size must be 16, 32, 64, 128 or None, not 32.0"),
+        ({"format": "mxfp4", "group_size": 16}, "mxfp4 has groups of 32"),
+        ({"format": "int4_g64", "group_size": 32}, "int4_g64 has groups of 64"),
         ({"format": "nvfp4", "group_size": 32}, "nvfp4 has groups of 16"),
         ({"search": "no"}, "search is True or False, not 'no'"),
     ],
@@ -189,13 +192,31 @@ def test_a_bad_argument_changes_nothing(arguments, cause):
     assert_refused(mlp(), cause, **arguments)
 
 
+@pytest.mark.parametrize(
+    ("name", "group_size", "format", "bits"),
+    [
+        ("int4", None, "int4_g128", 4.125),
+        ("INT4_ZP", 32, "int4_g32_zp", 5),
+        ("int4_g64", 64, "int4_g64", 4.25),
+        ("int8", None, "int8", 8),
+        ("fp6", 64, "fp6_e3m2_g64", 6.25),
+        ("mxfp4", 32, "mxfp4", 4.25),
+    ],
+)
+def test_group_size_picks_the_format(name, group_size, format, bits):
+    layer = nn.Linear(128, 16)
+    report = fpx.quantize_(layer, name, group_size=group_size)
+    assert report.format == layer.format == format
+    assert report.bytes_after == 16 * (128 * bits / 8 + 4)
+
+
 def test_only_a_module_can_be_quantized():
     with pytest.raises(ValueError, match=r"takes an nn\.Module, not Tensor"):
         fpx.quantize_(torch.ones(4, 4))
 
 
 @pytest.mark.parametrize("size", [1e-30, 1.0, 1e30])
-@pytest.mark.parametrize("format", MAIN_FORMATS)
+@pytest.mark.parametrize("format", ["fp6", "nvfp4", "mxfp4", "int8", "int4_zp", "int4_g64_offset"])
 def test_the_report_measures_bytes_and_error(format, size, device):
     model = mlp(device=device, dtype=torch.bfloat16)
     before = [layer.weight.data.mul_(size).double() for layer in model[::2]]
