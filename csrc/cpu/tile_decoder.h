@@ -31,6 +31,12 @@ Vector load(const void* from) {
 
 inline void store(float* to, Floats vector) { __builtin_memcpy(to, &vector, sizeof vector); }
 
+// With one rounding, also where the instruction set has no such instruction.
+inline Floats multiply_add(Floats a, Floats b, Floats c) {
+  for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
 template <int kShift>
 Bits shift_up(Bits bits) {
   if constexpr (kShift >= 0) {
@@ -128,7 +134,8 @@ struct TileDecoder {
       const Floats value =
           __builtin_bit_cast(Floats, (quads >> 8 * kByte & kMask) + kWholeNumberBits) - kZero;
       if (scaling.shift == Shift::offset) {
-        return (value * block_scale + load<Floats>(scaling.offsets[group] + row)) * row_scale;
+        return multiply_add(value, block_scale, load<Floats>(scaling.offsets[group] + row)) *
+               row_scale;
       }
       return (value - load<Floats>(scaling.zero_points[group] + row)) * (block_scale * row_scale);
     } else {

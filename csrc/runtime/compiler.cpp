@@ -133,7 +133,9 @@ class Nvrtc final : public Compiler {
 
  private:
   static std::vector<std::string> flags(const Target& target) {
-    return {"--gpu-architecture=" + target.name, "--std=c++20", "-default-device"};
+    // Only code for this one architecture may use wgmma.
+    const std::string suffix = target.name == "sm_90" ? "a" : "";
+    return {"--gpu-architecture=" + target.name + suffix, "--std=c++20", "-default-device"};
   }
 
   RtcApi api_{open_library({"libnvrtc", nullptr, {}, "It comes with torch's CUDA builds."}),

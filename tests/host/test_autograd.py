@@ -122,7 +122,8 @@ def quantized_linear(device):
 
 def layer_from_codes(device):
     with torch.inference_mode():
-        return random_case("nvfp4", 6, 40, torch.float32, device).layer
+        codes = fpx.encode(torch.randn(6, 40, device=device), "fp6")
+        return fpx.FpxLinear.from_codes(codes, torch.rand(6, device=device), "fp6")
 
 
 @pytest.mark.parametrize("make", [quantized_linear, layer_from_codes])
