@@ -1,0 +1,128 @@
+"""Collects what a load will change, and makes the changes once nothing can be refused."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._casts import describe
+from .._linear import FpxLinear
+from .._quantize import _disable_encoder_fast_paths
+from .own_format import PackedWeight
+from .places import Place, check_plain, identity
+
+
+class Changes:
+    def __init__(self, device_for_meta: torch.device) -> None:
+        self._device_for_meta = device_for_meta
+        self._weights: dict[nn.Module, PackedWeight] = {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._replacements: list[tuple[Place, Tensor]] = []
+        self._extra_states: list[tuple[nn.Module, Tensor]] = []
+        self._made: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def device_of(self, place: Place) -> torch.device:
+        if not place.tensor.is_meta:
+            return place.tensor.device
+        if hasattr(place.module, "_hf_hook"):
+            raise ValueError("the model is offloaded, and its hooks would undo the load")
+        return self._device_for_meta
+
+    def set_weight(self, place: Place, weight: PackedWeight, is_mapped: bool) -> None:
+        if is_mapped:
+            codes, scales = (self._copy(part, part.dtype, place) for part in weight[:2])
+            weight = PackedWeight(codes, scales, weight.format)
+        first = self._weights.setdefault(place.module, weight)
+        if first is not weight and not (
+            first.format == weight.format
+            and torch.equal(first.codes, weight.codes)
+            and torch.equal(first.scales, weight.scales)
+        ):
+            raise ValueError(
+                "the model has this layer under two names, and the file has two weights"
+            )
+
+    def has_weight_for(self, place: Place) -> bool:
+        return place.attribute == "weight" and place.module in self._weights
+
+    def set_tensor(self, name: str, places: list[Place], values: Tensor) -> None:
+        """The places hold one tensor, and will again."""
+        old = places[0].tensor
+        check_plain(name, old)
+        if _is_quantized(places[0]) and type(places[0].module) is not FpxLinear:
+            raise ValueError(f"{name} is not quantized, and its layer cannot become an nn.Linear")
+        is_castable = values.is_floating_point() == old.is_floating_point() and (
+            values.is_complex() == old.is_complex() and values.dtype != torch.float4_e2m1fn_x2
+        )
+        if values.shape != old.shape or not is_castable:
+            raise ValueError(f"{name} is {describe(values)}, but the model's is {describe(old)}")
+        is_expanded = any(
+            n > 1 and step == 0 for n, step in zip(old.shape, old.stride(), strict=True)
+        )
+        if old.is_meta or is_expanded or _is_quantized(places[0]):
+            new = self._copy(values, old.dtype, places[0])
+            if isinstance(old, nn.Parameter) or _is_quantized(places[0]):
+                new = self._parameter(new, old.requires_grad)
+            self._replacements += [(place, new) for place in places]
+        else:
+            self._copies.append((old, values))
+
+    def set_extra_state(self, module: nn.Module, state: Tensor) -> None:
+        self._extra_states.append((module, state.clone()))
+
+    def _copy(self, values: Tensor, dtype: torch.dtype, place: Place) -> Tensor:
+        """One copy however often it is asked for, so that what the file ties stays tied."""
+        key = (identity(values), dtype, self.device_of(place))
+        if key not in self._made:
+            self._made[key] = values, values.to(key[2], dtype, copy=True)
+        return self._made[key][1]
+
+    def _parameter(self, values: Tensor, requires_grad: bool) -> Tensor:
+        if id(values) not in self._made:
+            self._made[id(values)] = values, nn.Parameter(values, requires_grad)
+        return self._made[id(values)][1]
+
+    def apply(self, model: nn.Module) -> None:
+        self._apply_extra_states()
+        for layer, weight in self._weights.items():
+            _quantize(layer, weight)
+        for place, new in self._replacements:
+            if _is_quantized(place):
+                _make_plain(place.module)
+            setattr(place.module, place.attribute, new)
+        for old, values in self._copies:
+            with torch.inference_mode(old.is_inference()), torch.no_grad():
+                old.copy_(values)
+        _disable_encoder_fast_paths(model)
+
+    def _apply_extra_states(self) -> None:
+        """First, because only here does the model's own code run, and it may refuse."""
+        before: list[tuple[nn.Module, Any]] = []
+        try:
+            for module, state in self._extra_states:
+                before.append((module, copy.deepcopy(module.get_extra_state())))
+                module.set_extra_state(state)
+        except Exception:
+            for module, state in reversed(before):
+                module.set_extra_state(state)
+            raise
+
+
+def _is_quantized(place: Place) -> bool:
+    return isinstance(place.module, FpxLinear) and place.attribute == "weight"
+
+
+def _quantize(layer: nn.Module, weight: PackedWeight) -> None:
+    assert isinstance(layer, nn.Linear)
+    scales = weight.scales.view(torch.float32)
+    if isinstance(layer, FpxLinear):
+        layer._set_weight(weight.codes, scales, weight.format, layer.weight.dtype)
+    else:
+        FpxLinear._take_over(layer, weight.codes, scales, weight.format)
+
+
+def _make_plain(layer: nn.Module) -> None:
+    for name in ("codes", "scales", "format", "_dtype", "_layout_version"):
+        delattr(layer, name)
+    layer.__class__ = nn.Linear

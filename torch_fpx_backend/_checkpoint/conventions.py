@@ -1,0 +1,144 @@
+"""Settles whose conventions a file follows, from the caller, the configs and the header."""
+
+from dataclasses import dataclass
+
+import torch
+
+from . import schemes
+from .files import Checkpoint, Json, field, parse_object, read_object
+from .messages import blaming
+from .places import owner_of
+from .schemes import Scheme, SchemeOf
+
+PRODUCERS = ("fpx", "comfyui", "compressed-tensors", "deepseek", "modelopt", "quark")
+NIBBLE_ORDERS = ("low_first", "high_first")
+
+_READERS = {
+    "compressed-tensors": schemes.compressed_tensors,
+    "deepseek": schemes.deepseek,
+    "modelopt": schemes.modelopt,
+    "quark": schemes.quark,
+}
+_SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale_weight", "input_scale")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller says about the file."""
+
+    producer: str | None
+    nibble_order: str | None
+    swizzled: bool | None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("producer", PRODUCERS), ("nibble_order", NIBBLE_ORDERS)):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{name} is one of {', '.join(choices)}, or None; not {value!r}")
+        if not isinstance(self.swizzled, bool | None):
+            raise ValueError(f"swizzled is True, False or None, not {self.swizzled!r}")
+
+
+class Conventions:
+    """Takes ComfyUI's marks out of the checkpoint's tensors."""
+
+    def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
+        self.request = request
+        configs = _find_configs(checkpoint)
+        claims = {producer for producer, _ in configs}
+        self._marks, marked_by_comfy = _take_marks(checkpoint)
+        if marked_by_comfy:
+            claims.add("comfyui")
+        self.producer = _settle(claims, request.producer)
+        # Every config is read, so that none can ask for a rotation unnoticed.
+        readers = [(producer, _READERS[producer](config)) for producer, config in configs]
+        self._schemes: list[SchemeOf] = [
+            reader for producer, reader in readers if producer in (self.producer, "deepseek")
+        ]
+        # ModelOpt writes a header when it exports for ComfyUI, and does not say if it swizzled.
+        self.may_swizzle = request.producer is None and any(
+            key in header
+            for header in checkpoint.headers
+            for key in ("quantization_config", "_quantization_metadata")
+        )
+        # Elsewhere an fp8 weight without a scale has lost it.
+        self.allows_unscaled = self.producer == "comfyui" or (
+            self.producer is None
+            and not any(name.endswith(_SCALE_NAMES) for name in checkpoint.tensors)
+        )
+
+    def scheme_of(self, layer: str) -> Scheme:
+        found = {scheme_of(layer) for scheme_of in self._schemes} - {Scheme()}
+        if len(found) > 1:
+            raise ValueError("the configs disagree about it")
+        if found:
+            return found.pop()
+        mark = self.mark_of(layer)
+        return Scheme() if mark is None else schemes.comfy_scheme(mark)
+
+    def mark_of(self, layer: str) -> Json | None:
+        if layer in self._marks:
+            return self._marks[layer]
+        # A header may name its layers without the prefix that the tensors have.
+        shorter = (layer[index + 1 :] for index, c in enumerate(layer) if c == ".")
+        return next((self._marks[name] for name in shorter if name in self._marks), None)
+
+
+def _find_configs(checkpoint: Checkpoint) -> list[tuple[str, Json]]:
+    configs = checkpoint.header_objects("quantization_config")
+    if (path := checkpoint.folder / "config.json").is_file():
+        model = read_object(path)
+        for source in (model, field(model, "text_config", dict, {})):
+            configs.append(field(source, "quantization_config", dict, {}))
+            configs.append(field(source, "compression_config", dict, {}))
+    if (path := checkpoint.folder / "hf_quant_config.json").is_file():
+        configs.append({"quant_method": "modelopt", **read_object(path)})
+    return [(_producer_of(config), config) for config in configs if config]
+
+
+def _producer_of(config: Json) -> str:
+    method = field(config, "quant_method", str, "").lower().replace("_", "-")
+    if method.startswith("modelopt") or "quant_algo" in config or "quantization" in config:
+        return "modelopt"
+    if not method and "config_groups" in config:
+        return "compressed-tensors"
+    if method == "fp8":
+        return "deepseek"
+    if method not in ("compressed-tensors", "quark"):
+        raise ValueError(f"the config's quant_method {method!r} is not supported")
+    return method
+
+
+def _take_marks(checkpoint: Checkpoint) -> tuple[dict[str, Json], bool]:
+    """Each layer's mark, and whether there is one that only ComfyUI writes."""
+    marks: dict[str, Json] = {}
+    for header in checkpoint.header_objects("_quantization_metadata"):
+        layers = field(header, "layers", dict, {})
+        for name, mark in layers.items():
+            marks[name] = (
+                {"format": mark} if isinstance(mark, str) else field(layers, name, dict, {})
+            )
+    names = [
+        name
+        for name in checkpoint.tensors
+        if name.rpartition(".")[2] in ("comfy_quant", "scaled_fp8")
+    ]
+    for name in names:
+        tensor = checkpoint.tensors.pop(name)
+        if name.endswith("comfy_quant"):
+            mark = parse_object(bytes(tensor.flatten().view(torch.uint8).tolist()), name)
+            marks[owner_of(name)] = marks.get(owner_of(name), {}) | mark
+    for name, mark in marks.items():
+        with blaming(name):
+            schemes.check_comfy_mark(mark)
+    return marks, bool(names)
+
+
+def _settle(claims: set[str], asked: str | None) -> str | None:
+    # Many tools write DeepSeek's config, so it contradicts none of them.
+    firm = claims - {"deepseek"}
+    found = " and ".join(sorted(firm))
+    if asked is not None and firm and asked not in firm:
+        raise ValueError(f"producer is {asked!r}, but the config or the file says {found}")
+    if asked is None and len(firm) > 1:
+        raise ValueError(f"the config and the file point to {found}; choose with producer=")
+    return asked or next(iter(firm or claims), None)

@@ -1,0 +1,59 @@
+"""Recognizes another tool's quantized weight by its names and dtypes, and packs it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._casts import describe
+from .._linear import FpxLinear
+from .microscaled import read_mx, read_nvfp4
+from .own_format import PackedWeight
+from .scaled import FP8_FORMATS, SCALE_NAMES, read_fp8, read_integers
+from .stored_weight import FLOATS, StoredWeight
+
+_NVFP4_PARTS = {"weight_scale_2", "weight_global_scale"}
+_QUANTIZED_PARTS = {*SCALE_NAMES, *_NVFP4_PARTS, "weight_packed"}
+
+
+def has_quantized_parts(parts: dict[str, Tensor]) -> bool:
+    return not _QUANTIZED_PARTS.isdisjoint(parts)
+
+
+def read_weight(weight: StoredWeight) -> PackedWeight:
+    """Takes the tensors that it applies out of `weight.parts`."""
+    if (shape := weight.parts.pop("weight_shape", None)) is not None:
+        stated = shape.flatten()[:3].tolist()
+        if stated != [weight.rows, weight.depth]:
+            raise ValueError(
+                f"its weight_shape is {stated}, but the model has {[weight.rows, weight.depth]}"
+            )
+    reader = _choose_reader(weight)
+    if reader is not read_integers:
+        _take_empty_zero_points(weight)
+    layer = reader(weight)
+    return PackedWeight(layer.codes.detach(), layer.scales.detach(), layer.format)
+
+
+def _choose_reader(weight: StoredWeight) -> Callable[[StoredWeight], FpxLinear]:
+    parts = weight.parts
+    data = parts.get("weight_packed", parts.get("weight"))
+    if data is None:
+        raise ValueError("the file has scales for it, but no weight")
+    if data.dtype in FLOATS:
+        raise ValueError(f"it has scales, but its weight is {describe(data)}, not quantized")
+    if data.dtype in (torch.int8, torch.int32):
+        return read_integers
+    if data.dtype in FP8_FORMATS or (weight.scheme.element or "").startswith("fp8"):
+        return read_fp8
+    has_e4m3_scales = "weight_scale" in parts and parts["weight_scale"].dtype == torch.float8_e4m3fn
+    if has_e4m3_scales or weight.scheme.block == (1, 16) or not _NVFP4_PARTS.isdisjoint(parts):
+        return read_nvfp4
+    return read_fp8 if data.shape == (weight.rows, weight.depth) else read_mx
+
+
+def _take_empty_zero_points(weight: StoredWeight) -> None:
+    """Some exporters write zeros for the formats that have no zero points."""
+    points = weight.parts.pop("weight_zero_point", None)
+    if points is not None and points.flatten().view(torch.uint8).any():
+        raise ValueError("it has a weight_zero_point, which only integer weights may have")

@@ -1,0 +1,250 @@
+"""Loads a checkpoint: finds a place for each tensor, checks everything, then changes the model."""
+
+import logging
+import os
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from .._linear import FpxLinear
+from .._ops import DTYPE_NAMES
+from . import foreign_weight, own_format
+from .changes import Changes
+from .conventions import Conventions, Request
+from .files import Checkpoint, as_path, open_checkpoint
+from .leftovers import check_leftovers
+from .messages import blaming, some
+from .meta_buffers import rebuild_buffer
+from .places import Place, Places, check_plain, identity, join, owner_of
+from .scaled import FP8_FORMATS
+from .stored_weight import FLOATS, StoredWeight
+
+_log = logging.getLogger("torch_fpx_backend.checkpoint")
+
+# The tensors that have not yet found a place, by module and then by attribute.
+Pending = defaultdict[str, dict[str, Tensor]]
+
+
+def load_(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    producer: str | None = None,
+    strict: bool = True,
+    *,
+    nibble_order: str | None = None,
+    swizzled: bool | None = None,
+) -> None:
+    """Load a safetensors checkpoint in place. The layers that it has quantized become FpxLinear.
+
+    The model keeps its dtypes and devices. Tensors on the meta device land on torch's default one.
+
+    Args:
+        path: a file, a folder, or the index of a sharded checkpoint.
+        producer: "fpx", "modelopt", "comfyui", "compressed-tensors", "quark" or "deepseek".
+            Needed only where the file can be read in two ways.
+        strict: False ignores tensors that the model has no place for, unless they may change a
+            result, and lets the model keep the ones that the file lacks.
+        nibble_order: "low_first" or "high_first", to override the producer's order of FP4 codes.
+        swizzled: whether NVFP4 and MX block scales lie in 128x4 tiles, to override the producer.
+
+    Raises:
+        ValueError: for a bad argument or file. The model is then as it was.
+    """
+    places, file = Places(model), as_path(path)
+    request = Request(producer, nibble_order, swizzled)
+    if not isinstance(strict, bool):
+        raise ValueError(f"strict is True or False, not {strict!r}")
+    default = torch.get_default_device()
+    changes = Changes(torch.device("cpu") if default.type == "meta" else default)
+    # Tensors made in inference mode could never take part in a backward pass.
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        with blaming(file):
+            _plan(open_checkpoint(file), request, strict, places, changes)
+        changes.apply(model)
+
+
+def _plan(
+    checkpoint: Checkpoint, request: Request, strict: bool, places: Places, changes: Changes
+) -> None:
+    contents = own_format.read_contents(checkpoint)
+    if contents is None:
+        if request.producer == "fpx":
+            raise ValueError("producer is 'fpx', but the file has no fpx_version")
+        conventions = Conventions(checkpoint, request)
+        pending = _by_module(checkpoint.tensors)
+        quantized = _plan_foreign_weights(pending, conventions, places, changes)
+        quantized |= _find_widened(pending, conventions, places)
+    else:
+        if request not in (Request(None, None, None), Request("fpx", None, None)):
+            raise ValueError("fpx wrote this file, so it takes no other producer and no overrides")
+        tensors = checkpoint.tensors
+        tensors |= {alias: tensors[name] for alias, name in contents.aliases.items()}
+        for name in contents.non_persistent:
+            if name not in places.tensors:
+                tensors.pop(name, None)
+        pending = _by_module(tensors)
+        quantized = _plan_own_weights(pending, contents, places, changes)
+    offered = sum(map(len, pending.values()))
+    missing = _plan_tensors(pending, places, changes)
+    leftovers = [join(module, name) for module, parts in pending.items() for name in parts]
+    if not quantized and leftovers and len(leftovers) == offered:
+        raise ValueError(
+            f"the model has a place for none of the tensors, such as {some(leftovers)}"
+        )
+    check_leftovers(leftovers, places, quantized, missing, strict)
+    _check_missing(missing, places, strict)
+
+
+def _by_module(tensors: dict[str, Tensor]) -> Pending:
+    pending: Pending = defaultdict(dict)
+    for name, tensor in tensors.items():
+        module, _, attribute = name.rpartition(".")
+        pending[module][attribute] = tensor
+    return pending
+
+
+def _plan_own_weights(
+    pending: Pending, contents: own_format.Contents, places: Places, changes: Changes
+) -> set[str]:
+    names = [name for name in contents.layers if name in places.modules]
+    for name in names:
+        with blaming(name):
+            place = _weight_place(name, places, changes)
+            weight = own_format.read_weight(
+                contents.layers[name], pending[name], place.tensor.shape
+            )
+            changes.set_weight(place, weight, is_mapped=True)
+    return set(names)
+
+
+def _plan_foreign_weights(
+    pending: Pending, conventions: Conventions, places: Places, changes: Changes
+) -> set[str]:
+    formats = {}
+    for name, module in places.modules.items():
+        stored = pending[name]
+        # The model's own tensors stay out of it, even one that is called weight_scale.
+        parts = {
+            key: tensor
+            for key, tensor in stored.items()
+            if key == "weight" or join(name, key) not in places.tensors
+        }
+        with blaming(name):
+            if not _is_quantized(parts, module, places.tensors.get(join(name, "weight"))):
+                continue
+            place = _weight_place(name, places, changes)
+            others = {key: stored[key] for key in stored.keys() - parts.keys()}
+            rows, depth = place.tensor.shape
+            scheme, device = conventions.scheme_of(name), changes.device_of(place)
+            weight = foreign_weight.read_weight(
+                StoredWeight(parts, rows, depth, scheme, conventions, device)
+            )
+            changes.set_weight(place, weight, is_mapped=False)
+        pending[name], formats[name] = others | parts, weight.format
+    _check_overrides_apply(conventions.request, set(formats.values()))
+    return set(formats)
+
+
+def _is_quantized(parts: dict[str, Tensor], module: nn.Module, place: Place | None) -> bool:
+    if foreign_weight.has_quantized_parts(parts):
+        return True
+    if place is None or "weight" not in parts or parts["weight"].dtype in FLOATS:
+        return False
+    if parts["weight"].dtype in FP8_FORMATS:
+        return _is_plain_linear(module)
+    return place.tensor.is_floating_point()
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """Another subclass of nn.Linear may compute something else."""
+    return type(module) is nn.Linear or isinstance(module, FpxLinear)
+
+
+def _find_widened(pending: Pending, conventions: Conventions, places: Places) -> set[str]:
+    """Outside the linear layers, a file that was simply cast to fp8 is simply cast back."""
+    widened = set()
+    for name, place in places.tensors.items():
+        stored = pending[owner_of(name)].get(place.attribute)
+        if stored is None or stored.dtype not in FP8_FORMATS or stored.dtype == place.tensor.dtype:
+            continue
+        if stored.dim() > 1 and not conventions.allows_unscaled:
+            raise ValueError(f"{name} is scaled fp8, but is not the weight of a plain nn.Linear")
+        widened.add(name)
+    if widened:
+        _log.info("casting %s from fp8 to the model's dtype", some(widened))
+    return {owner_of(name) for name in widened}
+
+
+def _weight_place(name: str, places: Places, changes: Changes) -> Place:
+    module, place = places.modules[name], places.tensors.get(join(name, "weight"))
+    if not _is_plain_linear(module) or place is None:
+        raise ValueError(
+            f"the file has it quantized, but it is a {type(module).__name__}, not a plain nn.Linear"
+        )
+    check_plain("weight", place.tensor)
+    if place.tensor.dtype not in DTYPE_NAMES or place.tensor.dim() != 2 or 0 in place.tensor.shape:
+        raise ValueError(
+            "the model's weight must be a matrix of float16, bfloat16 or float32, "
+            f"not {place.tensor.dtype} of shape {[*place.tensor.shape]}"
+        )
+    if (device := changes.device_of(place)).type not in ("cpu", "cuda"):
+        raise ValueError(f"it is on {device}; there are kernels for cpu and cuda")
+    for attribute in ("codes", "scales", "format"):
+        if type(module) is nn.Linear and hasattr(module, attribute):
+            raise ValueError(f"it has an attribute {attribute!r} of its own")
+    return place
+
+
+def _check_overrides_apply(request: Request, formats: set[str]) -> None:
+    if request.nibble_order is not None and not formats & {"nvfp4", "mxfp4"}:
+        raise ValueError("nibble_order is for NVFP4 and MXFP4, and the file has no such layer")
+    if request.swizzled is not None and not any(f.startswith(("nvfp4", "mx")) for f in formats):
+        raise ValueError("swizzled is for NVFP4 and MX, and the file has no such layer")
+
+
+def _plan_tensors(pending: Pending, places: Places, changes: Changes) -> list[str]:
+    """Everything but the quantized weights. Returns the names that the file lacks."""
+
+    def take(name: str) -> Tensor | None:
+        module, _, attribute = name.rpartition(".")
+        return pending[module].pop(attribute, None)
+
+    missing = []
+    for tied in places.tied_names():
+        # A quantized layer leaves its tie. A shared one needs a weight under one name only.
+        names = [name for name in tied if not changes.has_weight_for(places.tensors[name])]
+        found = {name: values for name in names if (values := take(name)) is not None}
+        held = [places.tensors[name] for name in names]
+        if not names or not (held[0].tensor.is_meta or any(p.is_persistent for p in held)):
+            continue
+        if found:
+            changes.set_tensor(next(iter(found)), held, _the_one_value(found))
+        elif not any(place.is_persistent for place in held):
+            changes.set_tensor(names[0], held, rebuild_buffer(names[0], places))
+        else:
+            missing.append(names[0])
+    for name, module in places.extra_states.items():
+        if (state := take(name)) is not None:
+            changes.set_extra_state(module, state)
+    return missing
+
+
+def _the_one_value(found: dict[str, Tensor]) -> Tensor:
+    (name, values), *others = found.items()
+    for other, tensor in others:
+        if identity(tensor) != identity(values) and not (
+            (tensor.dtype, tensor.shape) == (values.dtype, values.shape)
+            and torch.equal(tensor.flatten().view(torch.uint8), values.flatten().view(torch.uint8))
+        ):
+            raise ValueError(f"the model ties {name} to {other}, but in the file they differ")
+    return values
+
+
+def _check_missing(missing: list[str], places: Places, strict: bool) -> None:
+    if empty := [name for name in missing if places.tensors[name].tensor.is_meta]:
+        raise ValueError(f"the file has no {some(empty)}, which would stay on the meta device")
+    if missing and strict:
+        raise ValueError(f"the file has no {some(missing)}; strict=False keeps the model's own")
+    if missing:
+        _log.warning("the file has no %s; the model keeps its own", some(missing))

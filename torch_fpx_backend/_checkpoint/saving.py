@@ -1,0 +1,103 @@
+"""Writes a model to one safetensors file."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from .._linear import FpxLinear
+from .._native import core
+from .files import as_path
+from .messages import blaming
+from .own_format import Contents, PackedWeight, StoredLayer, check_scales
+from .places import Places, check_plain, identity, is_plain, join, owner_of
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write the model's parameters and buffers, quantized or not, to a safetensors file.
+
+    The file appears whole or not at all: after a failure an earlier one is still there.
+
+    Raises:
+        ValueError: for a bad path, or a tensor that cannot be stored.
+        OSError: if writing fails.
+    """
+    places, file = Places(model), as_path(path)
+    with blaming(file):
+        if file.is_dir() or not file.parent.is_dir():
+            raise ValueError("the path must name a file in a folder that exists")
+        contents = Contents({}, {}, [])
+        tensors = _store_once(_collect(places, contents), contents)
+    _write(tensors, contents.as_metadata(), file)
+
+
+def _collect(places: Places, contents: Contents) -> dict[str, Tensor]:
+    tensors = {}
+    for name, place in places.tensors.items():
+        layer = place.module
+        if not place.is_persistent:
+            # No state dict has these, but a model on the meta device cannot run without them.
+            if is_plain(place.tensor) and not place.tensor.is_meta:
+                tensors[name] = place.tensor
+                contents.non_persistent.append(name)
+            continue
+        check_plain(name, place.tensor)
+        if place.tensor.is_meta:
+            raise ValueError(f"the model's {name} is on the meta device, and has no values")
+        if isinstance(layer, FpxLinear) and place.attribute == "weight":
+            owner = owner_of(name)
+            with blaming(owner):
+                check_scales(PackedWeight(layer.codes, layer.scales, layer.format))
+            tensors[join(owner, "codes")] = layer.codes
+            tensors[join(owner, "scales")] = layer.scales
+            contents.layers[owner] = StoredLayer(
+                layer.format, layer.in_features, core.LAYOUT_VERSION
+            )
+        else:
+            tensors[name] = place.tensor
+    for name, module in places.extra_states.items():
+        if isinstance(state := module.get_extra_state(), Tensor):
+            tensors[name] = state
+        elif state is not None:
+            raise ValueError(f"{name} is a {type(state).__name__}, and the file holds only tensors")
+    return tensors
+
+
+def _store_once(tensors: dict[str, Tensor], contents: Contents) -> dict[str, Tensor]:
+    stored: dict[str, Tensor] = {}
+    first_names: dict[object, str] = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        first = first_names.setdefault(identity(tensor), name)
+        if first != name:
+            contents.aliases[name] = first
+            continue
+        # safetensors refuses tensors with gaps, and different views of one storage.
+        storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        if storage in storages or not tensor.is_contiguous():
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        storages.add(storage)
+        stored[name] = tensor.detach()
+    return stored
+
+
+def _write(tensors: dict[str, Tensor], metadata: dict[str, str], file: Path) -> None:
+    # Beside the file, because a rename is atomic only within one file system.
+    with tempfile.TemporaryDirectory(prefix=".fpx-", dir=file.parent) as folder:
+        partial = Path(folder, "partial")
+        partial.touch()
+        mode = (file if file.exists() else partial).stat().st_mode
+        try:
+            save_file(tensors, partial, metadata)
+        except KeyError as error:
+            raise ValueError(f"{file}: safetensors cannot store a tensor of {error}") from None
+        except SafetensorError as error:
+            raise OSError(f"cannot write {file}: {error}") from None
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.chmod(mode)  # safetensors may make it private, whatever the umask.
+        partial.replace(file)

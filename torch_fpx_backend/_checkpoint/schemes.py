@@ -1,0 +1,217 @@
+"""What each producer's config says about a layer. A config that we cannot obey is refused."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .files import Json, field
+
+WHOLE = 0  # in a block: all rows, or all k
+TENSOR, ROW = (WHOLE, WHOLE), (1, WHOLE)
+USUAL_BLOCK = (128, 128)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What is None is left to the tensors."""
+
+    element: str | None = None  # "fp8" is either 8-bit float
+    block: tuple[int, int] | None = None  # the rows and k that share a scale
+    symmetric: bool | None = None
+    reordered: bool = False
+
+
+# From a layer's name. Called only for layers that the file has quantized.
+SchemeOf = Callable[[str], Scheme]
+
+
+def _block(sizes: list[Any]) -> tuple[int, int]:
+    if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"the config's block or group size must be positive, not {sizes!r}")
+    return sizes[0], sizes[1]
+
+
+def _unsupported(what: str) -> ValueError:
+    return ValueError(f"the config asks for {what}, which is not supported")
+
+
+_DENSE_FORMATS = {
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "mixed-precision",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "pack-quantized",
+}
+
+
+def compressed_tensors(config: Json) -> SchemeOf:
+    sparsity = field(field(config, "sparsity_config", dict, {}), "format", str, "dense")
+    if sparsity != "dense" or config.get("moe_sparsity_config"):
+        raise _unsupported("compressed sparsity")
+    transforms = field(field(config, "transform_config", dict, {}), "config_groups", dict, {})
+    for name, transform in transforms.items():
+        for use in field(transform, "apply", list, []):
+            if field(use, "location", str, "") not in ("weight_input", "weight_output"):
+                raise _unsupported(f"the transform {name!r} at run time")
+    groups = field(config, "config_groups", dict, {}).values()
+    for source in (config, *groups):
+        if (format := field(source, "format", str, "dense")) not in _DENSE_FORMATS:
+            raise _unsupported(f"the format {format!r}")
+    by_target = {
+        str(target): field(group, "weights", dict, {})
+        for group in groups
+        for target in field(group, "targets", list, [])
+    }
+
+    def scheme_of(layer: str) -> Scheme:
+        patterns = sorted(target for target in by_target if _matches(target, layer))
+        for target in (layer, *patterns, "Linear"):
+            if by_target.get(target):
+                return _compressed_tensors_scheme(by_target[target])
+        return Scheme()
+
+    return scheme_of
+
+
+def _matches(target: str, layer: str) -> bool:
+    try:
+        return target.startswith("re:") and re.match(target[3:], layer) is not None
+    except re.error as error:
+        raise ValueError(f"the config's target {target!r} is no pattern: {error}") from None
+
+
+def _compressed_tensors_scheme(weights: Json) -> Scheme:
+    kind, bits = field(weights, "type", str, "int"), field(weights, "num_bits", int, 8)
+    elements = {"int4": "int4", "int8": "int8", "float4": "fp4_e2m1", "float8": "fp8"}
+    if f"{kind}{bits}" not in elements:
+        raise _unsupported(f"{bits}-bit {kind} weights")
+    if weights.get("sub_block_structure"):
+        raise _unsupported("a sub_block_structure")
+    size = field(weights, "group_size", int, 0)
+    implied = "group" if size > 0 else "channel" if size < 0 else ""
+    block: tuple[int, int] | None
+    match field(weights, "strategy", str, implied):
+        case "":
+            block = None
+        case "tensor":
+            block = TENSOR
+        case "channel":
+            block = ROW
+        case "group" | "tensor_group":
+            block = _block([1, size])
+        case "block":
+            block = _block(field(weights, "block_structure", list, []))
+        case other:
+            raise _unsupported(f"the strategy {other!r}")
+    return Scheme(
+        elements[f"{kind}{bits}"],
+        block,
+        field(weights, "symmetric", bool, True),
+        weights.get("actorder") in (True, "group", "dynamic"),
+    )
+
+
+def modelopt(config: Json) -> SchemeOf:
+    config = field(config, "quantization", dict, config)
+    layers = field(config, "quantized_layers", dict, {})
+
+    def scheme_of(layer: str) -> Scheme:
+        source = field(layers, layer, dict, config)
+        size = field(source, "group_size", int, 0)
+        match field(source, "quant_algo", str, "").upper():
+            case "" | "MIXED_PRECISION":
+                return Scheme()
+            case "FP8":
+                return Scheme("fp8", TENSOR)
+            case "FP8_PER_CHANNEL_PER_TOKEN":
+                return Scheme("fp8", ROW)
+            case "FP8_PB_WO":
+                return Scheme("fp8", _block([size, size]) if size else USUAL_BLOCK)
+            # AWQ's pre_quant_scale is refused where it has not been folded into the layer before.
+            case "NVFP4" | "W4A16_NVFP4" | "W4A8_NVFP4_FP8" | "NVFP4_AWQ":
+                return Scheme("fp4_e2m1", _block([1, size or 16]))
+            case other:
+                raise _unsupported(f"the quant_algo {other!r}")
+
+    return scheme_of
+
+
+def deepseek(config: Json) -> SchemeOf:
+    sizes = field(config, "weight_block_size", list, [])
+    scheme = Scheme("fp8", _block(sizes) if sizes else None)
+    return lambda layer: scheme
+
+
+# These leave nothing to do at run time.
+_QUARK_OFFLINE = {"autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "smooth"}
+_QUARK_ONLINE_ROTATIONS = ("r3", "r4", "online_r1_rotation", "online_config")
+
+
+def quark(config: Json) -> SchemeOf:
+    steps = config.get("algo_config") or []
+    for step in steps if isinstance(steps, list) else [steps]:
+        name = field(step, "name", str, "")
+        if name == "rotation" and any(step.get(key) for key in _QUARK_ONLINE_ROTATIONS):
+            raise _unsupported("a rotation at run time")
+        if name != "rotation" and name not in _QUARK_OFFLINE:
+            raise _unsupported(f"the algorithm {name!r}")
+    by_name = field(config, "layer_quant_config", dict, {})
+    by_type = field(config, "layer_type_quant_config", dict, {})
+    general = field(by_type, "Linear", dict, field(config, "global_quant_config", dict, {}))
+
+    def scheme_of(layer: str) -> Scheme:
+        named = (value for pattern, value in by_name.items() if fnmatchcase(layer, pattern))
+        source = by_name.get(layer) or next(named, general)
+        if isinstance(source, dict) and isinstance(source.get("weight"), list):
+            raise _unsupported("weights quantized in several stages, as in Quark's NVFP4")
+        weight = field(source, "weight", dict, {})
+        return _quark_scheme(weight) if weight else Scheme()
+
+    return scheme_of
+
+
+def _quark_scheme(weight: Json) -> Scheme:
+    dtype = field(weight, "dtype", str, "")
+    element = "fp4_e2m1" if dtype == "fp4" else dtype
+    if element not in ("fp4_e2m1", "fp6_e2m3", "fp6_e3m2", "fp8_e4m3", "fp8_e5m2"):
+        raise _unsupported(f"the dtype {dtype!r}")
+    kind = field(weight, "qscheme", str, "per_group" if "group_size" in weight else "")
+    axis = field(weight, "ch_axis", int, 0 if kind == "per_channel" else -1)
+    match kind, axis:
+        case "", _:
+            return Scheme(element)
+        case "per_tensor", _:
+            return Scheme(element, TENSOR)
+        case "per_channel", 0 | -2:
+            return Scheme(element, ROW)
+        case "per_group", 1 | -1:
+            return Scheme(element, _block([1, weight.get("group_size")]))
+        case "per_block", _:
+            return Scheme(element, _block(field(weight, "block_size", list, [])))
+    raise _unsupported(f"{kind} scales along axis {axis}")
+
+
+_COMFY_FORMATS = {
+    "float8_e4m3fn": Scheme("fp8_e4m3"),
+    "float8_e5m2": Scheme("fp8_e5m2"),
+    "fp8": Scheme("fp8"),
+    "nvfp4": Scheme("fp4_e2m1", (1, 16)),
+}
+_COMFY_HINTS = {"format", "full_precision_matrix_mult", "group_size", "orig_dtype", "orig_shape"}
+
+
+def check_comfy_mark(mark: Json) -> None:
+    if unknown := [key for key, value in mark.items() if value and key not in _COMFY_HINTS]:
+        raise _unsupported(repr(unknown[0]))
+
+
+def comfy_scheme(mark: Json) -> Scheme:
+    if (format := field(mark, "format", str, "")) not in _COMFY_FORMATS:
+        raise _unsupported(f"the format {format!r}")
+    return _COMFY_FORMATS[format]
