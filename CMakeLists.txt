@@ -31,7 +31,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/check/*.cpp csrc/cpu
 list(FILTER core_sources EXCLUDE REGEX "block_kernels\\.cpp$")
 add_library(fpx_core SHARED ${core_sources} "${embedded_headers}")
 target_include_directories(fpx_core PRIVATE "${PROJECT_BINARY_DIR}/generated")
-target_link_libraries(fpx_core PRIVATE fmt_headers ${CMAKE_DL_LIBS})
+target_link_libraries(fpx_core PRIVATE fmt ${CMAKE_DL_LIBS})
 
 function(add_cpu_kernels name)
   add_library(cpu_${name} OBJECT csrc/cpu/block_kernels.cpp)
@@ -54,7 +54,7 @@ file(GLOB ops_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
 add_library(fpx_ops MODULE ${ops_sources})
 set_target_properties(fpx_ops PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_options(fpx_ops PRIVATE LINKER:--no-as-needed)
-target_link_libraries(fpx_ops PRIVATE fpx_core torch_cpu fmt_headers)
+target_link_libraries(fpx_ops PRIVATE fpx_core torch_cpu fmt)
 
 foreach(library fpx_core fpx_ops)
   target_link_options(${library} PRIVATE
@@ -65,7 +65,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${binding_sources})
 target_link_libraries(_core PRIVATE fpx_core)
 
-# These run once a kernel. Optimising them, with fmt in each, would be most of the build's time.
+# These run once a kernel. Optimising them would be much of the build's time.
 file(GLOB cold_sources codegen/*.cpp csrc/bindings/*.cpp csrc/isa/*.cpp csrc/runtime/*.cpp)
 list(FILTER cold_sources EXCLUDE REGEX "/(format|foreign|gpu|hip_driver|cuda_driver)\\.cpp$")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -Og)

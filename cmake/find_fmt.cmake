@@ -9,6 +9,5 @@ print(";".join(os.path.join(root, folder) for folder in folders for root in sys.
   OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_path(fmt_include fmt/format.h HINTS ${fmt_hints} NO_CACHE REQUIRED)
 
-add_library(fmt_headers INTERFACE)
-target_include_directories(fmt_headers SYSTEM INTERFACE "${fmt_include}")
-target_compile_definitions(fmt_headers INTERFACE FMT_HEADER_ONLY)
+add_library(fmt STATIC "${CMAKE_CURRENT_LIST_DIR}/fmt.cpp")
+target_include_directories(fmt SYSTEM PUBLIC "${fmt_include}")
