@@ -20,7 +20,7 @@ demo: .venv/demo.installed
 	@$(BIN)/python $(SET_UP) run $(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/test.installed
-	@$(BIN)/python $(SET_UP) run $(BIN)/python -m pytest $(ARGS)
+	@$(BIN)/python $(SET_UP) test $(ARGS)
 
 lint: lint-python lint-format lint-tidy
 

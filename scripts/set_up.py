@@ -3,6 +3,7 @@
 create          makes .venv, which borrows the packages of this Python if torch is among them
 install EXTRA   builds the package into .venv, with one of the extras in pyproject.toml
 run COMMAND...  runs a command with hipRTC, which is fetched into .rocm if there is no ROCm
+test ARG...     runs pytest likewise, with torchao 0.15 in a folder of its own
 """
 
 import ast
@@ -21,6 +22,9 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 ROCM = ROOT / ".rocm"
 HIPRTC_PACKAGE = "hip-runtime-amd=6.3.3"
+# The last release with FPx. The tests also need the current one, so this one lies apart.
+TORCHAO_015 = VENV / "torchao-0.15"
+TORCHAO_015_PACKAGE = "torchao==0.15.0"
 OLDEST_PYTHON = (3, 10)
 OLDEST_TORCH = (2, 10)
 
@@ -119,6 +123,20 @@ def fetch_hiprtc() -> "str | None":
     return None
 
 
+def fetch_torchao_015() -> bool:
+    finished = TORCHAO_015 / "installed"
+    if finished.exists():
+        return True
+    say(f"installing {TORCHAO_015_PACKAGE} in {TORCHAO_015.relative_to(ROOT)}")
+    shutil.rmtree(TORCHAO_015, ignore_errors=True)
+    options = ["--quiet", "--no-compile", "--no-deps", "--target", str(TORCHAO_015)]
+    command = [sys.executable, "-m", "pip", "install", *options, TORCHAO_015_PACKAGE]
+    if subprocess.run(command).returncode != 0:
+        return False
+    finished.touch()
+    return True
+
+
 def warn_of_an_unused_amd_gpu() -> None:
     if not Path("/dev/kfd").exists():
         return
@@ -145,8 +163,17 @@ def run(*command: str) -> None:
     os.execv(command[0], command)
 
 
+def test(*arguments: str) -> None:
+    if not os.environ.get("FPX_TORCHAO_015"):
+        if fetch_torchao_015():
+            os.environ["FPX_TORCHAO_015"] = str(TORCHAO_015)
+        else:
+            say(f"pip failed to install {TORCHAO_015_PACKAGE}, so its tests cannot run")
+    run(sys.executable, "-m", "pytest", *arguments)
+
+
 if __name__ == "__main__":
     step, *rest = sys.argv[1:] or [""]
-    if step not in ("create", "install", "run"):
+    if step not in ("create", "install", "run", "test"):
         sys.exit(__doc__)
     globals()[step](*rest)

@@ -168,8 +168,9 @@ def test_bad_input_names_its_cause(cast, argument, format, cause):
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
-def test_casts_compile_into_one_graph(device):
-    @torch.compile(backend="fpx", fullgraph=True, dynamic=True)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("fpx", marks=pytest.mark.slow)])
+def test_casts_compile_into_one_graph(backend, device):
+    @torch.compile(backend=backend, fullgraph=True, dynamic=True)
     def round_trip(x, format):
         codes = fpx.encode(x.T, format)
         return codes, fpx.decode(codes, format)
@@ -187,5 +188,5 @@ def test_one_graph_may_hold_casts_to_several_formats(device):
         return [fpx.decode(fpx.encode(x, name), name) for name in ("fp8_e5m2", "int4", "mxfp4")]
 
     x = 10 * torch.randn(5, 7, device=device, dtype=torch.bfloat16)
-    compiled = torch.compile(round_trips, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(round_trips, backend="fpx", fullgraph=True)
     assert torch.equal(torch.stack(compiled(x)), torch.stack(round_trips(x)))

@@ -103,7 +103,8 @@ def test_strict(tmp_path, caplog):
 
 def tied(device):
     model = nn.ModuleDict({"embedding": nn.Embedding(40, 96), "layer": nn.Linear(96, 40, False)})
-    model.to(device).layer.weight = model.embedding.weight
+    model.to(device)
+    model.layer.weight = model.embedding.weight
     return model
 
 

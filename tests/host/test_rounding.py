@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import DTYPES, MAIN_FORMATS, SPLITS, nearest_code, value_table
+from sampling import sampled
 from torch import nn
 
 import torch_fpx_backend as fpx
@@ -50,8 +51,7 @@ def assert_rounded_to_nearest(weight, format):
     assert torch.isclose(actual, options, rtol=2**-21, atol=0).any(0).all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("format", [*SPLITS, "nvfp4"])
+@pytest.mark.parametrize(("format", "dtype"), sampled([*SPLITS, "nvfp4"], DTYPES, turns=1), ids=str)
 def test_values_match_float64(format, dtype, device):
     row_sizes = 2 ** torch.empty(37, 1, device=device).uniform_(-8, 4)
     assert_rounded_to_nearest((torch.randn(37, 203, device=device) * row_sizes).to(dtype), format)

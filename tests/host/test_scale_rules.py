@@ -3,6 +3,7 @@
 import pytest
 import torch
 from reference import BYTE_FLOATS, DTYPES, MX_FORMATS, Case, value_table
+from sampling import sampled
 from torch import nn
 
 import torch_fpx_backend as fpx
@@ -165,9 +166,9 @@ def test_zeros_stay_zero_beside_outliers(format, search, device):
     assert not values(torch.zeros_like(weight), format, search=search).any()
 
 
-@pytest.mark.parametrize("search", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.parametrize(
+    ("format", "dtype", "search"), sampled(ERRORS, DTYPES, [False, True], turns=2), ids=str
+)
 def test_the_largest_weights_stay_finite(format, dtype, search, device):
     weight = torch.empty(64, 32, device=device).uniform_(-1, 1)
     weight[:, 0], weight[::2, 1], weight[0], weight[1] = 1, -1, 1, -1

@@ -71,11 +71,10 @@ def test_transformer_engines_own_results(scaling, error):
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
-@pytest.mark.parametrize("backend", ["fpx", "aot_eager"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("fpx", marks=pytest.mark.slow)])
 def test_it_compiles_into_one_graph(backend, device):
     compiled = torch.compile(fpx.dequantize_nvfp4, backend=backend, fullgraph=True, dynamic=True)
-    cases = [((2, 16, 48), True), ((2, 16, 48), False), ((3, 16, 80), False)]
-    for shape, columnwise in cases[:1] if backend == "fpx" else cases:
+    for shape, columnwise in [((2, 16, 48), True), ((2, 16, 48), False), ((3, 16, 80), False)]:
         arguments, expected = random_storage(shape, columnwise, device)
         actual = compiled(*arguments, shape, columnwise, torch.bfloat16)
         assert_rounded(actual, expected, torch.bfloat16)

@@ -2,7 +2,7 @@
 
 python sdxl_script.py DEVICE quick|full [PYTEST_ARGUMENT ...]
 
-A quick run compiles only float16, and leaves out Inductor, which takes a minute on a CPU.
+A quick run has a smaller image, and leaves out Inductor, which takes a minute on a CPU.
 The script goes on to run pytest, which saves importing everything again.
 """
 
@@ -18,11 +18,11 @@ from torch._dynamo.backends.debugging import aot_eager
 from torchao.quantization import fpx_weight_only, quantize_
 
 
-def small_pipeline(device, dtype):
+def small_pipeline(device, dtype, size):
     torch.manual_seed(0)
     # torchao takes only layers whose N is a multiple of 256.
     unet = diffusers.UNet2DConditionModel(
-        sample_size=4,
+        sample_size=size,
         block_out_channels=(256,),
         down_block_types=("DownBlock2D",),
         up_block_types=("UpBlock2D",),
@@ -47,13 +47,14 @@ def small_pipeline(device, dtype):
 
 def generate(pipe, dtype):
     """Returns the noise that is predicted in each of two steps."""
+    size = pipe.default_sample_size
     torch.manual_seed(1)
     shapes = {
         "prompt_embeds": (1, 7, 64),
         "negative_prompt_embeds": (1, 7, 64),
         "pooled_prompt_embeds": (1, 32),
         "negative_pooled_prompt_embeds": (1, 32),
-        "latents": (1, 4, 8, 8),
+        "latents": (1, 4, size, size),
     }
     given = {
         name: torch.randn(shape).bfloat16().to(pipe.device, dtype) for name, shape in shapes.items()
@@ -61,7 +62,7 @@ def generate(pipe, dtype):
     predictions = []
     step = pipe.scheduler.step
     pipe.scheduler.step = lambda noise, *a, **k: predictions.append(noise) or step(noise, *a, **k)
-    options = {"height": 8, "width": 8, "num_inference_steps": 2, "guidance_scale": 1.5}
+    options = {"num_inference_steps": 2, "guidance_scale": 1.5}
     images = pipe(**given, **options, output_type="pt").images
     del pipe.scheduler.step
     assert images.isfinite().all()
@@ -76,8 +77,8 @@ def with_dense_weights(pipe, dtype, weight_dtype):
     return twin.to(dtype=dtype, silence_dtype_warnings=True)
 
 
-def check(device, dtype, compiles):
-    pipe = small_pipeline(device, dtype)
+def check(device, dtype, size):
+    pipe = small_pipeline(device, dtype, size)
     unquantized = generate(pipe, dtype)
     quantize_(pipe.unet, fpx_weight_only(3, 2))
     unet = pipe.unet
@@ -87,16 +88,14 @@ def check(device, dtype, compiles):
         torch.set_float32_matmul_precision("highest")  # quantize_ has lowered it
         exact = generate(with_dense_weights(pipe, torch.float32, torch.float32), torch.float32)
 
-    results = {}
-    if compiles:
-        pipe.unet = torch.compile(unet, backend="fpx", fullgraph=True, options={"strict": True})
-        generate(pipe, dtype)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            results["compiled"] = generate(pipe, dtype)
-        counts = {event.key: event.count for event in profile.key_averages()}
-        linears = sum(isinstance(layer, torch.nn.Linear) for layer in unet.modules())
-        assert counts["fpx::foreign_linear_no_grad"] == 2 * linears, (counts, linears)
-        pipe.unet = unet
+    pipe.unet = torch.compile(unet, backend="fpx", fullgraph=True, options={"strict": True})
+    generate(pipe, dtype)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        results = {"compiled": generate(pipe, dtype)}
+    counts = {event.key: event.count for event in profile.key_averages()}
+    linears = sum(isinstance(layer, torch.nn.Linear) for layer in unet.modules())
+    assert counts["fpx::foreign_linear_no_grad"] == 2 * linears, (counts, linears)
+    pipe.unet = unet
     results["eager"] = generate(pipe, dtype)
 
     def error(out):
@@ -118,6 +117,6 @@ if __name__ == "__main__":
         "torch._inductor.compile_fx.compile_fx", lambda graph, inputs, **_: aot_eager(graph, inputs)
     )
     with without_inductor if extent == "quick" else nullcontext():
-        check(device, torch.float16, compiles=True)
-        check(device, torch.bfloat16, compiles=extent == "full")
+        for dtype in (torch.float16, torch.bfloat16):
+            check(device, dtype, size=3 if extent == "quick" else 8)
     sys.exit(pytest.main(pytest_arguments) if pytest_arguments else 0)

@@ -107,5 +107,5 @@ def test_after_an_error_the_model_is_as_it_was(damage, message, device):
 
 
 def test_only_a_module_can_be_converted():
-    with pytest.raises(ValueError, match="takes an nn.Module, not dict"):
+    with pytest.raises(ValueError, match=r"takes an nn\.Module, not dict"):
         fpx.convert_({})

@@ -30,7 +30,8 @@ assert "fpx" not in type(torchao.ops.__loader__).__module__
 def python_015():
     folder = os.environ.get("FPX_TORCHAO_015", "")
     if not folder or not Path(folder, "torchao").is_dir():
-        pytest.skip("needs torchao 0.15, in the folder that FPX_TORCHAO_015 names")
+        give_up = pytest.fail if os.environ.get("FPX_REQUIRE_TORCHAO_015") else pytest.skip
+        give_up("needs torchao 0.15, in the folder that FPX_TORCHAO_015 names")
     path = os.pathsep.join(
         filter(None, [str(Path(folder).resolve()), os.environ.get("PYTHONPATH")])
     )
@@ -48,17 +49,22 @@ def python_015():
     return run
 
 
-def test_sdxl_and_then_each_kind_of_tensor(python_015, device):
+def pytest_arguments(device_type, tests=""):
+    chosen = "cuda" if device_type == "cuda" else "not cuda"
+    chosen += f" and ({tests})" if tests else ""
     files = [HERE / name for name in ("fpx_cases.py", "test_tensors.py", "test_convert.py")]
-    chosen = "cuda" if device.type == "cuda" else "not cuda"
-    options = ["-q", "--show-capture=no", "-p", "no:cacheprovider", "-k", chosen]
+    return ["-q", "--show-capture=no", "-p", "no:cacheprovider", "-k", chosen, *files]
+
+
+def test_sdxl_and_then_each_kind_of_tensor(python_015, device):
     extent = "full" if device.type == "cuda" else "quick"
-    python_015(HERE / "sdxl_script.py", device.type, extent, *options, *files)
+    tests = "fpx_cases or each_kind or near_miss or values_are_unchanged"
+    python_015(HERE / "sdxl_script.py", device.type, extent, *pytest_arguments(device.type, tests))
 
 
 @pytest.mark.slow
-def test_sdxl_with_inductor_on_the_cpu(python_015):
-    python_015(HERE / "sdxl_script.py", "cpu", "full")
+def test_sdxl_with_inductor_and_then_every_test_on_the_cpu(python_015):
+    python_015(HERE / "sdxl_script.py", "cpu", "full", *pytest_arguments("cpu"))
 
 
 def test_this_package_may_be_imported_first(python_015):

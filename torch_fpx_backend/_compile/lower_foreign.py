@@ -115,9 +115,9 @@ class _Lowering:
             if weight.input_scales:
                 x = x.call("mul", weight.input_scales.emit(self._graph))
             # The result's dtype says what autocast did.
-            bias = product.bias and Part.of(product.bias).to(result.dtype)
+            bias = Part.of(product.bias).to(result.dtype) if product.bias else None
             parts = (x.to(result.dtype), *weight.parts, bias)
-            *tensors, bias_node = (part and part.emit(self._graph) for part in parts)
+            *tensors, bias_node = (part.emit(self._graph) if part else None for part in parts)
         # In a loop's body, a tensor may need a gradient and not say so.
         may_need_grad = result.requires_grad or torch.is_grad_enabled()
         node.op = "call_function"

@@ -55,7 +55,10 @@ def _has_more(*arguments: Any) -> str | None:
 _BINDERS: dict[str | None, Callable[..., Product]] = {
     "linear": _linear,
     "addmm": _addmm,
-    **dict.fromkeys(("mm", "matmul", "linalg_matmul", "__matmul__"), _matmul),
+    "mm": _matmul,
+    "matmul": _matmul,
+    "linalg_matmul": _matmul,
+    "__matmul__": _matmul,
 }
 
 

@@ -15,6 +15,7 @@ from .tensors import has_opaque_layout, read_tiled_int4, read_values, require_pl
 
 _SMALLEST_GROUP = 16
 _PROBES_A_CALL = 256
+_UP_TO_FOUR_BITS = [getattr(torch, f"int{bits}") for bits in range(1, 5)]
 
 
 def repack(tensor: Any) -> FpxLinear:
@@ -26,7 +27,7 @@ def repack(tensor: Any) -> FpxLinear:
     scales = _scales(weight)
     codes = _probe_int4_codes(tensor) if is_opaque else _codes(weight)
     format = format_name(weight.storage)
-    if getattr(tensor, "target_dtype", None) in (torch.int1, torch.int2, torch.int3, torch.int4):
+    if getattr(tensor, "target_dtype", None) in _UP_TO_FOUR_BITS:
         format = "int4"  # torchao keeps these one to a byte
     return FpxLinear.from_codes(codes, format=format, dtype=tensor.dtype, **scales)
 
