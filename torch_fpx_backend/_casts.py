@@ -46,6 +46,8 @@ def decode(codes: Tensor, format: str) -> Tensor:
 def check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise ValueError(f"{name} must be a dense tensor, not {value.layout}")
 
 
 def check_codes(codes: Tensor, format: str) -> None:

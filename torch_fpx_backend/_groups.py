@@ -26,7 +26,7 @@ def named_group_size(name: str, group_size: object) -> int | None:
     format = find_format(name)
     if not has_byte_scales(format) and not re.search(r"_g\d", name.lower()):
         return None
-    if group_size is not None and group_size not in (format.block_size, (1, format.block_size)):
+    if group_size not in (None, format.block_size, (1, format.block_size), [1, format.block_size]):
         raise ValueError(
             f"{format.name} has groups of {format.block_size}, "
             f"so group_size cannot be {group_size!r}"

@@ -53,7 +53,7 @@ linear_no_grad_op = torch.ops.fpx.linear_no_grad.default
 
 def dtype_name(dtype: torch.dtype) -> str:
     if dtype not in DTYPE_NAMES:
-        raise ValueError(f"unsupported dtype {dtype}; use float16, bfloat16 or float32")
+        raise ValueError(f"unsupported dtype {dtype!r}; use float16, bfloat16 or float32")
     return DTYPE_NAMES[dtype]
 
 

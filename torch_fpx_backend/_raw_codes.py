@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +84,8 @@ def _check_arguments(raw: RawWeight, format: core.Format) -> None:
         raise ValueError(f"{format.name} has no {' or '.join(given)}; only int4 and int8 do")
     if raw.global_scale is not None and format.scale_type != "e4m3":
         raise ValueError(f"{format.name} has no global scale")
+    if not isinstance(raw.global_scale, Tensor | Real | None):
+        raise ValueError(f"global_scale must be one number, not {raw.global_scale!r}")
 
 
 def _byte_scales(raw: RawWeight, format: core.Format) -> _Scales:
@@ -159,6 +162,7 @@ def _grid(
     """As [N, groups]."""
     kind = "numbers" if name == "zero_points" else "floats"
     has_kind = values.is_floating_point() or name == "zero_points"
+    has_kind &= not values.is_complex() and values.dtype != torch.float4_e2m1fn_x2
     if block is None:
         if not has_kind or (values.numel() != 1 and values.shape not in ((rows,), (rows, 1))):
             raise ValueError(

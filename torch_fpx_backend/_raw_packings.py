@@ -62,7 +62,7 @@ def is_pair(value: object, least: int) -> bool:
     return (
         isinstance(value, tuple | list)
         and len(value) == 2
-        and all(isinstance(size, Integral) and int(size) >= least for size in value)
+        and all(isinstance(size, Integral) and least <= int(size) < 2**63 for size in value)
     )
 
 

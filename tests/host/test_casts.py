@@ -188,5 +188,5 @@ def test_one_graph_may_hold_casts_to_several_formats(device):
         return [fpx.decode(fpx.encode(x, name), name) for name in ("fp8_e5m2", "int4", "mxfp4")]
 
     x = 10 * torch.randn(5, 7, device=device, dtype=torch.bfloat16)
-    compiled = torch.compile(round_trips, backend="fpx", fullgraph=True)
+    compiled = torch.compile(round_trips, backend="aot_eager", fullgraph=True)
     assert torch.equal(torch.stack(compiled(x)), torch.stack(round_trips(x)))

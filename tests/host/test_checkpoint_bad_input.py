@@ -47,8 +47,8 @@ def test_each_tensor_cut_mistyped_or_missing(kind, tmp_path):
         damaged = [tensor.flatten().repeat(2)]
         if tensor.dim() == 2:
             damaged += [tensor[:-1], tensor[:, :-1], tensor.T, tensor[None]]
+        damaged.append(torch.ones_like(tensor, dtype=torch.int16))
         if name != "weight_shape":  # which only repeats the model's
-            damaged.append(torch.ones_like(tensor, dtype=torch.int16))
             rest = {key: part for key, part in stored.parts.items() if key != name}
             replace(stored, parts=rest).check_refused(tmp_path, "layer: ")
         for part in damaged:
@@ -79,6 +79,10 @@ def test_scales_that_are_not_numbers(kind, tmp_path):
             else:
                 scales.view(-1)[-1] = value
             with_parts(stored, **{name: scales}).check_refused(tmp_path, "layer: .*NaN")
+
+
+def test_one_block_scale_does_not_serve_a_larger_weight(tmp_path):
+    fp8(name="weight_scale_inv").check_refused(tmp_path, r"shape \[1, 1\].* need \[1\] or \[2, 3\]")
 
 
 def test_a_divisor_of_zero(tmp_path):
@@ -149,6 +153,7 @@ def transform(location):
         (mx, {"global_quant_config": {"weight": [{}, {}]}}, "several stages"),
         (mx, quark_config(dtype="mx", mx_element_dtype="fp4"), "dtype 'mx'"),
         (mx, quark_config(dtype="fp4", qscheme="per_group", group_size=0), "must be positive"),
+        (fp8, {"quant_method": "fp8", "weight_block_size": [2**70, 128]}, r"below 2\^31"),
         (mx, quark_config(dtype="fp4", qscheme="per_group", group_size=64), "config says blocks"),
         (fp8, quark_config(dtype="fp8_e4m3", qscheme="per_channel", ch_axis=1), "axis 1"),
         (fp8, quark_config(dtype="fp8_e5m2"), "config says fp8_e5m2"),

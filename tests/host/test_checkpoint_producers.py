@@ -61,6 +61,7 @@ EVIDENT = {
     "comfyui fp8 as bytes": lambda: marked(fp8(shape=(), dtype=E5M2), "float8_e5m2", "weight"),
     "old comfyui fp8": lambda: old_comfy(fp8(shape=(), name="scale_weight")),
     "old comfyui, unscaled": lambda: old_comfy(bare_fp8()),
+    "fp8 with one scale in a matrix": lambda: fp8(shape=(1, 1)),
     "bare e4m3": bare_fp8,
     "bare e5m2": lambda: bare_fp8(E5M2),
     "compressed nvfp4": compressed_nvfp4,

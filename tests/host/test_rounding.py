@@ -2,23 +2,11 @@
 
 import pytest
 import torch
+from quantized_weight import quantized, values
 from reference import DTYPES, MAIN_FORMATS, SPLITS, nearest_code, value_table
 from sampling import sampled
-from torch import nn
 
-import torch_fpx_backend as fpx
 from torch_fpx_backend import _rounding
-
-
-def quantized(weight, format, **options):
-    layer = nn.Linear(*weight.shape[::-1], device=weight.device, dtype=weight.dtype)
-    layer.weight = nn.Parameter(weight.clone())
-    fpx.quantize_(layer, format, **options)
-    return layer
-
-
-def values(weight, format, **options):
-    return quantized(weight, format, **options).dequantize(torch.float32).double()
 
 
 def nearest_value(x, format):

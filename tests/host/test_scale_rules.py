@@ -2,11 +2,10 @@
 
 import pytest
 import torch
+from quantized_weight import quantized, values
 from reference import BYTE_FLOATS, DTYPES, MX_FORMATS, Case, value_table
 from sampling import sampled
-from torch import nn
 
-import torch_fpx_backend as fpx
 from torch_fpx_backend import _rounding
 
 # One of each way to store scales, with a bound on its error for Gaussian weights.
@@ -24,17 +23,6 @@ ERRORS = {
     "int8_g32_offset": 0.01,
     "int4_g32_f32_offset": 0.09,
 }
-
-
-def quantized(weight, format, **options):
-    layer = nn.Linear(*weight.shape[::-1], device=weight.device, dtype=weight.dtype)
-    layer.weight = nn.Parameter(weight.clone())
-    fpx.quantize_(layer, format, **options)
-    return layer
-
-
-def values(weight, format, **options):
-    return quantized(weight, format, **options).dequantize(torch.float32).double()
 
 
 def varied_weight(dtype, device):

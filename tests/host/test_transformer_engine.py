@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from golden import golden
-from reference import DTYPES, value_table
+from reference import DTYPES, Case, value_table
 
 import torch_fpx_backend as fpx
 
@@ -67,6 +67,11 @@ def test_transformer_engines_own_results(scaling, error):
         assert_rounded(actual, matrix if way == "rowwise" else matrix.T, torch.float32)
         assert (actual - original).norm() < error * original.norm()
         results.append(actual)
+        data, scales, amax = arguments
+        layer = fpx.FpxLinear.from_codes(
+            data, scales, "nvfp4", global_scale=amax / 2688, packing="nibbles"
+        )
+        Case(layer, matrix).check(torch.randn(3, layer.in_features))
     assert torch.equal(*results) == (scaling == "2d")
 
 

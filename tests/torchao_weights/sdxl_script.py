@@ -37,7 +37,12 @@ def small_pipeline(device, dtype, size):
     for layer in unet.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.data *= 2  # so that the linears weigh more in the result
-    vae = diffusers.AutoencoderKL(block_out_channels=(32,), force_upcast=False)
+    vae = diffusers.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(32, 32),
+        force_upcast=False,
+    )
     pipe = diffusers.StableDiffusionXLPipeline(
         vae, None, None, None, None, unet.eval(), diffusers.EulerDiscreteScheduler(steps_offset=1)
     )
@@ -118,5 +123,5 @@ if __name__ == "__main__":
     )
     with without_inductor if extent == "quick" else nullcontext():
         for dtype in (torch.float16, torch.bfloat16):
-            check(device, dtype, size=3 if extent == "quick" else 8)
+            check(device, dtype, size=4 if extent == "quick" else 8)
     sys.exit(pytest.main(pytest_arguments) if pytest_arguments else 0)

@@ -237,6 +237,9 @@ NEAR_MISSES = [
         "do not cover blocks",
         lambda m, x, t: linear(x, (m.w.to(t).view(N, -1, 2) * m.s[:2, 0]).view(N, K)),
     ),
+    miss("getitem changes", lambda m, x, t: linear(x, m.w.to(t)[:16])),
+    miss("add changes", lambda m, x, t: linear(x, m.w.to(t) * m.s + m.s * x[:1])),
+    miss("left operand", lambda m, x, t: (m.w.to(t) * m.s) @ x.T),
     miss("needs a copy", lambda m, x, t: linear(x, m.kn.to(t).T.reshape(K, N).T)),
 ]
 

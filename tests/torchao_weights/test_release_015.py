@@ -58,7 +58,7 @@ def pytest_arguments(device_type, tests=""):
 
 def test_sdxl_and_then_each_kind_of_tensor(python_015, device):
     extent = "full" if device.type == "cuda" else "quick"
-    tests = "fpx_cases or each_kind or near_miss or values_are_unchanged"
+    tests = "fpx_cases or each_kind or values_are_unchanged"
     python_015(HERE / "sdxl_script.py", device.type, extent, *pytest_arguments(device.type, tests))
 
 

@@ -22,7 +22,8 @@ def has_quantized_parts(parts: dict[str, Tensor]) -> bool:
 
 def read_weight(weight: StoredWeight) -> PackedWeight:
     """Takes the tensors that it applies out of `weight.parts`."""
-    if (shape := weight.parts.pop("weight_shape", None)) is not None:
+    if "weight_shape" in weight.parts:
+        shape = weight.take("weight_shape", torch.int64, torch.int32, *FLOATS)
         stated = shape.flatten()[:3].tolist()
         if stated != [weight.rows, weight.depth]:
             raise ValueError(

@@ -102,13 +102,14 @@ def _find_block(weight: StoredWeight, name: str, scales: Tensor, usual: list[Blo
         if not fits(block):
             raise weight.misfit(name, scales, f"{[*_grid(weight, block)]}, by the config")
         return block
-    if scales.shape in ((), (1,)):
+    # A weight_scale_inv is a grid of blocks, and one of 1 by 1 must fit like any other.
+    if scales.numel() == 1 and (scales.dim() < 2 or name != "weight_scale_inv"):
         return TENSOR
     # One scale along a dimension means the same for every block size.
     found = [block for block in usual if fits(block)]
     if not found:
         shapes = " or ".join(dict.fromkeys(str([*_grid(weight, block)]) for block in usual))
-        raise weight.misfit(name, scales, f"one number or {shapes}, unless a config says otherwise")
+        raise weight.misfit(name, scales, f"[1] or {shapes}, unless a config says otherwise")
     if len({block[1] for block in found}) > 1 and scales.shape[-1] > 1 and scales.dim() == 2:
         sizes = " or ".join(str(block[1]) for block in found)
         raise ValueError(f"its groups could be of {sizes}; put the config.json beside the file")

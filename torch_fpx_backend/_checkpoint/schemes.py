@@ -28,8 +28,10 @@ SchemeOf = Callable[[str], Scheme]
 
 
 def _block(sizes: list[Any]) -> tuple[int, int]:
-    if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
-        raise ValueError(f"the config's block or group size must be positive, not {sizes!r}")
+    if len(sizes) != 2 or not all(type(size) is int and 0 < size < 2**31 for size in sizes):
+        raise ValueError(
+            f"the config's block or group size must be positive and below 2^31, not {sizes!r}"
+        )
     return sizes[0], sizes[1]
 
 

@@ -23,6 +23,8 @@ _STEPS = {
     "divide": ("truediv", "div", "divide", "true_divide", "div_", "itruediv"),
     "subtract": ("sub", "subtract", "sub_", "isub"),
     "dequantize": ("dequantize",),
+    # Followed only so that explain can say why the product is left.
+    "other": ("getitem", "narrow", "add", "add_", "iadd"),
 }
 _KINDS = {name: kind for kind, names in _STEPS.items() for name in names}
 _ARITHMETIC = ("multiply", "divide", "subtract", "dequantize")
@@ -63,6 +65,8 @@ class Dequantization:
         is_exact = True
         for step in self.steps:
             value = example(step.node)
+            if step.kind == "other":
+                raise Unsupported(f"{op_name(step.node)} changes the dequantized weight")
             if value.device != example(self.root).device:
                 raise Unsupported("the weight is copied from another device")
             if is_torchao_tensor(value):

@@ -72,14 +72,11 @@ class _Lowering:
             node.meta[_NOTE] = Note(data.name, str(obstacle))
 
     def lower_product(self, node: Node, product: Product) -> None:
-        if example(product.weight).dim() != 2:
+        found = _find_quantized_matrix(product.weight)
+        if found is None:
+            self._note_left_operand(node, product)
             return
-        found = find_dequantization(product.weight)
-        # A product of integers, or of fp8 values, has no dequantization.
-        if found is None or not (found.steps or is_torchao_tensor(example(found.root))):
-            return
-        is_torchaos = is_torchao_tensor(example(found.root))
-        source = found.root if is_torchaos else self._inputs.get(memory(example(found.root)))
+        source = self._source_of(found)
         name = (source or found.root).name
         try:
             if source is None:
@@ -88,6 +85,19 @@ class _Lowering:
             node.meta[_NOTE] = Note(name)
         except Unsupported as error:
             node.meta[_NOTE] = Note(name, str(error), not isinstance(error, NotAWeight))
+
+    def _source_of(self, found: Dequantization) -> Node | None:
+        """The graph's input that holds the codes."""
+        if is_torchao_tensor(example(found.root)):
+            return found.root
+        return self._inputs.get(memory(example(found.root)))
+
+    def _note_left_operand(self, node: Node, product: Product) -> None:
+        found = _find_quantized_matrix(product.x) if product.transposed else None
+        if found and (source := self._source_of(found)):
+            reason = "it is the left operand, and only a weight on the right is lowered"
+            # It may as well be a quantized activation.
+            node.meta[_NOTE] = Note(source.name, reason, is_weight=False)
 
     def _lower(self, node: Node, product: Product, found: Dequantization) -> None:
         if product.obstacle:
@@ -124,6 +134,12 @@ class _Lowering:
         node.target = foreign_linear_op if may_need_grad else foreign_linear_no_grad_op
         node.args = (*tensors, weight.storage.describe(), bias_node)
         node.kwargs = {}
+
+
+def _find_quantized_matrix(operand: Node) -> Dequantization | None:
+    found = find_dequantization(operand) if example(operand).dim() == 2 else None
+    # A product of integers, or of fp8 values, has no dequantization.
+    return found if found and (found.steps or is_torchao_tensor(example(found.root))) else None
 
 
 def _check_operands(product: Product, weight: ForeignWeight, result: torch.Tensor) -> None:
