@@ -26,8 +26,8 @@ add_custom_command(
   DEPENDS ${device_headers} cmake/embed_headers.cmake
   VERBATIM)
 
-file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/check/*.cpp csrc/cpu/*.cpp
-     csrc/isa/*.cpp csrc/runtime/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/cache/*.cpp csrc/check/*.cpp
+     csrc/cpu/*.cpp csrc/isa/*.cpp csrc/runtime/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "block_kernels\\.cpp$")
 add_library(fpx_core SHARED ${core_sources} "${embedded_headers}")
 target_include_directories(fpx_core PRIVATE "${PROJECT_BINARY_DIR}/generated")
@@ -66,7 +66,8 @@ pybind11_add_module(_core NO_EXTRAS ${binding_sources})
 target_link_libraries(_core PRIVATE fpx_core)
 
 # These run once a kernel. Optimising them would be much of the build's time.
-file(GLOB cold_sources codegen/*.cpp csrc/bindings/*.cpp csrc/isa/*.cpp csrc/runtime/*.cpp)
+file(GLOB cold_sources codegen/*.cpp csrc/bindings/*.cpp csrc/cache/*.cpp csrc/isa/*.cpp
+     csrc/runtime/*.cpp)
 list(FILTER cold_sources EXCLUDE REGEX "/(format|foreign|gpu|hip_driver|cuda_driver)\\.cpp$")
 set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -Og)
 

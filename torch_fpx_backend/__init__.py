@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._logs import offer_loggers_to_torch as _offer_loggers_to_torch
 from ._torchao.import_hook import watch_for_torchao as _watch_for_torchao
 
 if TYPE_CHECKING:
@@ -52,4 +53,5 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+_offer_loggers_to_torch()
 _watch_for_torchao()

@@ -1,5 +1,7 @@
 """The C++ core, told where this environment's packages keep GPU libraries."""
 
+import atexit
+import logging
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +21,14 @@ def find_format(name: str) -> core.Format:
     if not isinstance(name, str):
         raise ValueError(f"a format is a name such as 'fp6_e3m2', not {name!r}")
     return core.find_format(name)
+
+
+@atexit.register
+def _log_activity() -> None:
+    if activity := core.activity():
+        totals = dict.fromkeys(("compiled", "loaded", "checked", "timed"), (0, 0.0)) | activity
+        parts = (f"{name} {count} in {seconds:.2f} s" for name, (count, seconds) in totals.items())
+        logging.getLogger("torch_fpx_backend.kernels").info("in all: %s", ", ".join(parts))
 
 
 core.set_package_directories(

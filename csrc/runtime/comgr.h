@@ -15,7 +15,7 @@ class Comgr {
   explicit Comgr(SharedLibrary library);
 
   std::string path() const { return library_.path().string(); }
-  std::string identity() const { return library_.identity(); }
+  const SharedLibrary& library() const { return library_; }
 
   // Checks the target's features too.
   bool knows(const Target& target) const;

@@ -4,12 +4,16 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <atomic>
+#include <iterator>
 #include <memory>
 #include <stdexcept>
 
 #include "csrc/runtime/environment.h"
 #include "csrc/runtime/library_search.h"
+#include "csrc/runtime/locks.h"
 #include "csrc/runtime/rtc_api.h"
+#include "csrc/runtime/temporary_directory.h"
 
 namespace fpx {
 namespace {
@@ -35,10 +39,10 @@ std::string read_log(const RtcApi& api, RtcApi::Program program) {
   return log;
 }
 
-std::string run(const RtcApi& api, const KernelSource& source,
-                const std::vector<std::string>& flags) {
+std::string run_rtc(const RtcApi& api, const Target& target, const std::string& name,
+                    const std::string& text, const std::vector<std::string>& flags) {
   RtcApi::Program program = nullptr;
-  check(api, api.create(&program, source.text.c_str(), source.name.c_str(), 0, nullptr, nullptr));
+  check(api, api.create(&program, text.c_str(), name.c_str(), 0, nullptr, nullptr));
   const std::unique_ptr<RtcApi::Program, decltype(api.destroy)> owner(&program, api.destroy);
 
   std::vector<const char*> arguments(flags.size());
@@ -47,15 +51,15 @@ std::string run(const RtcApi& api, const KernelSource& source,
   if (status == RtcApi::kInvalidOption) {
     throw std::invalid_argument(
         fmt::format("{} cannot compile for {}: {}", api.library.path().string(),
-                    source.target.name + requirement(source.target), read_log(api, program)));
+                    target.name + requirement(target), read_log(api, program)));
   }
   if (status != 0) {
     const std::string log = read_log(api, program);
     const std::string failure =
         fmt::format("{} failed to compile {} for {}{} with error {}", api.library.path().string(),
-                    source.name, source.target.name, requirement(source.target), status);
+                    name, target.name, requirement(target), status);
     if (!log.empty()) throw CompileError(fmt::format("{}:\n{}", failure, log));
-    throw std::runtime_error(failure + ": it gave no reason; check that TMPDIR can be written to");
+    throw std::runtime_error(failure + ": it gave no reason");
   }
 
   std::size_t size = 0;
@@ -68,29 +72,38 @@ std::string run(const RtcApi& api, const KernelSource& source,
 class HipRtc final : public Compiler {
  public:
   std::string path() const override { return api_.library.path().string(); }
-
-  std::string recipe(const Target& target) const override {
-    return fmt::format("{}; {}; {} {} {}", api_.library.identity(), comgr_.identity(),
-                       fmt::join(flags(target), " "), environment("HIPRTC_COMPILE_OPTIONS_APPEND"),
-                       environment("HIPRTC_LINK_OPTIONS_APPEND"));
-  }
-
-  std::string compile(const KernelSource& source) const override {
-    // hipRTC would crash the process.
-    if (!comgr_.knows(source.target)) {
-      throw std::invalid_argument(fmt::format("{} does not know the target {}; it knows {}", path(),
-                                              source.target.name + requirement(source.target),
-                                              fmt::join(comgr_.processors(), ", ")));
-    }
-    return run(api_, source, flags(source.target));
-  }
-
   const Comgr& comgr() const { return comgr_; }
 
  private:
-  static std::vector<std::string> flags(const Target& target) {
+  std::vector<SharedLibrary> libraries() const override {
+    std::vector<SharedLibrary> all{api_.library, comgr_.library()};
+    // Some builds of comgr hold the compiler, and others link to it.
+    for (const std::string_view prefix : {"libLLVM", "libclang", "liblld"}) {
+      std::ranges::copy(comgr_.library().dependencies(prefix), std::back_inserter(all));
+    }
+    return all;
+  }
+
+  std::vector<std::string> flags(const Target& target) const override {
     // Without -fuse-cuid=none the same source gives different bytes each time.
     return {"--offload-arch=" + target.name, "-std=c++20", "-O3", "-fuse-cuid=none"};
+  }
+
+  std::vector<const char*> flag_variables() const override {
+    return {"HIPRTC_COMPILE_OPTIONS_APPEND", "HIPRTC_LINK_OPTIONS_APPEND",
+            "AMD_COMGR_DRIVER_OPTIONS_APPEND"};
+  }
+
+  std::string run(const Target& target, const std::string& name,
+                  const std::string& text) const override {
+    // hipRTC would crash the process.
+    if (!comgr_.knows(target)) {
+      throw std::invalid_argument(fmt::format("{} does not know the target {}; it knows {}", path(),
+                                              target.name + requirement(target),
+                                              fmt::join(comgr_.processors(), ", ")));
+    }
+    const UsableTemporaryDirectory for_comgr;
+    return run_rtc(api_, target, name, text, flags(target));
   }
 
   // The one beside the process's HIP runtime makes code objects that this runtime can load.
@@ -123,38 +136,85 @@ class Nvrtc final : public Compiler {
 
   std::string path() const override { return api_.library.path().string(); }
 
-  std::string recipe(const Target& target) const override {
-    return fmt::format("{}; {}", api_.library.identity(), fmt::join(flags(target), " "));
-  }
-
-  std::string compile(const KernelSource& source) const override {
-    return run(api_, source, flags(source.target));
-  }
-
  private:
-  static std::vector<std::string> flags(const Target& target) {
+  std::vector<SharedLibrary> libraries() const override { return {api_.library}; }
+
+  std::vector<std::string> flags(const Target& target) const override {
     // Only code for this one architecture may use wgmma.
     const std::string suffix = target.name == "sm_90" ? "a" : "";
     return {"--gpu-architecture=" + target.name + suffix, "--std=c++20", "-default-device"};
+  }
+
+  std::vector<const char*> flag_variables() const override { return {"NVRTC_APPEND_FLAGS"}; }
+
+  std::string run(const Target& target, const std::string& name,
+                  const std::string& text) const override {
+    return run_rtc(api_, target, name, text, flags(target));
   }
 
   RtcApi api_{open_library({"libnvrtc", nullptr, {}, "It comes with torch's CUDA builds."}),
               "nvrtc", "CUBIN"};
 };
 
-const HipRtc& hiprtc() {
-  static const HipRtc compiler;
-  return compiler;
+// A static would be made under a lock that a fork does not wait for.
+template <class AnyCompiler>
+const AnyCompiler& the() {
+  static std::atomic<const AnyCompiler*> compiler = nullptr;
+  if (compiler == nullptr) {
+    const auto lock = lock_compilers();
+    if (compiler == nullptr) compiler = new AnyCompiler;
+  }
+  return *compiler;
 }
 
 }  // namespace
 
-const Compiler& compiler_for(Vendor vendor) {
-  if (vendor == Vendor::amd) return hiprtc();
-  static const Nvrtc nvrtc;
-  return nvrtc;
+std::string Compiler::identity() const {
+  if (const auto lock = lock_state(); !identity_.empty()) return identity_;
+  std::vector<std::string> parts;
+  for (const SharedLibrary& library : libraries()) parts.push_back(library.identity());
+  const auto lock = lock_state();
+  return identity_ = fmt::to_string(fmt::join(parts, ", "));
 }
 
-const Comgr& comgr() { return hiprtc().comgr(); }
+std::string Compiler::added_flags() const {
+  std::string all;
+  for (const char* const variable : flag_variables()) {
+    const std::string value = environment(variable);
+    if (value.empty()) continue;
+    report_setting(variable, "adds to the compiler's flags");
+    all += fmt::format(" {}={:?}", variable, value);
+  }
+  return all;
+}
+
+std::string Compiler::recipe(const Target& target) const {
+  const std::string added = added_flags();
+  std::string recipe = fmt::format("{}; {}{}", identity(), fmt::join(flags(target), " "), added);
+  // hipRTC goes on using a variable that has been unset, and comgr reads its own only once.
+  const auto lock = lock_state();
+  for (const std::string& earlier : earlier_added_flags_) {
+    if (earlier != added)
+      recipe += fmt::format("; earlier:{}", earlier.empty() ? " none" : earlier);
+  }
+  return recipe;
+}
+
+std::string Compiler::compile(const Target& target, const std::string& name,
+                              const std::string& text) const {
+  const auto lock = lock_compilers();
+  if (const auto state = lock_state();
+      std::ranges::count(earlier_added_flags_, added_flags()) == 0) {
+    earlier_added_flags_.push_back(added_flags());
+  }
+  return run(target, name, text);
+}
+
+const Compiler& compiler_for(Vendor vendor) {
+  if (vendor == Vendor::amd) return the<HipRtc>();
+  return the<Nvrtc>();
+}
+
+const Comgr& comgr() { return the<HipRtc>().comgr(); }
 
 }  // namespace fpx

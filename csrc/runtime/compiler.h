@@ -3,8 +3,9 @@
 
 #include <stdexcept>
 #include <string>
+#include <vector>
 
-#include "codegen/emitter.h"
+#include "codegen/target.h"
 #include "csrc/runtime/comgr.h"
 
 namespace fpx {
@@ -20,11 +21,27 @@ class Compiler {
 
   virtual std::string path() const = 0;
 
-  // All that decides a binary besides its source: the libraries, the flags and the environment.
-  virtual std::string recipe(const Target& target) const = 0;
+  // The builds of the libraries that it is made of.
+  std::string identity() const;
+
+  // All that decides a binary besides its source: the identity, the flags and the environment.
+  std::string recipe(const Target& target) const;
 
   // Throws std::invalid_argument for a target that this compiler does not know.
-  virtual std::string compile(const KernelSource& source) const = 0;
+  std::string compile(const Target& target, const std::string& name, const std::string& text) const;
+
+ private:
+  virtual std::vector<SharedLibrary> libraries() const = 0;
+  virtual std::vector<std::string> flags(const Target& target) const = 0;
+  // Through these, the environment adds flags behind our back.
+  virtual std::vector<const char*> flag_variables() const = 0;
+  virtual std::string run(const Target& target, const std::string& name,
+                          const std::string& text) const = 0;
+
+  std::string added_flags() const;
+
+  mutable std::string identity_;
+  mutable std::vector<std::string> earlier_added_flags_;
 };
 
 // Throws LibraryNotFound where it is not installed.

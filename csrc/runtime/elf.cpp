@@ -1,9 +1,9 @@
 #include "csrc/runtime/elf.h"
 
 #include <elf.h>
-#include <fmt/format.h>
 
 #include <stdexcept>
+#include <string>
 
 namespace fpx {
 namespace {
@@ -41,7 +41,7 @@ std::string_view elf_section(std::string_view image, std::string_view name) {
       return contents(section(index));
     }
   }
-  throw std::runtime_error(fmt::format("the code object has no {} section", name));
+  throw std::runtime_error("the code object has no " + std::string(name) + " section");
 }
 
 }  // namespace fpx

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <string>
+#include <string_view>
 
 namespace fpx {
 
@@ -11,5 +12,8 @@ inline std::string environment(const char* name) {
   const char* const value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
+
+// Logs, once, that the variable has changed a setting. Safe under any lock.
+void report_setting(const char* name, std::string_view effect);
 
 }  // namespace fpx

@@ -3,48 +3,27 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
 #include <limits>
 #include <stdexcept>
 #include <utility>
 #include <vector>
 
+#include "csrc/cache/notes.h"
 #include "csrc/check/check.h"
+#include "csrc/runtime/activity.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/compiler.h"
-#include "csrc/runtime/disk_cache.h"
 #include "csrc/runtime/environment.h"
 #include "csrc/runtime/log.h"
 
 namespace fpx {
 namespace {
 
-constexpr std::string_view kPassed = "passed";
-constexpr std::string_view kFailed = "failed: ";
 constexpr std::string_view kLostKernel =
     "a faster kernel did not compile or failed its check on this GPU";
 constexpr std::string_view kWonTiming = "it was the fastest when timed on this GPU";
 
-void warn_once_of_unwritable_cache(const std::string& reason) {
-  static std::atomic_flag warned;
-  if (warned.test_and_set()) return;
-  log(LogLevel::warning,
-      fmt::format("kernels are kept in memory only, and will be compiled again: {}", reason));
-}
-
-void remember(const std::string& key, std::string_view note) {
-  try {
-    write_note(key, note);
-  } catch (const std::runtime_error& error) {
-    warn_once_of_unwritable_cache(error.what());
-  }
-}
-
-std::string binary_of(const KernelSource& source) {
-  BuiltKernel built = build(source);
-  if (!built.write_error.empty()) warn_once_of_unwritable_cache(built.write_error);
-  return std::move(built.entry.binary);
-}
+std::string binary_of(const KernelSource& source) { return build(source).entry.binary; }
 
 bool times_paths(const Family& family) {
   const std::string setting = environment("FPX_TIMING");
@@ -177,14 +156,16 @@ const LoadedKernel* Gpu::load_checked(const KernelSource& source, const Caller& 
     std::optional<LoadedKernel> loaded;
     if (!verdict.starts_with(kFailed)) loaded = load(source, std::move(binary));
     if (loaded && verdict != kPassed) {
+      const Stopwatch checking;
       const std::string fault = find_fault(source, *loaded, *driver_, caller);
+      checking.count_as("checked");
       verdict = fault.empty() ? std::string(kPassed) : std::string(kFailed) + fault;
-      remember(key, verdict);
+      write_note(key, verdict, subject_of_note(source, description_.name));
       log(LogLevel::debug, fmt::format("checked {}: {}", describe(source), verdict));
     }
     if (verdict == kPassed) return loaded;
     warn_of_fallback("gives wrong results on",
-                     fmt::format("{}. The verdict is in the cache's {}.fpxn", verdict, key));
+                     verdict + ". `fpx cache prune --failed-checks` has it checked again");
     return std::nullopt;
   });
   return kernel ? &*kernel : nullptr;
@@ -227,15 +208,18 @@ Plan Gpu::timed_plan(std::vector<Path> order, const Problem& problem, i64 tokens
     return plan;
   }
 
-  require_no_capture(candidate(default_path, problem, target_, tokens).source, caller);
+  const KernelSource usual = candidate(default_path, problem, target_, tokens).source;
+  require_no_capture(usual, caller);
   std::vector<Plan> plans;
   for (const Path path : order) {
     if (const auto plan = load_plan(path, problem, tokens, caller)) plans.push_back(*plan);
   }
   const bool default_works = plans.front().path == default_path;
+  const Stopwatch timing;
   const bool is_fair = plans.size() > 1 && warm_up(plans, caller);
   Plan plan = plans.size() > 1 ? fastest(plans, *driver_, caller) : plans.front();
-  if (is_fair) remember(key, name_of(plan.path));
+  timing.count_as("timed");
+  if (is_fair) write_note(key, name_of(plan.path), subject_of_note(usual, description_.name));
   if (!default_works) {
     plan.reason = kLostKernel;
   } else if (plan.path != default_path) {

@@ -16,6 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kNewestSoname = 20;
+constexpr std::pair<const char*, const char*> kPrefixes[] = {
+    {"ROCM_PATH", "lib"}, {"CUDA_HOME", "lib64"}, {"CONDA_PREFIX", "lib"}};
 
 std::vector<fs::path>& package_directories() {
   static std::vector<fs::path> directories;
@@ -35,8 +37,7 @@ std::vector<fs::path> search_directories(const LibraryQuery& query) {
     if (!directory.empty()) directories.push_back(directory);
   }
   directories.insert(directories.end(), package_directories().begin(), package_directories().end());
-  for (const auto& [variable, folder] :
-       {std::pair{"ROCM_PATH", "lib"}, {"CUDA_HOME", "lib64"}, {"CONDA_PREFIX", "lib"}}) {
+  for (const auto& [variable, folder] : kPrefixes) {
     const fs::path root = environment(variable);
     if (!root.empty()) directories.push_back(root / folder);
   }
@@ -47,6 +48,19 @@ std::vector<fs::path> search_directories(const LibraryQuery& query) {
 
 std::string named_file(const LibraryQuery& query) {
   return query.variable ? environment(query.variable) : "";
+}
+
+void report_origin(const LibraryQuery& query, const fs::path& file) {
+  const std::string effect = fmt::format("gives {}", query.stem);
+  if (!named_file(query).empty()) {
+    report_setting(query.variable, effect);
+    return;
+  }
+  for (const auto& [variable, folder] : kPrefixes) {
+    if (file.parent_path() == fs::path(environment(variable)) / folder) {
+      report_setting(variable, effect);
+    }
+  }
 }
 
 }  // namespace
@@ -93,6 +107,7 @@ std::optional<fs::path> locate_library(const LibraryQuery& query) {
 
 SharedLibrary open_library(const LibraryQuery& query) {
   if (const auto file = locate_library(query)) {
+    report_origin(query, *file);
     try {
       return SharedLibrary(file->string());
     } catch (const std::runtime_error& error) {

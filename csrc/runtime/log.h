@@ -15,4 +15,10 @@ void set_log_sink(LogSink sink);
 // The sink may wait for Python's lock, so call this with none of ours held.
 void log(LogLevel level, std::string_view message);
 
+// Safe under any lock. The message goes out before the next one, and only once in a process.
+void log_once_later(LogLevel level, std::string_view message);
+
+// True only the first time that the process asks about this event.
+bool is_first_time(std::string_view event);
+
 }  // namespace fpx

@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 namespace fpx {
 
@@ -18,8 +20,11 @@ class SharedLibrary {
 
   const std::filesystem::path& path() const { return path_; }
 
-  // Differs between two builds of a library.
+  // Differs between two builds of a library, and is the same for copies of one. It hashes.
   std::string identity() const;
+
+  // The libraries that it is linked to, of those whose name starts with this.
+  std::vector<SharedLibrary> dependencies(std::string_view prefix) const;
 
   // Converts to any pointer to function, so that a declaration states its type once.
   struct Symbol {

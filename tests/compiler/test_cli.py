@@ -70,10 +70,10 @@ def test_compile_builds_both_kernels_with_and_without_a_bias(cache):
 
 @pytest.mark.parametrize("shape", ["1,32,256", "4096,32,256"])
 def test_a_second_compile_is_a_hit_at_any_m(cache, shape):
-    before = {file: file.stat().st_mtime_ns for file in cache.iterdir()}
+    before = {file: file.stat().st_ino for file in cache.iterdir()}
     again = outcomes(output(cache, *COMPILE[:-1], shape))
     assert again == {kernel["key"]: "cached" for kernel in kernels(cache)}
-    assert before == {file: file.stat().st_mtime_ns for file in cache.iterdir()}
+    assert before == {file: file.stat().st_ino for file in cache.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -86,17 +86,10 @@ def test_a_damaged_entry_is_named_and_rebuilt(cache, damage):
     isa = output(cache, "cache", "show", key, "--isa")
     file = cache / f"{key}.fpxk"
     file.write_bytes(damage(file.read_bytes()))
-    warning = f"fpx: ignoring the damaged file {file}\n"
-
-    listed = fpx(cache, "cache", "list", "--json")
-    assert (listed.returncode, listed.stderr) == (0, warning)
-    assert [kernel["key"] for kernel in json.loads(listed.stdout)] == others
-    shown = fpx(cache, "cache", "show", key)
-    assert (shown.returncode, shown.stdout) == (1, "")
-    assert warning in shown.stderr
+    assert error(1, cache, "cache", "show", key) == f"fpx: {file} is damaged\n"
 
     rebuilt = fpx(cache, *COMPILE)
-    assert (rebuilt.returncode, rebuilt.stderr) == (0, warning)
+    assert (rebuilt.returncode, rebuilt.stderr) == (0, f"fpx: ignoring the damaged file {file}\n")
     assert outcomes(rebuilt.stdout) == {key: "compiled"} | dict.fromkeys(others, "cached")
     assert output(cache, "cache", "show", key, "--isa") == isa
 

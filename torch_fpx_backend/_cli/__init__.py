@@ -1,6 +1,7 @@
 """The `fpx` command. Only `fpx bench` and `fpx doctor` import torch."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
+from .._logs import apply_torch_logs
 from . import bench, cache, check, compile, doctor
 from .common import printable
 
@@ -34,6 +36,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
 
     logging.basicConfig(format="fpx: %(message)s")
+    apply_torch_logs()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options.run(options)
         sys.stdout.flush()

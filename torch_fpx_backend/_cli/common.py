@@ -3,13 +3,14 @@
 import argparse
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 DTYPES = ("float16", "bfloat16", "float32")
 _LARGEST_SIZE = 2**62
-_SETTINGS = ("FPX_", "HIPRTC_", "HSA_OVERRIDE", "AMD_COMGR_", "ROCM_PATH")
+_SETTINGS = ("FPX_", "HIPRTC_", "HSA_OVERRIDE", "AMD_COMGR_", "NVRTC_", "ROCM_PATH")
 
 
 class Shape(NamedTuple):
@@ -34,12 +35,36 @@ def settings_in_force() -> dict[str, str]:
     }
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "\n\t") -> str:
     """Keeps what a file holds from controlling the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
+def one_line(text: str) -> str:
+    return printable(text, keep="")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def readable_size(size: int) -> str:
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / unit:.1f} {name}"
+
+
+def can_write_to(folder: Path) -> bool:
+    """Or make it."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    return os.access(f"{existing}/.", os.W_OK)
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+    from tabulate import tabulate  # it takes as long to import as all the rest
+
+    # The bar keeps an indent from being stripped.
+    cells = [[f"|{printable(first)}", *map(printable, others)] for first, *others in rows]
+    lines = tabulate(cells, tablefmt="plain", disable_numparse=True).splitlines()
+    print("\n".join(line[1:] for line in lines))

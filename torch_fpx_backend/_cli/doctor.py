@@ -1,7 +1,6 @@
 """fpx doctor: describes the installation. What is broken becomes a line of the report."""
 
 import argparse
-import os
 import platform
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from .. import __version__
 from .._native import core
-from .common import Commands, print_table, settings_in_force
+from .common import Commands, can_write_to, print_table, readable_size, settings_in_force
 
 Rows = Iterator[tuple[str, str]]
 
@@ -108,8 +107,6 @@ def _cache() -> Rows:
     if folder == Path():
         yield "cache", "none, as neither FPX_CACHE_DIR nor HOME is set"
         return
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    writable = existing.is_dir() and os.access(existing, os.W_OK)
-    size = sum(file.stat().st_size for file in folder.glob("*.fpx[kn]"))
-    facts = f"{len(core.cached_keys())} kernels, {size / 1e6:.1f} MB"
-    yield "cache", f"{folder}, {facts}{'' if writable else ', cannot be written to'}"
+    size = sum(file.bytes for file in core.cache_files())
+    facts = f"{len(core.cached_keys())} kernels, {readable_size(size)}"
+    yield "cache", f"{folder}, {facts}{'' if can_write_to(folder) else ', cannot be written to'}"

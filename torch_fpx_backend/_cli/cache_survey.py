@@ -1,0 +1,60 @@
+"""Reads the cache's files for the actions of `fpx cache`. This does not count as using them."""
+
+import argparse
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .._native import core, find_format
+
+Facts = dict[str, str]
+
+
+class Item(NamedTuple):
+    file: core.CacheFile
+    # kernel, verdict, failed_verdict, timing, damaged, unreadable, other_release or temporary
+    role: str
+    facts: Facts
+    recipe: str = ""
+    reason: str = ""  # why it is unreadable
+
+
+def survey(files: Iterable[core.CacheFile], whole: bool = False) -> list[Item]:
+    """Unless `whole`, only their heads are read, and damage further in goes unseen."""
+    return [item for file in files if (item := _read(file, whole))]
+
+
+def _read(file: core.CacheFile, whole: bool) -> Item | None:
+    if file.is_temporary:
+        return Item(file, "temporary", {})
+    reading = file.read(whole)
+    condition, entry = reading.condition, reading.entry
+    if condition == core.Condition.missing:  # removed since it was listed
+        return None
+    if condition != core.Condition.sound:
+        role = "other_release" if condition == core.Condition.other_version else condition.name
+        return Item(file, role, {}, reason=reading.reason)
+    role = "kernel"
+    if file.is_note:
+        verdict = "failed_verdict" if entry.is_failed_verdict else "verdict"
+        role = verdict if entry.is_verdict else "timing"
+    facts = {"key": file.key, **{name: value for name, value in entry.properties if name != "key"}}
+    return Item(file, role, facts, entry.recipe)
+
+
+def filtered(items: list[Item], options: argparse.Namespace) -> list[Item]:
+    if options.format is not None:
+        # Other libraries' weights may have a format that is not among ours.
+        format = options.format.lower()
+        if all(item.facts.get("format") != format for item in items):
+            format = find_format(format).name
+        items = [item for item in items if item.facts.get("format") == format]
+    if options.target is not None:
+        wanted = set(core.Target(options.target).name.split(":"))
+        items = [item for item in items if wanted <= set(item.facts.get("target", "").split(":"))]
+    if options.shape is not None:
+        rows, depth = map(str, options.shape)
+        items = [item for item in items if item.facts.get("k") == depth]
+        items = [item for item in items if rows in item.facts.get("n", "").split(",")]
+    if options.dtype is not None:
+        items = [item for item in items if item.facts.get("dtype") == options.dtype]
+    return items
