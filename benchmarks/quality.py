@@ -14,11 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_fpx_backend as fpx
 
-FORMATS = (
-    *("fp8_e4m3", "int8", "mxfp8_e4m3"),
-    *("fp6_e3m2", "fp6_e2m3", "mxfp6_e3m2", "mxfp6_e2m3", "fp5_e2m2"),
-    *("fp4_e2m1", "nvfp4", "mxfp4", "int4", "int4_zp"),
-)
+FORMATS = ("fp8_e4m3", "fp6_e2m3", "mxfp6_e2m3", "fp6_e3m2", "fp5_e2m2", "nvfp4", "mxfp4", "int4")
 
 
 def parse_arguments() -> argparse.Namespace:
