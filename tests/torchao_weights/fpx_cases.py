@@ -51,12 +51,15 @@ def test_an_eager_layer_gives_the_gradient_of_its_input(device):
     assert_product(x.grad, grad, values.T, rounds_weights=True)
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
 @torch.no_grad()
-def test_the_op_is_lowered(device, graphs):
+def test_the_op_is_lowered(is_wrapped, device, graphs):
     layer, values = fpx_split(3, 2)(device)
     inner = layer.weight.tensor_impl
+    op = (torchao.ops if is_wrapped else torch.ops.torchao).quant_llm_linear
     run = compiled(
-        lambda x, data, scales: torchao.ops.quant_llm_linear(3, 2, x, data, scales),
+        lambda x, data, scales: op(3, 2, x, data, scales, 1),
+        fullgraph=not is_wrapped,  # In torch 2.11, torchao's wrapper breaks the graph.
         dynamic=True,
         options={"strict": True},
     )
