@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._integrations import watch_for_libraries as _watch_for_libraries
 from ._logs import offer_loggers_to_torch as _offer_loggers_to_torch
 from ._torchao.import_hook import watch_for_torchao as _watch_for_torchao
 
@@ -11,11 +12,13 @@ if TYPE_CHECKING:
     from ._checkpoint import load_, save
     from ._compile.explain import explain
     from ._convert import convert_
+    from ._integrations.config import FpxConfig
     from ._linear import FpxLinear
     from ._quantize import quantize_
     from ._transformer_engine import dequantize_nvfp4
 
 __all__ = [
+    "FpxConfig",
     "FpxLinear",
     "convert_",
     "decode",
@@ -30,6 +33,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without torch.
 _MODULES = {
+    "FpxConfig": "._integrations.config",
     "FpxLinear": "._linear",
     "convert_": "._convert",
     "decode": "._casts",
@@ -54,4 +58,5 @@ def __dir__() -> list[str]:
 
 
 _offer_loggers_to_torch()
+_watch_for_libraries()
 _watch_for_torchao()

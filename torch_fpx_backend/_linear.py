@@ -1,8 +1,9 @@
 """The quantized linear layer."""
 
+import sys
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,19 @@ from ._native import core, find_format
 from ._raw_codes import check_bias, pack_raw_codes
 from ._raw_packings import RawWeight
 from ._weight import READ_ONLY, FpxWeight
+
+CONV1D_MODULE = "transformers.pytorch_utils"
+
+
+def is_conv1d(module: object) -> bool:
+    """Whether it is transformers' Conv1D: a linear layer with a [K, N] weight."""
+    return type(module) is getattr(sys.modules.get(CONV1D_MODULE), "Conv1D", None)
+
+
+def weight_matrix(layer: nn.Module) -> Tensor:
+    """The [N, K] weight of an nn.Linear or a Conv1D."""
+    weight = cast(Tensor, layer.weight)
+    return weight.T if is_conv1d(layer) else weight
 
 
 class FpxLinear(nn.Linear):
@@ -25,6 +39,7 @@ class FpxLinear(nn.Linear):
     # Integer parameters: accelerate leaves buffers on the GPU, and .half() would round floats.
     codes: Tensor
     scales: Tensor  # the bits of one float32 a row
+    _was_conv1d = False
 
     def __init__(
         self,
@@ -97,14 +112,22 @@ class FpxLinear(nn.Linear):
         return layer
 
     @classmethod
-    def _take_over(cls, layer: nn.Linear, codes: Tensor, scales: Tensor, format: str) -> None:
+    def _take_over(cls, layer: nn.Module, codes: Tensor, scales: Tensor, format: str) -> None:
         """Changes the object itself, so that its hooks and every reference to it stay good."""
-        dtype = layer.weight.dtype
-        layer.out_features, layer.in_features = layer.weight.shape
+        weight, was_conv1d = weight_matrix(layer), is_conv1d(layer)
         del layer.weight
         layer.__class__ = cls
         assert isinstance(layer, FpxLinear)
-        layer._set_weight(codes, scales, format, dtype)
+        layer.out_features, layer.in_features = weight.shape
+        layer._was_conv1d = was_conv1d
+        layer._set_weight(codes, scales, format, weight.dtype)
+
+    def _give_up(self, kind: type[nn.Module]) -> None:
+        """Undoes _take_over, and leaves the layer with no weight."""
+        del self.codes, self.scales
+        for name in ("format", "_dtype", "_layout_version", "_was_conv1d", "forward"):
+            vars(self).pop(name, None)
+        self.__class__ = kind  # type: ignore[assignment]
 
     def _set_weight(self, codes: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> None:
         self.codes = nn.Parameter(codes, requires_grad=False)
@@ -119,9 +142,11 @@ class FpxLinear(nn.Linear):
         return FpxWeight(self.codes, self.scales, self.format, self.in_features, self._dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not (isinstance(value, FpxWeight) and value.codes is self.codes):
+            # PEFT gives a layer its own weight back when it unloads an adapter.
             raise RuntimeError(READ_ONLY)
-        super().__setattr__(name, value)
 
     def forward(self, input: Tensor) -> Tensor:
         return _ops.linear(input, self.codes, self.scales, self.format, self.in_features, self.bias)

@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ._groups import with_group_size
-from ._linear import FpxLinear
+from ._linear import FpxLinear, is_conv1d, weight_matrix
 from ._native import core
 from ._ops import DTYPE_NAMES
 from ._report import QuantizedLayer, Report, SkippedLayer
-from ._rounding import largest_magnitude, round_weight
+from ._rounding import RoundedWeight, largest_magnitude, round_weight
 
 Filter = Callable[[nn.Module, str], bool]
+Veto = Callable[[nn.Module, str], str | None]  # the reason to leave a layer
 
 
 def quantize_(
@@ -24,7 +26,7 @@ def quantize_(
     group_size: int | None = None,
     search: bool = False,
 ) -> Report:
-    """Turn the model's nn.Linear layers into FpxLinear, and return a printable report.
+    """Turn the model's nn.Linear and Conv1D layers into FpxLinear, and return a printable report.
 
     Each layer is quantized on its own device, and its old weight is freed before the next.
 
@@ -39,12 +41,16 @@ def quantize_(
     """
     chosen_format = with_group_size(format, group_size)
     _check_arguments(model, filter_fn, search)
-    chosen, skipped = _choose_layers(model, filter_fn)
+
+    def veto(layer: nn.Module, name: str) -> str | None:
+        return None if filter_fn is None or filter_fn(layer, name) else "filter_fn left it out"
+
+    chosen, skipped = choose_layers(model, veto)
     quantized = []
     # Tensors made in inference mode could never take part in a backward pass.
     with torch.inference_mode(False), torch.no_grad():
         for name, layer in chosen.items():
-            _check_weight(name, layer)
+            check_weight(name, layer.weight)
         for name, layer in tqdm(
             chosen.items(),
             f"quantizing to {chosen_format.name}",
@@ -67,25 +73,27 @@ def _check_arguments(model: nn.Module, filter_fn: Filter | None, search: bool) -
         raise ValueError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
     if not isinstance(search, bool):
         raise ValueError(f"search is True or False, not {search!r}")
+    for module in model.modules():
+        hooks = getattr(module, "_diffusers_hook", None)
+        if hooks is not None and hooks.get_hook("group_offloading") is not None:
+            raise ValueError(
+                "group offloading holds on to the old weights; quantize before offloading"
+            )
 
 
-def _choose_layers(
-    model: nn.Module, filter_fn: Filter | None
-) -> tuple[dict[str, nn.Linear], list[SkippedLayer]]:
+def choose_layers(model: nn.Module, veto: Veto) -> tuple[dict[str, Any], list[SkippedLayer]]:
     ties = _find_ties(model)
     attention_outputs = {
         module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)
     }
     chosen, skipped = {}, []
     for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear):
+        if not isinstance(layer, nn.Linear) and not is_conv1d(layer):
             continue
-        if filter_fn is not None and not filter_fn(layer, name):
-            reason: str | None = "filter_fn left it out"
-        elif layer in attention_outputs:
+        reason = veto(layer, name)
+        if reason is None and layer in attention_outputs:
             reason = "nn.MultiheadAttention reads its weight directly"
-        else:
-            reason = _obstacle(layer) or ties.get(layer)
+        reason = reason or _obstacle(layer) or ties.get(layer)
         if reason is None:
             chosen[name] = layer
         else:
@@ -93,10 +101,12 @@ def _choose_layers(
     return chosen, skipped
 
 
-def _obstacle(layer: nn.Linear) -> str | None:
+def _obstacle(layer: Any) -> str | None:
     if isinstance(layer, FpxLinear):
         return f"it is already {layer.format}"
-    if type(layer) is not nn.Linear:
+    if is_conv1d(layer) and "forward" in vars(layer):
+        return "a hook holds Conv1D's forward, which needs a [K, N] weight"
+    if type(layer) is not nn.Linear and not is_conv1d(layer):
         return f"{type(layer).__name__} is a subclass of nn.Linear, and may compute something else"
     if not _is_plain_parameter(getattr(layer, "weight", None)):
         return "its weight is not a plain, dense parameter"
@@ -144,27 +154,31 @@ def _has_quantized_layer(module: nn.Module) -> bool:
     return any(isinstance(child, FpxLinear) for child in module.modules())
 
 
-def _check_weight(name: str, layer: nn.Linear) -> None:
+def check_weight(name: str, weight: Tensor) -> None:
     described = f"the weight of {name or 'the layer'}"
-    device = layer.weight.device
+    device = weight.device
     if device.type == "meta":
         raise ValueError(f"{described} is on the meta device; quantize before offloading")
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"{described} is on {device}; there are kernels for cpu and cuda")
-    if not largest_magnitude(layer.weight).isfinite():
+    if not largest_magnitude(weight).isfinite():
         raise ValueError(f"{described} holds NaN or Inf")
 
 
 def _quantize_layer(
-    name: str, layer: nn.Linear, format: core.Format, search: bool
+    name: str, layer: nn.Module, format: core.Format, search: bool
 ) -> QuantizedLayer:
-    bytes_before = layer.weight.nbytes
-    rounded = round_weight(layer.weight.detach(), format, search)
+    weight = weight_matrix(layer).detach()
+    rounded = round_weight(weight, format, search)
     FpxLinear._take_over(layer, rounded.codes, rounded.scales, format.name)
+    return describe_rounding(name, weight, rounded)
+
+
+def describe_rounding(name: str, weight: Tensor, rounded: RoundedWeight) -> QuantizedLayer:
     return QuantizedLayer(
         name,
-        (layer.out_features, layer.in_features),
-        bytes_before,
+        (weight.shape[0], weight.shape[1]),
+        weight.nbytes,
         rounded.codes.nbytes + rounded.scales.nbytes,
         rounded.squared_error,
         rounded.squared_norm,

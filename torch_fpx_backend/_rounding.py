@@ -23,9 +23,10 @@ class RoundedWeight:
     squared_norm: float
 
 
-def row_batches(weight: Tensor) -> Iterator[slice]:
+def row_batches(weight: Tensor, most_elements: int | None = None) -> Iterator[slice]:
     rows, depth = weight.shape
-    step = max(1, _BATCH_ELEMENTS // max(1, depth) // core.TILE_ROWS) * core.TILE_ROWS
+    elements = min(most_elements or _BATCH_ELEMENTS, _BATCH_ELEMENTS)
+    step = max(1, elements // max(1, depth) // core.TILE_ROWS) * core.TILE_ROWS
     return (slice(first, first + step) for first in range(0, rows, step))
 
 
@@ -35,7 +36,9 @@ def largest_magnitude(weight: Tensor) -> Tensor:
     return torch.maximum(-lowest, highest).float()
 
 
-def round_weight(weight: Tensor, format: core.Format, search: bool) -> RoundedWeight:
+def round_weight(
+    weight: Tensor, format: core.Format, search: bool, batch_elements: int | None = None
+) -> RoundedWeight:
     """Quantize a finite, non-empty [N, K] weight on its own device."""
     rows, depth = weight.shape
     packed = weight.new_empty(packed_shape(format.name, rows, depth), dtype=torch.uint8)
@@ -44,7 +47,7 @@ def round_weight(weight: Tensor, format: core.Format, search: bool) -> RoundedWe
     # Errors are summed in this unit, so that their squares neither overflow nor vanish.
     unit = largest_magnitude(weight).clamp(min=SMALLEST_SCALE)
 
-    for batch in row_batches(weight):
+    for batch in row_batches(weight, batch_elements):
         groups = _split_into_groups(weight[batch].float(), format.block_size or depth)
         rule = ScaleRule(groups, format, unit)
         rounder = _Rounder(groups, depth, weight.dtype, rule, unit)

@@ -31,6 +31,7 @@ class _ReadOnly(Tensor):
     """Refuses writes, also through its views: they would go to a temporary and be lost."""
 
     __torch_function__ = no_torch_function  # type: ignore[assignment]
+    _is_hf_initialized = True  # After loading, transformers initialises every weight without this.
 
     def dense(self) -> Tensor:
         raise NotImplementedError
@@ -153,6 +154,8 @@ class FpxWeight(_ReadOnly):
         self.depth = depth
 
     def dense(self) -> Tensor:
+        if hasattr(self.codes, "device_mesh"):
+            raise RuntimeError("the weight is split across ranks; use the layer, or its dequantize")
         _log.info("an op other than linear dequantizes a %s weight", self.format)
         return _ops.dequantize(self.codes, self.scales, self.format, self.depth, self.dtype)
 

@@ -30,7 +30,7 @@ class Net(nn.Module):
         self.register_buffer("steps", torch.randint(99, ()))
         self.register_buffer("repeated", torch.randn(1).expand(48))
         self.register_buffer("nothing", torch.zeros(0))
-        self.register_buffer("frequencies", torch.linspace(1, 2, 48), persistent=False)
+        self.register_buffer("frequencies", 1 + torch.arange(48) / 47, persistent=False)
 
     def forward(self, tokens):
         x = self.first(self.embedding(tokens) * self.frequencies + self.shift)

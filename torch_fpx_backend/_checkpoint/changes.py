@@ -50,7 +50,8 @@ class Changes:
         """The places hold one tensor, and will again."""
         old = places[0].tensor
         check_plain(name, old)
-        if _is_quantized(places[0]) and type(places[0].module) is not FpxLinear:
+        layer = places[0].module
+        if _is_quantized(places[0]) and (type(layer) is not FpxLinear or layer._was_conv1d):
             raise ValueError(f"{name} is not quantized, and its layer cannot become an nn.Linear")
         is_castable = values.is_floating_point() == old.is_floating_point() and (
             values.is_complex() == old.is_complex() and values.dtype != torch.float4_e2m1fn_x2
@@ -114,7 +115,6 @@ def _is_quantized(place: Place) -> bool:
 
 
 def _quantize(layer: nn.Module, weight: PackedWeight) -> None:
-    assert isinstance(layer, nn.Linear)
     scales = weight.scales.view(torch.float32)
     if isinstance(layer, FpxLinear):
         layer._set_weight(weight.codes, scales, weight.format, layer.weight.dtype)
@@ -123,6 +123,5 @@ def _quantize(layer: nn.Module, weight: PackedWeight) -> None:
 
 
 def _make_plain(layer: nn.Module) -> None:
-    for name in ("codes", "scales", "format", "_dtype", "_layout_version"):
-        delattr(layer, name)
-    layer.__class__ = nn.Linear
+    assert isinstance(layer, FpxLinear)
+    layer._give_up(nn.Linear)

@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from .._linear import FpxLinear
+from .._linear import FpxLinear, is_conv1d, weight_matrix
 from .._ops import DTYPE_NAMES
 from . import foreign_weight, own_format
 from .changes import Changes
@@ -111,9 +111,8 @@ def _plan_own_weights(
     for name in names:
         with blaming(name):
             place = _weight_place(name, places, changes)
-            weight = own_format.read_weight(
-                contents.layers[name], pending[name], place.tensor.shape
-            )
+            shape = weight_matrix(place.module).shape
+            weight = own_format.read_weight(contents.layers[name], pending[name], shape)
             changes.set_weight(place, weight, is_mapped=True)
     return set(names)
 
@@ -133,6 +132,10 @@ def _plan_foreign_weights(
         with blaming(name):
             if not _is_quantized(parts, module, places.tensors.get(join(name, "weight"))):
                 continue
+            if is_conv1d(module) or getattr(module, "_was_conv1d", False):
+                raise ValueError(
+                    "it is a Conv1D, and the file may hold its weight either way round"
+                )
             place = _weight_place(name, places, changes)
             others = {key: stored[key] for key in stored.keys() - parts.keys()}
             rows, depth = place.tensor.shape
@@ -178,7 +181,7 @@ def _find_widened(pending: Pending, conventions: Conventions, places: Places) ->
 
 def _weight_place(name: str, places: Places, changes: Changes) -> Place:
     module, place = places.modules[name], places.tensors.get(join(name, "weight"))
-    if not _is_plain_linear(module) or place is None:
+    if not (_is_plain_linear(module) or is_conv1d(module)) or place is None:
         raise ValueError(
             f"the file has it quantized, but it is a {type(module).__name__}, not a plain nn.Linear"
         )
@@ -191,7 +194,7 @@ def _weight_place(name: str, places: Places, changes: Changes) -> Place:
     if (device := changes.device_of(place)).type not in ("cpu", "cuda"):
         raise ValueError(f"it is on {device}; there are kernels for cpu and cuda")
     for attribute in ("codes", "scales", "format"):
-        if type(module) is nn.Linear and hasattr(module, attribute):
+        if not isinstance(module, FpxLinear) and hasattr(module, attribute):
             raise ValueError(f"it has an attribute {attribute!r} of its own")
     return place
 

@@ -76,17 +76,23 @@ def _parse_contents(description: Json, tensors: dict[str, Tensor]) -> Contents:
 
 
 def _contents_of_state_dict(tensors: dict[str, Tensor]) -> Contents | None:
-    """A state dict that went straight into a file describes its layers in tensors."""
+    layers = take_descriptions(tensors)
+    return Contents(layers, {}, []) if layers else None
+
+
+def take_descriptions(tensors: dict[str, Tensor]) -> dict[str, StoredLayer]:
+    """A state dict describes each layer in a tensor, which save_pretrained calls its weight."""
     layers = {}
     for name, state in [*tensors.items()]:
         layer = owner_of(name)
-        if name != join(layer, "_extra_state") or join(layer, "codes") not in tensors:
+        is_text = name == join(layer, "weight") and (state.dtype, state.dim()) == (torch.uint8, 1)
+        if not is_text and name != join(layer, "_extra_state"):
             continue
         text = bytes(state.flatten().view(torch.uint8).tolist())
         if found := re.fullmatch(rb"(\w+) K=(\d+) layout=(\d+)", text):
             layers[layer] = StoredLayer(found[1].decode(), int(found[2]), int(found[3]))
             del tensors[name]
-    return Contents(layers, {}, []) if layers else None
+    return layers
 
 
 def read_weight(layer: StoredLayer, parts: dict[str, Tensor], shape: torch.Size) -> PackedWeight:

@@ -67,6 +67,8 @@ class Places:
 def _places_of(module: nn.Module, persistent: set[int]) -> list[Place]:
     parameters: dict[str, Tensor] = dict(module.named_parameters("", False, False))
     if isinstance(module, FpxLinear):
+        if not is_plain(module.codes):
+            raise ValueError("the model is split across ranks; save or load it before that")
         del parameters["codes"], parameters["scales"]
         parameters["weight"] = module.weight
     return [Place(module, name, tensor) for name, tensor in parameters.items()] + [

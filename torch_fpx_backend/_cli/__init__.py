@@ -1,4 +1,4 @@
-"""The `fpx` command. Only `fpx bench` and `fpx doctor` import torch."""
+"""The `fpx` command. Only `fpx bench`, `fpx doctor` and `fpx quantize` import torch."""
 
 import argparse
 import io
@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from .. import __version__
 from .._logs import apply_torch_logs
-from . import bench, cache, check, compile, doctor
+from . import bench, cache, check, compile, doctor, quantize
 from .common import printable
 
 _FAILED = 1
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="fpx", description="Low-bit weights for PyTorch.")
     parser.add_argument("--version", action="version", version=f"fpx {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (compile, cache, doctor, check, bench):
+    for command in (compile, cache, doctor, check, bench, quantize):
         command.add_parser(commands)
     for argument in sys.argv[1:] if arguments is None else arguments:
         # Python keeps stray bytes as surrogates, which the core's strings cannot hold.

@@ -97,9 +97,11 @@ class _Checkpoint:
         if "fpx_version" in metadata:
             self._read_contents(metadata)
             return
-        # A state dict that went straight into a file describes its layers in tensors.
+        # A state dict that went straight into a file describes its layers in tensors, which
+        # save_pretrained calls their weights.
         for name, tensor in header.items():
-            if name.rpartition(".")[2] == "_extra_state":
+            part = name.rpartition(".")[2]
+            if part == "_extra_state" or (part == "weight" and tensor["dtype"] == "U8"):
                 start, end = tensor["data_offsets"]
                 if not 0 <= start <= end <= path.stat().st_size:
                     raise ValueError(f"{name} lies outside the file")

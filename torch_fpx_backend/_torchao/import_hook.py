@@ -3,11 +3,9 @@
 This file does not import torch, as the command line starts without it.
 """
 
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+
+from .._import_hook import when_imported
 
 # Releases after 0.15 have no FPx, and are left alone.
 
@@ -26,43 +24,6 @@ def _complete_linear(module: ModuleType) -> None:
         supply_linear(module)
 
 
-_ACTIONS = {
-    "torchao.ops": _complete_op,
-    "torchao.dtypes.affine_quantized_tensor_ops": _complete_linear,
-}
-
-
 def watch_for_torchao() -> None:
-    if any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        return
-    sys.meta_path.insert(0, _Finder())
-    for name, action in _ACTIONS.items():
-        if module := sys.modules.get(name):
-            action(module)
-
-
-class _Finder:
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if name not in _ACTIONS:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                spec.loader = _Loader(spec.loader, _ACTIONS[name])  # type: ignore[assignment]
-                return spec
-        return None
-
-
-class _Loader:
-    def __init__(self, loader: Any, action: Callable[[ModuleType], None]) -> None:
-        self._loader = loader
-        self._action = action
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._action(module)
+    when_imported("torchao.ops", _complete_op)
+    when_imported("torchao.dtypes.affine_quantized_tensor_ops", _complete_linear)

@@ -1,0 +1,150 @@
+"""Decodes at batch 1 with a Llama-3-8B-shaped model: quantized, beside compiled bfloat16.
+
+The weights are random and nothing is downloaded. Each model compiles in a process of its own, at
+the same time, and they are then timed in turns.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import time
+from collections import Counter
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import torch_fpx_backend as fpx
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from llm import Decoder
+
+BASELINE = "bfloat16"
+PROMPT_LENGTH = 16
+PROFILED_TOKENS = 17
+KERNELS_SHOWN = 24
+
+
+def build(options: argparse.Namespace, device: torch.device) -> Any:
+    sizes: dict[str, Any] = {
+        "vocab_size": 128256 // options.shrink,
+        "hidden_size": 4096 // options.shrink,
+        "intermediate_size": 14336 // options.shrink,
+        "num_hidden_layers": options.layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    }
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(
+            LlamaConfig(**sizes), dtype=torch.bfloat16, attn_implementation=options.attention
+        )
+    return model.eval()
+
+
+def serve(format: str, options: argparse.Namespace, parent: Connection) -> None:
+    """Compiles one model, and then does as it is asked."""
+    start = time.perf_counter()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = build(options, device)
+    if format != BASELINE:
+        fpx.quantize_(model, format)
+        torch.cuda.empty_cache()
+    backend = "inductor" if format == BASELINE else "fpx"
+    decode = Decoder(model, PROMPT_LENGTH + max(options.tokens, PROFILED_TOKENS), backend)
+    prompt = torch.randint(model.config.vocab_size, (1, PROMPT_LENGTH), device=device)
+    decode(prompt, 5)
+    where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
+    print(f"{format} is ready on {where} after {time.perf_counter() - start:.0f} s", flush=True)
+    parent.send(decode.bytes_a_token())
+    while request := parent.recv():
+        if request == "time":
+            parent.send(decode(prompt, options.tokens)[1])
+        else:
+            parent.send(time_by_kernel(decode, prompt))
+
+
+@torch.no_grad()
+def time_by_kernel(decode: Decoder, prompt: torch.Tensor) -> str:
+    token = prompt.new_tensor([decode(prompt, 2)[0][-1:]])
+    steps = PROFILED_TOKENS - 2
+    activities = torch.profiler.ProfilerActivity
+    activity = activities.CUDA if prompt.is_cuda else activities.CPU
+    with torch.profiler.profile(activities=[activity]) as profile:
+        for _ in range(steps):
+            token = decode.step(token).clone()
+        token.item()
+    times: Counter[str] = Counter()
+    calls: Counter[str] = Counter()
+    for event in profile.key_averages():
+        if spent := event.self_device_time_total if prompt.is_cuda else event.self_cpu_time_total:
+            times[event.key] += spent
+            calls[event.key] += event.count
+    lines = [f"{'µs/token':>9} {'calls':>6} {'µs/call':>8}  kernel"]
+    for name, spent in times.most_common(KERNELS_SHOWN):
+        each = spent / calls[name]
+        lines.append(f"{spent / steps:9.1f} {calls[name] / steps:6.1f} {each:8.1f}  {name[:100]}")
+    lines.append(f"{times.total() / steps:9.1f} {calls.total() / steps:6.1f} {'':8}  in all")
+    return "\n".join(lines)
+
+
+def ask(worker: Connection, request: str) -> Any:
+    worker.send(request)
+    return worker.recv()
+
+
+def compare(workers: dict[str, Connection], options: argparse.Namespace) -> None:
+    sizes = {format: worker.recv() for format, worker in workers.items()}
+    speeds: dict[str, list[float]] = {format: [] for format in workers}
+    for _ in range(options.turns):
+        for format, worker in workers.items():
+            speeds[format].append(ask(worker, "time"))
+    print(f"torch {torch.__version__}, {options.layers} layers, median of {options.turns} turns")
+    for format, turns in speeds.items():
+        speed = statistics.median(turns)
+        print(
+            f"{format:>10}: {speed:.1f} tokens/s ({min(turns):.1f} to {max(turns):.1f}), "
+            f"{speed * sizes[format] / 1e9:.0f} GB/s of {sizes[format] / 1e9:.2f} GB, "
+            f"{speed / statistics.median(speeds[BASELINE]):.2f}x",
+            flush=True,
+        )
+    for format, worker in workers.items() if options.kernels else ():
+        print(f"\n{format}\n{ask(worker, 'kernels')}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--format", action="append", help="may be repeated; default: fp6_e3m2")
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--shrink", type=int, default=1, help="divides every width, for a trial")
+    parser.add_argument("--attention", choices=("sdpa", "eager"), default="sdpa")
+    parser.add_argument("--tokens", type=int, default=112, help="in each turn")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--kernels", action="store_true", help="print the time by kernel name")
+    options = parser.parse_args()
+
+    context = multiprocessing.get_context("spawn")
+    workers, processes = {}, []
+    for format in dict.fromkeys([BASELINE, *(options.format or ["fp6_e3m2"])]):
+        workers[format], theirs = context.Pipe()
+        processes.append(context.Process(target=serve, args=(format, options, theirs)))
+        processes[-1].start()
+        theirs.close()
+    try:
+        compare(workers, options)
+        for worker in workers.values():
+            worker.send(None)
+        for process in processes:
+            process.join(10)
+    except (EOFError, ConnectionError):
+        sys.exit("A model's process has failed; its error is above.")
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Plugs into transformers, diffusers, PEFT and torch.distributed as each of them is imported.
+
+This file imports none of them, nor torch.
+"""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from .._import_hook import when_imported
+
+# Importing one of these modules of ours registers its quantizer.
+_QUANTIZERS = {
+    "transformers.quantizers.auto": ".transformers_quantizer",
+    "diffusers.quantizers.auto": ".diffusers_quantizer",
+}
+
+_STYLES = "torch.distributed.tensor.parallel.style"
+# Methods that have no hook for us. Each adapter is given the method and its arguments, and only
+# passes them on unless it sees an FpxLinear.
+_ADAPTERS = {
+    "transformers.modeling_utils:PreTrainedModel.save_pretrained": "transformers_quantizer.save",
+    "diffusers.models.modeling_utils:ModelMixin.save_pretrained": "diffusers_quantizer.save",
+    "peft.tuners.tuners_utils:BaseTuner.merge_adapter": "lora.fuse",
+    "peft.tuners.tuners_utils:BaseTuner.merge_and_unload": "lora.fuse",
+    "diffusers.loaders.peft:PeftAdapterMixin.fuse_lora": "lora.fuse",
+    "diffusers.loaders.lora_base:LoraBaseMixin.fuse_lora": "lora.fuse",
+    "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin._maybe_expand_lora_state_dict": (
+        "lora.with_weights_in_state_dict"
+    ),
+    f"{_STYLES}:ColwiseParallel._partition_linear_fn": "parallel.by_columns",
+    f"{_STYLES}:RowwiseParallel._partition_linear_fn": "parallel.by_rows",
+}
+
+
+def watch_for_libraries() -> None:
+    for library, ours in _QUANTIZERS.items():
+        when_imported(library, functools.partial(_register, ours))
+    for place, adapter in _ADAPTERS.items():
+        library, _, method = place.partition(":")
+        when_imported(library, functools.partial(_adapt, method, adapter))
+
+
+def _register(ours: str, library: ModuleType) -> None:
+    importlib.import_module(ours, __name__)
+
+
+def _adapt(place: str, adapter: str, library: ModuleType) -> None:
+    class_name, method_name = place.split(".")
+    owner = getattr(library, class_name, object)
+    if (method := vars(owner).get(method_name)) is None:
+        return  # A release that lacks the method must still import.
+    function = method.__func__ if isinstance(method, classmethod) else method
+
+    @functools.wraps(function)
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        if "torch_fpx_backend._linear" not in sys.modules:
+            return function(*args, **kwargs)
+        # Not sooner: the library may be imported while one of our own modules is half made.
+        module, _, name = adapter.partition(".")
+        ours = importlib.import_module(f".{module}", __name__)
+        return getattr(ours, name)(function, *args, **kwargs)
+
+    setattr(owner, method_name, adapted if function is method else classmethod(adapted))

@@ -1,0 +1,63 @@
+"""The quantization_config of transformers and diffusers. It needs neither."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, fields
+from enum import Enum
+from typing import Any, ClassVar
+
+from .._groups import with_group_size
+from .._native import core
+
+VERSION = 1
+
+
+class _Method(str, Enum):
+    """diffusers reads a method's `value`."""
+
+    fpx = "fpx"
+
+
+@dataclass
+class FpxConfig:
+    """Makes `from_pretrained` quantize each linear layer as its weight is read.
+
+    Args:
+        format, group_size, search: as for `quantize_`.
+        modules_to_not_convert: the layers to leave, by any run of whole parts of their names, such
+            as "lm_head", "layers.0" or "attn*.to_k".
+    """
+
+    format: str = "fp6_e3m2"
+    group_size: int | None = None
+    search: bool = False
+    modules_to_not_convert: Iterable[str] | None = None
+
+    quant_method: ClassVar[_Method] = _Method.fpx
+
+    def __post_init__(self) -> None:
+        with_group_size(self.format, self.group_size)
+        if not isinstance(self.search, bool):
+            raise ValueError(f"search is True or False, not {self.search!r}")
+        given = self.modules_to_not_convert
+        if given is not None:
+            names = [*given] if isinstance(given, list | tuple | set) else None
+            if names is None or not all(isinstance(name, str) for name in names):
+                raise ValueError(f"modules_to_not_convert must be a list of names, not {given!r}")
+            self.modules_to_not_convert = names
+
+    def to_dict(self) -> dict[str, Any]:
+        versions = {"version": VERSION, "layout": core.LAYOUT_VERSION}
+        return {"quant_method": self.quant_method.value, **versions, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "FpxConfig":
+        arguments = {key: value for key, value in stored.items() if key != "quant_method"}
+        for key, ours in (("version", VERSION), ("layout", core.LAYOUT_VERSION)):
+            if (theirs := arguments.pop(key, ours)) != ours:
+                raise ValueError(
+                    f"the checkpoint has fpx {key} {theirs!r}, and this release reads "
+                    f"{key} {ours}. A newer checkpoint needs a newer torch-fpx-backend"
+                )
+        if unknown := arguments.keys() - {field.name for field in fields(cls)}:
+            raise ValueError(f"an fpx quantization_config has no {', '.join(sorted(unknown))}")
+        return cls(**arguments)

@@ -1,0 +1,180 @@
+"""FpxConfig in diffusers. Importing this module registers it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import diffusers
+import torch
+from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+from diffusers.quantizers.base import DiffusersQuantizer
+from torch import Tensor, nn
+
+from .._checkpoint.messages import some
+from .._checkpoint.places import owner_of
+from .._dequantize import dequantize_layers
+from .._ops import dtype_name
+from .._quantize import _disable_encoder_fast_paths
+from .._report import Report
+from .config import FpxConfig
+from .loading import KEPT_IN_FLOAT32, NOT_IN_CHECKPOINT, Arrivals
+from .stored import (
+    StoredLayers,
+    as_stored,
+    config_to_save,
+    drop_description,
+    hook_state_dicts,
+    quantized_layers,
+    replacing,
+)
+
+
+class FpxQuantizer(DiffusersQuantizer):
+    quantization_config: Any
+    use_keep_in_fp32_modules = True
+    report: Report | None = None  # of quantizing on load
+    _arrivals: Arrivals | None = None
+    _stored: StoredLayers | None = None
+    _hooks: ExitStack | None = None
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if not hasattr(DiffusersQuantizer, "maybe_update_loaded_keys"):
+            raise ImportError(f"FpxConfig needs a newer diffusers than {diffusers.__version__}")
+        # The last call comes after "auto" has been resolved.
+        self._device_map = device_map if isinstance(device_map, dict) else {}
+
+    def update_torch_dtype(self, torch_dtype: torch.dtype | None) -> Any:
+        dtype = torch_dtype or torch.get_default_dtype()
+        dtype_name(dtype)
+        return dtype
+
+    def maybe_update_loaded_keys(
+        self, loaded_keys: list[str], checkpoint_files: list[str]
+    ) -> list[str]:
+        from diffusers.models.model_loading_utils import load_state_dict
+
+        self._keys = [*loaded_keys]
+        if self.pre_quantized:
+            shards = map(load_state_dict, checkpoint_files)
+            self._stored = StoredLayers({k: v for shard in shards for k, v in shard.items()})
+        return self._keys
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        def stays_in_float32(name: str) -> bool:
+            return any(part in name.split(".") for part in kwargs["keep_in_fp32_modules"])
+
+        single_file = kwargs.get("state_dict")
+        keys = set(self._keys if single_file is None else single_file)
+
+        def reason_to_leave(name: str) -> str | None:
+            if f"{name}.weight" not in keys:
+                return NOT_IN_CHECKPOINT
+            return KEPT_IN_FLOAT32 if stays_in_float32(name) else None
+
+        if self._stored is not None:
+            layers = self._stored.prepare(model)
+            if unplaced := self._stored.layers.keys() - layers.keys():
+                raise ValueError(f"the model has no place for {some(unplaced)}")
+            for name in filter(stays_in_float32, layers):
+                layers[name]._dtype = torch.float32
+        else:
+            self._arrivals = Arrivals(model, self.quantization_config, reason_to_leave)
+            if single_file is not None:
+                return
+            # Now, so that a device map is made for the quantized sizes.
+            for key in self._arrivals.waiting:
+                self._arrivals.prepare(key)
+            layers = quantized_layers(model)
+        keys -= {f"{name}.weight" for name in layers}
+        keys |= {f"{name}.{part}" for name in layers for part in ("codes", "scales")}
+        self._keys[:] = keys  # diffusers holds this list.
+        self._hooks = hook_state_dicts(model, drop_description)
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Quantizes a mapped shard. diffusers' hook for one tensor misses those bound for disk."""
+        waiting = self._arrivals.waiting if self._arrivals else {}
+        updated: dict[str, Tensor] = {}
+        for key, tensor in state_dict.items():
+            if self._arrivals is not None and key in waiting:
+                dtype = waiting[key].weight.dtype
+                updated |= self._arrivals.quantize(key, tensor.to(self._device_of(key), dtype))
+            elif self._stored is None or key.removesuffix(".weight") not in self._stored.layers:
+                updated[key] = tensor
+        return updated
+
+    def _device_of(self, name: str) -> Any:
+        while name and name not in self._device_map:
+            name = owner_of(name)
+        device = self._device_map.get(name, "cpu")
+        return "cpu" if device == "disk" else device
+
+    # from_single_file has no shards, and takes the next two instead.
+    def check_if_quantized_param(
+        self, model: Any, param_value: Tensor, param_name: str, *args: Any, **kwargs: Any
+    ) -> bool:
+        return self._arrivals is not None and param_name in self._arrivals.waiting
+
+    def check_quantized_param_shape(self, key: str, expected: Tensor, found: Tensor) -> None:
+        raise ValueError(f"{key} has shape {[*found.shape]}, not {[*expected.shape]}")
+
+    def create_quantized_param(
+        self, model: Any, weight: Tensor, key: str, device: Any, *args: Any, dtype: torch.dtype
+    ) -> Any:
+        assert self._arrivals is not None
+        layer = self._arrivals.waiting[key]
+        for name, part in self._arrivals.quantize(key, weight.to(device, dtype)).items():
+            setattr(layer, name.rpartition(".")[2], nn.Parameter(part, requires_grad=False))
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self._arrivals is not None:
+            self.report = self._arrivals.finish()
+        if self._hooks is not None:
+            self._hooks.close()
+        self._arrivals, self._stored, self._hooks, self._keys = None, None, None, []
+        _disable_encoder_fast_paths(model)
+        return model
+
+    def _dequantize(self, model: Any) -> Any:
+        dequantize_layers(quantized_layers(model))
+        entries = {k: v for k, v in model.config.items() if k != "quantization_config"}
+        model._internal_dict = type(model.config)(entries)
+        return model
+
+    def get_state_dict_and_metadata(
+        self, state_dict: dict[str, Any], safe_serialization: bool = False
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        return as_stored(state_dict), {}
+
+    @property
+    def supports_parallel_loading(self) -> bool:
+        """Each thread would hold a layer in 16 bits."""
+        return bool(self.pre_quantized)
+
+    @property
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if (config := config_to_save(model)) is None:
+        return save_pretrained(model, *args, **kwargs)
+    if kwargs.get("use_flashpack"):
+        raise ValueError("FlashPack would cast the packed weights; save as safetensors")
+    quantizer = FpxQuantizer(config)  # type: ignore[arg-type]
+    quantizer.validate_environment()
+    entries = type(model.config)({**model.config, "quantization_config": config})
+    with replacing(model, hf_quantizer=quantizer, _internal_dict=entries):
+        return save_pretrained(model, *args, **kwargs)
+
+
+# diffusers has no function for this.
+AUTO_QUANTIZATION_CONFIG_MAPPING["fpx"] = FpxConfig
+AUTO_QUANTIZER_MAPPING["fpx"] = FpxQuantizer

@@ -1,0 +1,98 @@
+"""Quantizes a model on the meta device a layer at a time, as its weights are read."""
+
+import logging
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+
+from .._checkpoint.messages import some
+from .._groups import with_group_size
+from .._linear import FpxLinear, weight_matrix
+from .._ops import packed_shape
+from .._quantize import check_weight, choose_layers, describe_rounding
+from .._report import QuantizedLayer, Report, SkippedLayer
+from .._rounding import round_weight
+from .config import FpxConfig
+
+_log = logging.getLogger("torch_fpx_backend.checkpoint")
+
+NOT_IN_CHECKPOINT = "the checkpoint has no such weight"
+KEPT_IN_FLOAT32 = "the model keeps it in float32"
+# Rounding holds up to 32 bytes for each weight of a batch, and a 16-bit layer has 2.
+_BATCHES_OF_LARGEST_LAYER = 16
+_SMALLEST_BATCH = 1 << 18
+
+
+class Arrivals:
+    def __init__(
+        self, model: nn.Module, config: FpxConfig, reason_to_leave: Callable[[str], str | None]
+    ) -> None:
+        self._format = with_group_size(config.format, config.group_size)
+        self._search = config.search
+        patterns = [*(config.modules_to_not_convert or ())]
+        names = [name for name, _ in model.named_modules()]
+        if unused := [each for each in patterns if not any(_matches(n, each) for n in names)]:
+            kind = type(model).__name__
+            _log.warning("modules_to_not_convert has %s, which %s lacks", some(unused), kind)
+
+        def veto(layer: nn.Module, name: str) -> str | None:
+            is_named = any(_matches(name, pattern) for pattern in patterns)
+            return "it is in modules_to_not_convert" if is_named else reason_to_leave(name)
+
+        layers, self._skipped = choose_layers(model, veto)
+        # By the name of the weight that each is waiting for.
+        self.waiting = {f"{name}.weight": layer for name, layer in layers.items()}
+        self._shapes = {key: layer.weight.shape for key, layer in self.waiting.items()}
+        self._done: dict[str, QuantizedLayer] = {}
+        largest = max((shape.numel() for shape in self._shapes.values()), default=0)
+        self._batch = max(largest // _BATCHES_OF_LARGEST_LAYER, _SMALLEST_BATCH)
+
+    def fits(self, key: str, weight: Tensor) -> bool:
+        return bool(weight.shape == self._shapes[key])
+
+    def leave(self, key: str, reason: str) -> None:
+        del self.waiting[key]
+        self._skipped.append(SkippedLayer(key.removesuffix(".weight"), reason))
+
+    def prepare(self, key: str) -> None:
+        """Makes the layer an FpxLinear ahead of its weight."""
+        layer = self.waiting[key]
+        if not isinstance(layer, FpxLinear):
+            make_empty(layer, self._format.name)
+
+    def quantize(self, key: str, weight: Tensor) -> dict[str, Tensor]:
+        """Returns the tensors to load in place of the weight, on the same device."""
+        name = key.removesuffix(".weight")
+        if not self.fits(key, weight):
+            raise ValueError(
+                f"{key} has shape {[*weight.shape]}, but the model's is {[*self._shapes[key]]}"
+            )
+        self.prepare(key)
+        layer = self.waiting.pop(key)
+        assert isinstance(layer, FpxLinear)
+        weight = weight.T if layer._was_conv1d else weight
+        layer._dtype = weight.dtype
+        with torch.no_grad():
+            check_weight(name, weight)
+            rounded = round_weight(weight, self._format, self._search, self._batch)
+        self._done[key] = describe_rounding(name, weight, rounded)
+        return {f"{name}.codes": rounded.codes, f"{name}.scales": rounded.scales.view(torch.int32)}
+
+    def finish(self) -> Report:
+        for key in [*self.waiting]:
+            self.leave(key, NOT_IN_CHECKPOINT)
+        layers = tuple(self._done[key] for key in self._shapes if key in self._done)
+        return Report(self._format.name, layers, tuple(self._skipped))
+
+
+def make_empty(layer: nn.Module, format: str) -> None:
+    """Makes the layer an FpxLinear whose codes and scales are on the meta device."""
+    rows, depth = weight_matrix(layer).shape
+    codes = torch.empty(packed_shape(format, rows, depth), dtype=torch.uint8, device="meta")
+    FpxLinear._take_over(layer, codes, codes.new_empty(rows, dtype=torch.float32), format)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -1,0 +1,47 @@
+"""The two places where LoRA code needs to know that a layer is quantized."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._linear import FpxLinear
+from .stored import hook_state_dicts
+
+
+def fuse(method: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuses at the start. The layer itself would refuse only after others had been fused."""
+    arguments = inspect.signature(method).bind(owner, *args, **kwargs).arguments
+    models = [owner]
+    if not isinstance(owner, nn.Module):
+        models = [getattr(owner, name, None) for name in arguments.get("components") or ()]
+    for model in models:
+        for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
+            if _would_write_to_quantized_layer(module, arguments.get("adapter_names")):
+                raise ValueError(
+                    f"cannot fuse an adapter into {name}: it is quantized, and rounding would "
+                    "erase most of the change. Nothing was fused. Keep the adapter as it is, or "
+                    "load the model unquantized, fuse and unload the adapter, then call quantize_"
+                )
+    return method(owner, *args, **kwargs)
+
+
+def _would_write_to_quantized_layer(module: Any, adapters: list[str] | None) -> bool:
+    if not hasattr(module, "_all_available_adapter_names"):
+        return False
+    wanted = {*(module.active_adapters if adapters is None else adapters)}
+    is_quantized = isinstance(module.get_base_layer(), FpxLinear)
+    return is_quantized and not wanted.isdisjoint(module._all_available_adapter_names())
+
+
+def with_weights_in_state_dict(
+    method: Callable[..., Any], cls: type, transformer: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    """Flux's loader looks there for the shape of each layer that a LoRA targets."""
+    with hook_state_dicts(transformer, _add_weight):
+        return method(cls, transformer, *args, **kwargs)
+
+
+def _add_weight(layer: FpxLinear, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    state_dict[f"{prefix}weight"] = layer.weight

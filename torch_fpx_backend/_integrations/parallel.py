@@ -1,0 +1,107 @@
+"""FpxLinear under torch's ColwiseParallel and RowwiseParallel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+from .. import _ops
+from .._linear import FpxLinear
+from .._native import core, find_format
+from .._split import cuts_between_tiles, repack_in_shards
+
+
+class SplitFpxLinear(FpxLinear):
+    """Its parameters, input and output are DTensors, and each rank multiplies by its own shard."""
+
+    codes: DTensor
+    scales: DTensor
+    _split_dim: int  # of the [N, K] weight
+    _shard_depth: int
+    _is_repacked: bool
+
+    def _shard(self) -> tuple[Tensor, Tensor, str, int]:
+        scales = self.scales.to_local()
+        # A repacked last shard may be shorter than the others, and padded to their size.
+        codes = self.codes.to_local()[: -(-scales.shape[0] // core.TILE_ROWS)]
+        return codes, scales, self.format, self._shard_depth
+
+    def forward(self, input: Any) -> Tensor:
+        mesh, bias = self.codes.device_mesh, self.bias
+        if self._split_dim == 1:
+            part = _ops.linear(input.to_local(), *self._shard(), None)
+            out = DTensor.from_local(part, mesh, [Partial()], run_check=False)
+            return out if bias is None else out + bias.to(out.dtype)
+        x = input.to_local(grad_placements=[Partial()])
+        part = _ops.linear(
+            x, *self._shard(), bias.to_local() if isinstance(bias, DTensor) else None
+        )
+        return _from_shard(part, mesh, x.dim() - 1, [*x.shape[:-1], self.out_features])
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        part = _ops.dequantize(*self._shard(), dtype or self._dtype)
+        shape = [self.out_features, self.in_features]
+        return _from_shard(part, self.codes.device_mesh, self._split_dim, shape)
+
+    def _description(self) -> str:
+        """Repacked shards do not join up to the whole layer's codes."""
+        shards = f" in {self.codes.device_mesh.size()} shards of {'NK'[self._split_dim]}"
+        return super()._description() + (shards if self._is_repacked else "")
+
+
+def _from_shard(part: Tensor, mesh: DeviceMesh, dim: int, shape: list[int]) -> DTensor:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(
+        part, mesh, [Shard(dim)], run_check=False, shape=torch.Size(shape), stride=tuple(strides)
+    )
+
+
+def by_columns(partition: Callable[..., None], *args: Any) -> None:
+    """torch names the styles after the transposed weight: this one gives each rank some of N."""
+    _partition(0, partition, *args)
+
+
+def by_rows(partition: Callable[..., None], *args: Any) -> None:
+    _partition(1, partition, *args)
+
+
+def _partition(
+    dim: int, partition: Callable[..., None], style: Any, name: str, layer: Any, mesh: DeviceMesh
+) -> None:
+    if not isinstance(layer, FpxLinear):
+        return partition(style, name, layer, mesh)
+    ranks, total = mesh.size(), (layer.out_features, layer.in_features)[dim]
+    size = -(-total // ranks)
+    if dim == 1 and ranks > 1:
+        _check_depth(layer, ranks)
+    is_repacked = ranks > 1 and not cuts_between_tiles(dim, size)
+    codes = layer.codes.detach()
+    if is_repacked:
+        codes = repack_in_shards(codes, layer.format, dim, size, ranks)
+
+    by_output = Replicate() if dim == 1 else Shard(0)
+    for key, tensor, placement in (
+        ("codes", codes, Shard(dim)),
+        ("scales", layer.scales, by_output),
+        ("bias", layer.bias, by_output),
+    ):
+        if tensor is not None:
+            shared = distribute_tensor(tensor, mesh, [placement], src_data_rank=style.src_data_rank)
+            layer.register_parameter(key, nn.Parameter(shared, tensor.requires_grad))
+    layer.__class__ = SplitFpxLinear
+    assert isinstance(layer, SplitFpxLinear)
+    layer._split_dim, layer._is_repacked = dim, is_repacked
+    layer._shard_depth = size if dim == 1 else layer.in_features
+    return None
+
+
+def _check_depth(layer: FpxLinear, ranks: int) -> None:
+    group = find_format(layer.format).block_size
+    if layer.in_features % (ranks * (group or 1)):
+        whole = f"equal numbers of {layer.format}'s groups of {group}" if group else "equal parts"
+        raise ValueError(f"K={layer.in_features} does not split into {whole} for {ranks} ranks")

@@ -1,0 +1,112 @@
+"""What save_pretrained writes. docs/integrations.md defines the format."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._checkpoint import own_format
+from .._checkpoint.messages import blaming
+from .._linear import FpxLinear, is_conv1d, weight_matrix
+from .config import FpxConfig
+from .loading import make_empty
+
+
+def quantized_layers(model: nn.Module) -> dict[str, FpxLinear]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: layer for name, layer in modules if isinstance(layer, FpxLinear)}
+
+
+def config_to_save(model: nn.Module) -> FpxConfig | None:
+    """None if no layer is quantized. A model need not have got its layers from an FpxConfig."""
+    layers = quantized_layers(model)
+    if not layers:
+        return None
+    for name, layer in layers.items():
+        if type(layer.codes) is not nn.Parameter:
+            raise ValueError(f"{name} is split across ranks; save the model before that")
+    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    if config is None:
+        return FpxConfig(Counter(layer.format for layer in layers.values()).most_common(1)[0][0])
+    if not isinstance(config, FpxConfig):
+        raise ValueError(
+            f"the model was loaded with a {type(config).__name__} and now has fpx layers, which "
+            "that config cannot describe. Use torch_fpx_backend.save"
+        )
+    return config
+
+
+def as_stored(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A layer's description takes the name of its weight, with a shape that no weight has.
+
+    Without our package, transformers would otherwise miss the weight and make up a random one.
+    """
+    described = {key.removesuffix("codes") for key in state_dict if key.endswith(".codes")}
+    names = {f"{prefix}_extra_state": f"{prefix}weight" for prefix in described}
+    return {names.get(key, key): tensor for key, tensor in state_dict.items()}
+
+
+class StoredLayers:
+    """The quantized layers of a checkpoint, checked against the model before any is read."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.layers = own_format.take_descriptions(tensors)
+        self.other_keys = tensors.keys() - {
+            f"{name}.{part}" for name in self.layers for part in ("codes", "scales")
+        }
+
+    def prepare(
+        self, model: nn.Module, name_in_model: Callable[[str], str] = str
+    ) -> dict[str, FpxLinear]:
+        """Empties the layers that the checkpoint has quantized, and returns them."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        for key in self.other_keys:
+            name, _, part = key.rpartition(".")
+            if part == "codes" and _is_linear(modules.get(name_in_model(name))):
+                raise ValueError(f"{name}: the checkpoint has its codes, but not their format")
+        for name, stored in self.layers.items():
+            if (layer := modules.get(name_in_model(name))) is None:
+                continue
+            found = {part: self._tensors.get(f"{name}.{part}") for part in ("codes", "scales")}
+            parts = {part: tensor for part, tensor in found.items() if tensor is not None}
+            with blaming(name):
+                if not _is_linear(layer):
+                    raise ValueError(f"it is quantized, but a {type(layer).__name__} in the model")
+                format = own_format.read_weight(stored, parts, weight_matrix(layer).shape).format
+            if not isinstance(layer, FpxLinear):
+                make_empty(layer, format)
+        self._tensors = {}
+        return quantized_layers(model)
+
+
+def _is_linear(module: nn.Module | None) -> bool:
+    return type(module) in (nn.Linear, FpxLinear) or is_conv1d(module)
+
+
+def hook_state_dicts(model: nn.Module, hook: Callable[..., None]) -> ExitStack:
+    """On each quantized layer, until the result is closed."""
+    hooks = ExitStack()
+    for layer in dict.fromkeys(quantized_layers(model).values()):
+        hooks.enter_context(layer.register_state_dict_post_hook(hook))
+    return hooks
+
+
+def drop_description(layer: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    """The loaders take each key of a state dict for a parameter or a buffer."""
+    del state_dict[f"{prefix}_extra_state"]
+
+
+@contextmanager
+def replacing(owner: object, **attributes: object) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)

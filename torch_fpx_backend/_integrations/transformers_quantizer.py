@@ -1,0 +1,208 @@
+"""FpxConfig in transformers. Importing this module registers it."""
+
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.base import HfQuantizer
+
+from .._checkpoint.files import open_checkpoint
+from .._checkpoint.messages import blaming
+from .._dequantize import dequantize_layers
+from .._groups import with_group_size
+from .._linear import weight_matrix
+from .._ops import dtype_name, packed_shape
+from .._quantize import _disable_encoder_fast_paths
+from .._report import Report
+from .config import FpxConfig
+from .loading import KEPT_IN_FLOAT32, Arrivals
+from .stored import (
+    StoredLayers,
+    as_stored,
+    config_to_save,
+    drop_description,
+    hook_state_dicts,
+    quantized_layers,
+    replacing,
+)
+
+
+class FpxQuantizer(HfQuantizer):
+    quantization_config: Any
+    report: Report | None = None  # of quantizing on load
+    state_dict_to_save: dict[str, Tensor] | None = None
+    _arrivals: Arrivals | None = None
+    _hooks: ExitStack | None = None
+    _has_own_names = False
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        if int(transformers.__version__.partition(".")[0]) < 5:
+            raise ImportError(f"FpxConfig needs transformers 5, not {transformers.__version__}")
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        dtype_name(dtype)
+        self._dtype = dtype
+        return dtype
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError(
+                "transformers' tp_plan and distributed_config cannot split quantized weights. "
+                "Load without them, and use torch's parallelize_module"
+            )
+        if self.pre_quantized:
+            self._prepare_stored_layers(model, kwargs.get("checkpoint_files"))
+            return
+        ties = model.all_tied_weights_keys
+        ties = {**{source: alias for alias, source in ties.items()}, **ties}
+
+        def reason_to_leave(name: str) -> str | None:
+            if other := ties.get(f"{name}.weight"):
+                return f"its weight is tied to {other}"
+            return KEPT_IN_FLOAT32 if self._stays_in_float32(model, name) else None
+
+        self._arrivals = Arrivals(model, self.quantization_config, reason_to_leave)
+
+    def _stays_in_float32(self, model: Any, name: str) -> bool:
+        patterns = model._get_dtype_plan(self._dtype)
+        return any(re.search(each.replace("*", ".*"), f"{name}.weight") for each in patterns)
+
+    def _prepare_stored_layers(self, model: Any, files: list[str] | None) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import rename_source_key
+
+        if not files:
+            raise ValueError("an fpx checkpoint loads from its folder, and not from state_dict=")
+        tensors: dict[str, Tensor] = {}
+        for file in map(Path, files):
+            with blaming(file):
+                tensors |= open_checkpoint(file).tensors
+        stored = StoredLayers(tensors)
+        expected = model.state_dict()
+        keys = stored.other_keys | {f"{name}.weight" for name in stored.layers}
+        self._has_own_names = keys <= expected.keys()
+        renamings: list[Any] = self.update_weight_conversions(get_model_conversion_mapping(model))
+
+        def name_in_model(name: str) -> str:
+            # Another class of the same model, such as one with another head, has other prefixes.
+            for candidates in (renamings, []):
+                prefix = model.base_model_prefix
+                key, _ = rename_source_key(f"{name}.weight", candidates, [], prefix, expected)
+                if key in expected:
+                    break
+            return key.removesuffix(".weight")
+
+        layers = stored.prepare(model, name_in_model)
+        self._hooks = hook_state_dicts(model, drop_description)
+        for name, layer in layers.items():
+            model.all_tied_weights_keys.pop(f"{name}.weight", None)
+            if self._stays_in_float32(model, name):
+                layer._dtype = torch.float32
+        descriptions = {rf"^{re.escape(name)}\.weight$" for name in layers}
+        model._keys_to_ignore_on_load_unexpected = descriptions.union(
+            model._keys_to_ignore_on_load_unexpected or ()
+        )
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> Any:
+        """We save a model under its own names and shapes, as packed weights cannot be reshaped."""
+        from transformers.core_model_loading import WeightRenaming
+
+        if not self.pre_quantized:
+            return weight_conversions
+        renamings = [each for each in weight_conversions if isinstance(each, WeightRenaming)]
+        return [] if self._has_own_names else renamings
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._arrivals is not None and param_name in self._arrivals.waiting
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if self._arrivals is None or param_name not in self._arrivals.waiting:
+            return param.element_size()
+        config = self.quantization_config
+        rows, depth = weight_matrix(self._arrivals.waiting[param_name]).shape
+        shape = packed_shape(with_group_size(config.format, config.group_size).name, rows, depth)
+        return (torch.Size(shape).numel() + 4 * rows) / param.numel()
+
+    def get_quantize_ops(self) -> Any:
+        return self
+
+    def convert(
+        self, tensors: dict[str, Any], missing_keys: set[str], **kwargs: Any
+    ) -> dict[str, Any]:
+        """transformers calls this with each weight that it has read."""
+        assert self._arrivals is not None
+        converted: dict[str, Tensor] = {}
+        for key, value in tensors.items():
+            weight = value[0] if isinstance(value, list) else value
+            if key in self._arrivals.waiting and not self._arrivals.fits(key, weight):
+                self._arrivals.leave(key, "the checkpoint's weight has another shape")
+            if key in self._arrivals.waiting:
+                converted |= self._arrivals.quantize(key, weight)
+                missing_keys.discard(key)
+            else:
+                converted[key] = weight
+        return converted
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self._arrivals is not None:
+            self.report = self._arrivals.finish()
+        if self._hooks is not None:
+            self._hooks.close()
+        self._arrivals = self._hooks = None
+        _check_shapes(model)
+        _disable_encoder_fast_paths(model)
+        return model
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dequantize_layers(quantized_layers(model))
+        return model if dtype in (None, model.dtype) else model.to(dtype)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        return as_stored(self.state_dict_to_save or model.state_dict()), {}
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def _check_shapes(model: nn.Module) -> None:
+    """Some releases of transformers check no shape once there is a quantizer."""
+    for name, layer in model.named_modules():
+        if type(layer) is nn.Linear and hasattr(layer, "weight"):
+            shape, expected = [*layer.weight.shape], [layer.out_features, layer.in_features]
+            if shape != expected:
+                raise ValueError(f"{name}.weight has shape {shape}, but the model's is {expected}")
+
+
+def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    if (config := config_to_save(model)) is None:
+        return save_pretrained(model, *args, **kwargs)
+    quantizer = FpxQuantizer(config)  # type: ignore[arg-type]
+    quantizer.validate_environment()
+    arguments = inspect.signature(save_pretrained).bind(model, *args, **kwargs).arguments
+    quantizer.state_dict_to_save = arguments.get("state_dict")
+    with (
+        replacing(model, hf_quantizer=quantizer, _weight_conversions=[]),
+        replacing(model.config, quantization_config=config),
+    ):
+        return save_pretrained(model, *args, **kwargs)
+
+
+# Not through register_quantization_config: one FpxConfig serves both libraries, and so cannot
+# have a base class from either.
+AUTO_QUANTIZATION_CONFIG_MAPPING["fpx"] = FpxConfig
+AUTO_QUANTIZER_MAPPING["fpx"] = FpxQuantizer
