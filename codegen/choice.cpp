@@ -4,6 +4,8 @@
 #include <bit>
 #include <limits>
 
+#include "codegen/warpgroup.h"
+
 namespace fpx {
 namespace {
 
@@ -106,12 +108,16 @@ double estimate_time(const Problem& problem, const TiledConfig& config, const Ta
 }  // namespace
 
 std::string_view name_of(Path path) {
-  constexpr std::array<std::string_view, 3> kNames{"small_m", "tiled", "vendor_gemm"};
+  constexpr std::array<std::string_view, 4> kNames{"small_m", "tiled", "warpgroup", "vendor_gemm"};
   return kNames.at(static_cast<std::size_t>(path));
 }
 
 std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens) {
   if (!fused_obstacle(problem).empty()) return {Path::vendor_gemm};
+  const bool has_warpgroups = warpgroup_obstacle(problem, target).empty();
+  if (problem.input != InputType::same) {
+    return {has_warpgroups ? Path::warpgroup : Path::tiled, Path::vendor_gemm};
+  }
   // The small-M kernel reads the weight once for each block of tokens.
   const i64 reads = ceil_div(token_class(tokens), max_block_tokens(problem, target));
   if (problem.storage.is_foreign()) {
@@ -120,12 +126,13 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
     return {Path::vendor_gemm};
   }
   if (reads == 1) return {Path::small_m, Path::vendor_gemm};
+  if (has_warpgroups) return {Path::warpgroup, Path::vendor_gemm};
   if (reads == 2) return {Path::small_m, Path::tiled, Path::vendor_gemm};
   if (reads <= 8) return {Path::vendor_gemm, Path::tiled, Path::small_m};
   return {Path::vendor_gemm, Path::tiled};
 }
 
-Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
+std::vector<Config> small_m_configs(const Problem& problem, const Target& target, i64 tokens) {
   const Family& family = *target.family;
   // A wave's load of activations covers a token with each 16 lanes.
   const auto block_tokens = static_cast<int>(std::clamp<i64>(
@@ -136,22 +143,29 @@ Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
   const int useful_tiles = family.unit->cycles == 0 ? 1 : std::clamp(block_tokens / 4, 1, 4);
   const int most_tiles = useful_tiles / info(problem.epilogue).operands;
 
-  Config best{block_tokens, 1, 2, 2, yields_early};
+  const auto time = [&](const Config& config) { return estimate_time(problem, config, target); };
+  std::vector<Config> configs;
+  const auto consider = [&](const Config& config) {
+    if (time(config) < kNever && std::ranges::count(configs, config) == 0)
+      configs.push_back(config);
+  };
+  consider({block_tokens, 1, 2, 2, yields_early});
   for (int row_tiles = std::max(most_tiles, 1); row_tiles >= 1; --row_tiles) {
     for (const int waves : {2, 4, 8}) {
       // One stage counts on other waves to hide each load, which only a timing can confirm.
       for (int stages = 2; stages >= (family.was_timed ? 1 : 2); --stages) {
-        const Config config{block_tokens, row_tiles, waves, stages, yields_early};
-        if (estimate_time(problem, config, target) < estimate_time(problem, best, target)) {
-          best = config;
-        }
+        consider({block_tokens, row_tiles, waves, stages, yields_early});
       }
     }
   }
-  if (estimate_time(problem, best, target) < kNever) return best;
-  if (block_tokens > 8) return choose_config(problem, target, block_tokens / 2);
-  best.stages = 1;
-  return best;
+  std::ranges::stable_sort(configs, {}, time);
+  if (!configs.empty()) return configs;
+  if (block_tokens > 8) return small_m_configs(problem, target, block_tokens / 2);
+  return {{block_tokens, 1, 2, 1, yields_early}};
+}
+
+Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
+  return small_m_configs(problem, target, tokens).front();
 }
 
 std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& target) {

@@ -21,13 +21,15 @@ constexpr i64 token_class(i64 tokens) {
   return kTokenClasses.back();
 }
 
-enum class Path : std::uint8_t { small_m, tiled, vendor_gemm };
+enum class Path : std::uint8_t { small_m, tiled, warpgroup, vendor_gemm };
 
 std::string_view name_of(Path path);
 
 // The paths that may be the fastest, the likeliest first. The vendor's GEMM is always among them.
 std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens);
 
+// Those that are worth a timing, the likeliest to be the fastest first.
+std::vector<Config> small_m_configs(const Problem& problem, const Target& target, i64 tokens);
 Config choose_config(const Problem& problem, const Target& target, i64 tokens);
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens);
 

@@ -33,6 +33,7 @@ template <class AnyConfig>
 void validate_block(const AnyConfig& config, const Problem& problem, const Target& target,
                     const MatrixUnit& unit, auto is_regular) {
   validate(problem);
+  validate(problem.input, target);
   if (const std::string_view obstacle = fused_obstacle(problem); !obstacle.empty()) {
     throw std::invalid_argument(std::string(obstacle));
   }
@@ -57,6 +58,9 @@ std::string_view fused_obstacle(const Problem& problem) {
   if (problem.depth > kMaxFusedExtent || std::ranges::any_of(problem.segments, is_too_tall)) {
     return "N or K over 2^22 has no fused GPU kernel";
   }
+  if (problem.input == InputType::int8 && problem.depth >= 1 << 17) {
+    return "with K from 2^17, a sum of int8 products may overflow";
+  }
   return problem.storage.is_foreign() ? foreign_obstacle(element, problem.storage) : "";
 }
 
@@ -67,6 +71,9 @@ const MatrixUnit& unit_for(const Target& target, int block_tokens) {
 }
 
 void validate(const Config& config, const Problem& problem, const Target& target) {
+  if (problem.input != InputType::same) {
+    throw std::invalid_argument("the small-M kernel takes no 8-bit activations");
+  }
   validate_block(config, problem, target, unit_for(target, config.tokens), [&](int lanes) {
     return config.stages >= 1 && is_power_of_two(config.tokens) &&
            load_evenly(lanes, config.tokens, kSteps) &&
@@ -80,8 +87,8 @@ void validate(const TiledConfig& config, const Problem& problem, const Target& t
   }
   validate_block(config, problem, target, *target.family->unit, [&](int lanes) {
     const int steps = config.stage_steps;
-    return (steps == 2 || steps == 4 || steps == kSteps) && config.tokens % kMatrixTokens == 0 &&
-           is_power_of_two(config.row_tiles) &&
+    return is_power_of_two(steps) && steps >= 2 && steps <= kSteps * problem.input_bytes() / 2 &&
+           config.tokens % kMatrixTokens == 0 && is_power_of_two(config.row_tiles) &&
            config.row_tiles * kTileRows <= kPieceDepth * lanes &&
            load_evenly(config.waves * lanes, config.tokens, steps);
   });

@@ -4,9 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <array>
-#include <set>
 
-#include "codegen/choice.h"
 #include "codegen/device_headers.h"
 
 namespace fpx {
@@ -32,8 +30,8 @@ struct Spec {{
 
 }}  // namespace fpx
 
-FPX_KERNEL({threads}) {name}(const fpx::{arguments} args) {{
-  fpx::{function}<fpx::Spec>(args);
+FPX_KERNEL({bounds}){attributes} {name}({parameters}) {{
+  fpx::{function}<fpx::Spec>({arguments});
 }}
 )";
 
@@ -44,9 +42,19 @@ constexpr std::string_view kStorageMember = R"(
             Shift::{shift}, {block_rows}, {block_depth}}};
   }})";
 
-constexpr std::string_view kLinearMembers = R"(
+constexpr std::string_view kOutputMembers = R"(
   using Value = {value};
   using Epilogue = {epilogue};
+  static constexpr bool kHasGate = {has_gate};
+  static constexpr bool kHasResidual = {has_residual};)";
+
+constexpr std::string_view kEpilogueMembers = R"(
+  static constexpr int kRows = {rows};
+  static constexpr int kThreadItems = {thread_items};)";
+
+constexpr std::string_view kLinearMembers = R"(
+  using Input = {input};
+  static constexpr bool kRoundsWeights = {rounds_weights};
   static constexpr int kDepth = {depth};
   static constexpr int kSegments = {segments};
   static constexpr u32 kBiasMask = {bias_mask:#b};
@@ -70,6 +78,15 @@ constexpr std::string_view kTiledMembers = R"(
   static constexpr int kBufferBytes = {buffer_bytes};
   static constexpr int kPassTokens = {pass_tokens};)";
 
+constexpr std::string_view kWarpgroupMembers = R"(
+  static constexpr int kRowBlocks = {row_blocks};
+  static constexpr int kSplits = {splits};
+  static constexpr int kStages = {stages};
+  static constexpr int kChunkSlices = {chunk_slices};
+  static constexpr int kLagTiles = {lag_tiles};
+  static constexpr int kRegisters = {registers};
+  static constexpr int kCopyRegisters = {copy_registers};{wgmma})";
+
 constexpr std::string_view kDequantizeMembers = R"(
   using Value = {value};
   static constexpr int kRows = {rows};
@@ -87,6 +104,8 @@ struct Template {
   std::string arguments;
   std::string members;
   const MatrixUnit* unit = nullptr;
+  int resident_blocks = 0;  // of the warpgroup kernel
+  int cluster_blocks = 1;
 };
 
 std::string spell(const Layout& layout) {
@@ -123,11 +142,25 @@ std::string join_headers(const Template& kernel, const Problem& problem, const T
 KernelSource instantiate(const Template& kernel, const Problem& problem, const Target& target,
                          int threads) {
   const std::string_view format = problem.format_name();
+  std::string bounds = std::to_string(threads);
+  std::string parameters = fmt::format("const fpx::{} args", kernel.arguments);
+  const bool takes_map = kernel.kind == Kind::warpgroup;
+  if (takes_map) {
+    bounds += fmt::format(", {}", kernel.resident_blocks);
+    parameters =
+        fmt::format("__grid_constant__ {}, __grid_constant__ const fpx::TensorMap map", parameters);
+  }
+  const std::string attributes =
+      kernel.cluster_blocks == 1
+          ? ""
+          : fmt::format(" __cluster_dims__({}, 1, 1)", kernel.cluster_blocks);
   const std::string name = fmt::format("fpx_{}_{}", kernel.function, format);
   const std::string instantiation = fmt::format(
       kInstantiation, arg("layout", spell(problem.layout())), arg("format", format),
       arg("threads", threads), arg("members", storage_member(problem.storage) + kernel.members),
-      arg("name", name), arg("arguments", kernel.arguments), arg("function", kernel.function));
+      arg("name", name), arg("bounds", bounds), arg("attributes", attributes),
+      arg("parameters", parameters), arg("arguments", takes_map ? "args, map" : "args"),
+      arg("function", kernel.function));
   KernelSource source{.kind = kernel.kind,
                       .problem = problem,
                       .name = name,
@@ -150,10 +183,23 @@ void describe_shape(KernelSource& source, Dtype dtype, const std::string& rows, 
   source.properties.emplace_back("k", std::to_string(depth));
 }
 
-// What the two fused kernels share. `members` are the kernel's own.
+std::string output_members(const Problem& problem) {
+  return fmt::format(kOutputMembers, arg("value", info(problem.dtype).device_type),
+                     arg("epilogue", info(problem.epilogue).device_type),
+                     arg("has_gate", problem.has_gate), arg("has_residual", problem.has_residual));
+}
+
+void describe_epilogue(KernelSource& source) {
+  const Problem& problem = source.problem;
+  source.properties.emplace_back("epilogue", fmt::format("{}{}{}", info(problem.epilogue).name,
+                                                         problem.has_gate ? ",gate" : "",
+                                                         problem.has_residual ? ",residual" : ""));
+}
+
+// What the fused kernels share. `members` are the kernel's own.
 template <class AnyConfig>
 KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfig& config,
-                         const Target& target, i64 blocks, i64 largest_group) {
+                         const Target& target, i64 blocks, i64 largest_group, int shared) {
   std::vector<i64> rows;
   unsigned bias_mask = 0;
   for (const SegmentShape& segment : problem.segments) {
@@ -165,25 +211,29 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   const i64 group = ceil_div(blocks, groups);
   kernel.arguments = fmt::format("LinearArguments<{}>", rows.size());
   kernel.members.insert(
-      0,
-      fmt::format(kLinearMembers, arg("value", info(problem.dtype).device_type),
-                  arg("epilogue", info(problem.epilogue).device_type), arg("depth", problem.depth),
-                  arg("segments", rows.size()), arg("bias_mask", bias_mask), arg("rows", row_list),
-                  arg("group", group), arg("tokens", config.tokens),
-                  arg("row_tiles", config.row_tiles), arg("waves", config.waves),
-                  arg("token_bytes", token_bytes(problem, config.row_tiles))));
+      0, output_members(problem) +
+             fmt::format(kLinearMembers, arg("input", info(problem.input).device_type),
+                         arg("rounds_weights", rounds_weights(kernel.kind, problem)),
+                         arg("depth", problem.depth), arg("segments", rows.size()),
+                         arg("bias_mask", bias_mask), arg("rows", row_list), arg("group", group),
+                         arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
+                         arg("waves", config.waves),
+                         arg("token_bytes", token_bytes(problem, config.row_tiles))));
 
-  KernelSource source =
-      instantiate(kernel, problem, target, config.waves * target.family->hardware.lanes);
-  source.launch.shared_bytes = shared_bytes(problem, config, *kernel.unit);
+  const bool has_warpgroups = kernel.kind == Kind::warpgroup;
+  const int waves = config.waves + (has_warpgroups ? kWarpgroupWaves : 0);
+  KernelSource source = instantiate(kernel, problem, target, waves * target.family->hardware.lanes);
+  source.launch.shared_bytes = shared;
   source.launch.blocks = group;
   source.launch.groups = groups;
   source.launch.block_tokens = config.tokens;
   source.launch.overlaps_previous = target.family->overlaps_launches;
   describe_shape(source, problem.dtype, row_list, problem.depth);
   source.properties.emplace_back("bias", bias_mask != 0 ? "yes" : "no");
-  source.properties.emplace_back("epilogue", info(problem.epilogue).name);
-  source.properties.emplace_back("unit", kernel.unit->name);
+  describe_epilogue(source);
+  if (problem.input != InputType::same)
+    source.properties.emplace_back("activations", info(problem.input).name);
+  source.properties.emplace_back("unit", has_warpgroups ? "wgmma" : kernel.unit->name);
   source.properties.emplace_back("config", describe(config));
   return source;
 }
@@ -197,7 +247,8 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
       arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.tokens))));
   return emit_linear(
       {Kind::small_m, "small_m.h", "small_m", "", members, &unit_for(target, config.tokens)},
-      problem, config, target, row_blocks(problem, config.row_tiles), 64);
+      problem, config, target, row_blocks(problem, config.row_tiles), 64,
+      shared_bytes(problem, config, unit_for(target, config.tokens)));
 }
 
 KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target) {
@@ -207,16 +258,51 @@ KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const
                   arg("buffer_bytes", buffer_bytes(config, *target.family->unit)),
                   arg("pass_tokens", pass_tokens(problem, config)));
   return emit_linear({Kind::tiled, "tiled.h", "tiled", "", members, target.family->unit}, problem,
-                     config, target, row_blocks(problem, config.waves * config.row_tiles), 8);
+                     config, target, row_blocks(problem, config.waves * config.row_tiles), 8,
+                     shared_bytes(problem, config, *target.family->unit));
+}
+
+KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& config,
+                            const Target& target) {
+  validate(config, problem, target);
+  const WarpgroupResources has = resources(config, problem, target);
+  const i64 blocks = row_blocks(problem, config.waves * config.row_tiles);
+  const std::string members = fmt::format(
+      kWarpgroupMembers, arg("row_blocks", blocks), arg("splits", config.splits),
+      arg("stages", has.stages), arg("chunk_slices", has.chunk_slices),
+      arg("lag_tiles", has.lag_tiles), arg("registers", has.registers),
+      arg("copy_registers", has.copy_registers), arg("wgmma", spell_wgmma(problem, config.tokens)));
+  KernelSource source = emit_linear({Kind::warpgroup, "warpgroup.h", "warpgroup", "", members,
+                                     target.family->unit, has.resident_blocks, config.splits},
+                                    problem, config, target, blocks, 16, has.shared_bytes);
+  source.launch.blocks = blocks * config.splits;
+  source.launch.groups = 1;
+  source.launch.resident_blocks = config.splits == 1 ? has.resident_blocks : 0;
+  source.launch.mapped_depth = problem.depth;
+  source.launch.input_bytes = problem.input_bytes();
+  return source;
+}
+
+KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Target& target) {
+  const Problem output = problem.epilogue_of(segment);
+  const i64 rows = output.segments[0].rows;
+  const int thread_items = rows % 8 == 0 ? 16 / info(output.dtype).bytes : 1;
+  const Template kernel{Kind::epilogue, "epilogue.h", "epilogue", "EpilogueArguments",
+                        output_members(output) + fmt::format(kEpilogueMembers, arg("rows", rows),
+                                                             arg("thread_items", thread_items))};
+  KernelSource source = instantiate(kernel, output, target, 256);
+  source.launch.thread_items = thread_items;
+  source.properties.emplace_back("dtype", info(output.dtype).name);
+  source.properties.emplace_back("n", std::to_string(rows));
+  describe_epilogue(source);
+  return source;
 }
 
 KernelSource emit_dequantize(const Problem& problem, std::size_t segment, const Target& target) {
   constexpr int kTilesPerBlock = 2;
   constexpr int kForeignBlockRows = 32;
   const i64 rows = problem.segments[segment].rows;
-  const Problem weight{problem.format,     problem.dtype,
-                       problem.depth,      SegmentShapes({rows, false}),
-                       Epilogue::identity, problem.storage};
+  const Problem weight = problem.weight_of(segment);
   validate(weight);
   const bool is_foreign = weight.storage.is_foreign();
   // The padding is one store of each quarter, which puts neighbouring rows in different banks.
@@ -259,27 +345,6 @@ KernelSource emit_conversion(Conversion conversion, const Format& format, const 
   source.launch.thread_items = thread_items;
   source.properties.emplace_back("dtype", info(dtype).name);
   return source;
-}
-
-std::vector<KernelSource> emit_all(const Problem& problem, const Target& target) {
-  validate(problem);
-  std::vector<KernelSource> sources;
-  if (fused_obstacle(problem).empty()) {
-    std::set<Config> small_m;
-    std::set<TiledConfig> tiled;
-    for (const i64 tokens : kTokenClasses) {
-      for (const Path path : paths(problem, target, tokens)) {
-        if (path == Path::small_m) small_m.insert(choose_config(problem, target, tokens));
-        if (path == Path::tiled) tiled.insert(choose_tiled_config(problem, target, tokens));
-      }
-    }
-    for (const Config& config : small_m) sources.push_back(emit_small_m(problem, config, target));
-    for (const TiledConfig& config : tiled) sources.push_back(emit_tiled(problem, config, target));
-  }
-  for (std::size_t segment = 0; segment < problem.segments.size(); ++segment) {
-    sources.push_back(emit_dequantize(problem, segment, target));
-  }
-  return sources;
 }
 
 }  // namespace fpx

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "codegen/config.h"
+#include "codegen/warpgroup.h"
 
 namespace fpx {
 
@@ -25,6 +26,11 @@ struct Launch {
   int block_tokens = 0;
   int thread_items = 1;  // of a conversion
   bool overlaps_previous = false;
+  // If not 0, the kernel makes do with this many blocks for each compute unit.
+  int resident_blocks = 0;
+  // If not 0, it takes a tensor map of x too.
+  i64 mapped_depth = 0;
+  int input_bytes = 0;
 
   // `size` is M, or the items of a conversion, whose threads take several if they must.
   Grid grid(i64 size) const {
@@ -35,7 +41,21 @@ struct Launch {
   }
 };
 
-enum class Kind : std::uint8_t { small_m, tiled, dequantize, encode, decode, pack };
+enum class Kind : std::uint8_t {
+  small_m,
+  tiled,
+  warpgroup,
+  epilogue,
+  dequantize,
+  encode,
+  decode,
+  pack
+};
+
+// Whether it rounds scaled weights to the dtype, as the dequantize kernel does.
+inline bool rounds_weights(Kind kind, const Problem& problem) {
+  return kind == Kind::warpgroup && problem.layout().scales_sums();
+}
 
 struct KernelSource {
   Kind kind;
@@ -51,6 +71,12 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
 
 KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target);
 
+KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& config,
+                            const Target& target);
+
+// For the output that starts at this segment.
+KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Target& target);
+
 KernelSource emit_dequantize(const Problem& problem, std::size_t segment, const Target& target);
 
 enum class Conversion : std::uint8_t { encode, decode, pack };
@@ -58,8 +84,5 @@ enum class Conversion : std::uint8_t { encode, decode, pack };
 // The dtype is that of the values to encode.
 KernelSource emit_conversion(Conversion conversion, const Format& format, const Target& target,
                              Dtype dtype = Dtype::float32);
-
-// Every kernel that the problem may use, at any M.
-std::vector<KernelSource> emit_all(const Problem& problem, const Target& target);
 
 }  // namespace fpx

@@ -4,13 +4,19 @@
 
 #include <array>
 #include <stdexcept>
+#include <utility>
 
 namespace fpx {
 namespace {
 
 constexpr std::array kEpilogues{
     EpilogueInfo{Epilogue::identity, "identity", "Identity", 1},
-    EpilogueInfo{Epilogue::swiglu, "swiglu", "SwiGlu", 2},
+    EpilogueInfo{Epilogue::gelu, "gelu", "Gelu", 1},
+    EpilogueInfo{Epilogue::gelu_tanh, "gelu_tanh", "GeluTanh", 1},
+    EpilogueInfo{Epilogue::silu, "silu", "Silu", 1},
+    EpilogueInfo{Epilogue::swiglu, "swiglu", "Glu<Silu>", 2},
+    EpilogueInfo{Epilogue::geglu, "geglu", "Glu<Gelu>", 2},
+    EpilogueInfo{Epilogue::geglu_tanh, "geglu_tanh", "Glu<GeluTanh>", 2},
 };
 
 // Kernels count along N and K in 32 bits, with room for padding. Offsets have 64.
@@ -51,6 +57,23 @@ std::string_view Problem::format_name() const {
   return storage.is_foreign() ? kElements[format->element_index].name : format->name;
 }
 
+Problem Problem::weight_of(std::size_t segment) const {
+  return {format, dtype, depth, SegmentShapes({segments[segment].rows, false}), Epilogue::identity,
+          storage};
+}
+
+Problem Problem::epilogue_of(std::size_t segment) const {
+  return {format,
+          dtype,
+          0,
+          SegmentShapes({segments[segment].rows, false}),
+          epilogue,
+          {},
+          InputType::same,
+          has_gate,
+          has_residual};
+}
+
 void validate(const Problem& problem) {
   const std::size_t count = problem.segments.size();
   if (count == 0) throw std::invalid_argument("a problem needs a segment");
@@ -64,6 +87,18 @@ void validate(const Problem& problem) {
           fmt::format("{} takes segments in pairs of equal N", epilogue.name));
     }
   }
+  if ((problem.has_gate || problem.has_residual) && std::cmp_not_equal(count, epilogue.operands)) {
+    throw std::invalid_argument("a gate or a residual needs exactly one output");
+  }
+  if (problem.input == InputType::same) return;
+  if (problem.storage.is_foreign()) {
+    throw std::invalid_argument("8-bit activations need a weight in our own layout");
+  }
+  if (problem.depth % kStepDepth != 0) {
+    throw std::invalid_argument(
+        fmt::format("8-bit activations need 16 to divide K={}", problem.depth));
+  }
+  validate(problem.input, *problem.format);
 }
 
 i64 row_blocks(const Problem& problem, int row_tiles) {

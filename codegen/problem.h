@@ -1,6 +1,7 @@
 // What a linear kernel is specialised on. M is no part of it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <compare>
 #include <cstdint>
@@ -8,10 +9,11 @@
 
 #include "codegen/device/arguments.h"
 #include "codegen/foreign.h"
+#include "codegen/input.h"
 
 namespace fpx {
 
-enum class Epilogue : std::uint8_t { identity, swiglu };
+enum class Epilogue : std::uint8_t { identity, gelu, gelu_tanh, silu, swiglu, geglu, geglu_tanh };
 
 struct EpilogueInfo {
   Epilogue epilogue;
@@ -42,14 +44,17 @@ class SegmentShapes {
   const SegmentShape* begin() const { return shapes_.data(); }
   const SegmentShape* end() const { return begin() + size_; }
 
-  auto operator<=>(const SegmentShapes&) const = default;
+  std::strong_ordering operator<=>(const SegmentShapes& other) const {
+    return std::lexicographical_compare_three_way(begin(), end(), other.begin(), other.end());
+  }
+  bool operator==(const SegmentShapes& other) const { return std::ranges::equal(*this, other); }
 
  private:
   std::size_t size_ = 0;
   std::array<SegmentShape, kMaxSegments> shapes_{};
 };
 
-// Weights that multiply the same activations.
+// Weights that multiply the same activations. One output may be residual + gate * epilogue.
 struct Problem {
   const Format* format;
   Dtype dtype;
@@ -57,9 +62,18 @@ struct Problem {
   SegmentShapes segments;
   Epilogue epilogue = Epilogue::identity;
   Storage storage{};  // if it is another library's, the format gives only the element
+  InputType input = InputType::same;
+  bool has_gate = false;
+  bool has_residual = false;
 
+  int input_bytes() const { return input == InputType::same ? info(dtype).bytes : 1; }
+  bool is_plain() const { return epilogue == Epilogue::identity && !has_gate && !has_residual; }
   Layout layout() const;
   std::string_view format_name() const;
+
+  // All that the kernels around the vendor's GEMM depend on.
+  Problem weight_of(std::size_t segment) const;
+  Problem epilogue_of(std::size_t segment) const;
 
   auto operator<=>(const Problem&) const = default;
 };

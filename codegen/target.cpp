@@ -10,6 +10,7 @@ namespace fpx {
 namespace {
 
 constexpr int kKiB = 1024;
+constexpr InputType kNoFp8 = InputType::same;
 
 struct Row {
   std::string_view patterns;  // separated by spaces; # is a decimal digit and ? a hexadecimal one
@@ -52,18 +53,32 @@ constexpr Hardware kBlackwell{32, 148, 64 * kKiB, 100 * kKiB, 99 * kKiB};
 
 // The first match wins.
 constexpr std::array kRows{
-    Row{"gfx103?", {"RDNA2", Vendor::amd, kRdna2, &kDot2}},
+    Row{"gfx103?", {"RDNA2", Vendor::amd, kRdna2, &kDot2, kNoFp8, true}},
     // WMMA takes 16 tokens' time for two, and both half-waves decode the same weights.
-    Row{"gfx110? gfx115?", {"RDNA3", Vendor::amd, kRdna3, &kWmma11, &kTwoTokenDot2}},
-    Row{"gfx120?", {"RDNA4", Vendor::amd, kRdna4, &kWmma12}},
-    Row{"gfx90a", {"CDNA2", Vendor::amd, kCdna2, &kMfma2}},
-    Row{"gfx94#", {"CDNA3", Vendor::amd, kCdna3, &kMfma3}},
-    Row{"gfx950", {"CDNA4", Vendor::amd, kCdna4, &kMfma4, nullptr, "ROCm 7.0"}},
+    Row{"gfx110? gfx115?", {"RDNA3", Vendor::amd, kRdna3, &kWmma11, kNoFp8, false, &kTwoTokenDot2}},
+    Row{"gfx120?", {"RDNA4", Vendor::amd, kRdna4, &kWmma12, InputType::e4m3, true}},
+    Row{"gfx90a", {"CDNA2", Vendor::amd, kCdna2, &kMfma2, kNoFp8, true}},
+    Row{"gfx94#", {"CDNA3", Vendor::amd, kCdna3, &kMfma3, InputType::e4m3_fnuz, true}},
+    Row{"gfx950",
+        {"CDNA4", Vendor::amd, kCdna4, &kMfma4, InputType::e4m3, true, nullptr, "ROCm 7.0"}},
     Row{"gfx1##?", {"other wave32", Vendor::amd, kRdna2, &kPortable32}},
     Row{"gfx9#?", {"other wave64", Vendor::amd, kGcn, &kPortable64}},
-    Row{"sm_8#", {"Ampere and Ada", Vendor::nvidia, kAmpere, &kMma16, &kMma8}},
-    Row{"sm_90", {"Hopper", Vendor::nvidia, kHopper, &kMma16, &kMma8, {}, true, true}},
-    Row{"sm_1##", {"Blackwell", Vendor::nvidia, kBlackwell, &kMma16, &kMma8, "CUDA 12.8", true}},
+    Row{"sm_8#", {"Ampere and Ada", Vendor::nvidia, kAmpere, &kMma16, kNoFp8, false, &kMma8}},
+    Row{"sm_90",
+        {"Hopper",
+         Vendor::nvidia,
+         kHopper,
+         &kMma16,
+         InputType::e4m3,
+         true,
+         &kMma8,
+         {},
+         true,
+         true,
+         true}},
+    Row{"sm_1##",
+        {"Blackwell", Vendor::nvidia, kBlackwell, &kMma16, kNoFp8, false, &kMma8, "CUDA 12.8",
+         true}},
     Row{"sm_7#", {"other NVIDIA", Vendor::nvidia, kVolta, &kPortable32}},
 };
 

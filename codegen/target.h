@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include "codegen/input.h"
+
 namespace fpx {
 
 enum class Vendor : std::uint8_t { amd, nvidia };
@@ -48,12 +50,16 @@ struct Family {
   Vendor vendor;
   Hardware hardware;
   const MatrixUnit* unit;
+  // The 8-bit activations that it multiplies faster than 16-bit ones, or with half the reads.
+  InputType fp8 = InputType::same;
+  bool has_int8 = false;
   const MatrixUnit* few_token_unit = nullptr;  // serves up to its own max_tokens
   // A toolkit newer than the oldest that works at all.
   std::string_view needs = {};  // NOLINT(*-redundant-member-init): -Wextra wants it
 
   bool overlaps_launches = false;  // whether a kernel can start before the previous one has ended
   bool was_timed = false;          // whether its default kernels were chosen on a real card
+  bool has_warpgroups = false;
 };
 
 struct Target {

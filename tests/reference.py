@@ -75,23 +75,29 @@ class Case:
         out = x.double() @ self.weight.T
         return out if self.layer.bias is None else out + self.layer.bias.double()
 
-    def allowance(self, x, exact_weights):
-        """One rounding of the result, float32 sums, and a rounding of each weight if there is one.
+    def sum_allowance(self, x, weight_dtype=None):
+        """Float32 sums, and a rounding of each weight to that dtype.
 
         Roundings of weights are independent, so they add as a root sum of squares; the bound is
         over ten of its standard deviations, and never more than the worst case.
         """
-        info = torch.finfo(x.dtype)
         x, weight = x.double(), self.weight
         absolute = x.abs() @ weight.abs().T
         if self.layer.bias is not None:
             absolute = absolute + self.layer.bias.double().abs()
-        allowed = info.eps / 2 * (self.expected(x).abs() + info.tiny) + 2.0**-20 * absolute
-        if not exact_weights:
+        allowed = 2.0**-20 * absolute
+        if weight_dtype is not None:
+            info = torch.finfo(weight_dtype)
             step = info.eps / 2 * weight.abs().clamp(min=info.tiny)
             spread = (x.square() @ step.square().T).sqrt()
             allowed = allowed + torch.minimum(6 * spread, x.abs() @ step.T)
         return allowed
+
+    def allowance(self, x, exact_weights):
+        """That, and one rounding of the result."""
+        info = torch.finfo(x.dtype)
+        rounding = info.eps / 2 * (self.expected(x).abs() + info.tiny)
+        return rounding + self.sum_allowance(x, None if exact_weights else x.dtype)
 
     @torch.no_grad()
     def check(self, x, out=None):

@@ -17,6 +17,7 @@ from ._native import core
 from ._torch_private import in_forward_mode_autograd, in_function_transform
 
 DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
+PAIRED_EPILOGUES = ("swiglu", "geglu", "geglu_tanh")
 
 _WEIGHT = "Tensor codes, Tensor scales, str format, int in_features"
 _FOREIGN_WEIGHT = (
@@ -44,6 +45,12 @@ for _schema in _LINEAR_SCHEMAS:
     # A weight in place may be a strided view, which must not be copied.
     _tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
     _library.define(f"foreign_{_schema.format(_FOREIGN_WEIGHT)}", tags=_tags)
+_library.define(
+    "fused_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor[] biases, int bias_mask, "
+    "str format, int in_features, str epilogue, Tensor? gate, Tensor? residual, Tensor? x_scales, "
+    "str dtype, bool autotune) -> Tensor[]",
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
 if ctypes.CDLL(str(Path(core.__file__).with_name("libfpx_ops.so"))).fpx_register_kernels() != 0:
     raise ImportError(f"torch {torch.__version__} refused the fpx kernels; 2.10 or later is needed")
 
@@ -158,6 +165,15 @@ def _pack_shape(
     return codes.new_empty(packed_shape(format, *codes.shape))
 
 
+def _fused_linear_shapes(
+    x: Tensor, codes: list[Tensor], scales: list[Tensor], *others: Any
+) -> list[Tensor]:
+    *_, epilogue, _, _, _, dtype, _ = others
+    firsts = scales[:: 2 if epilogue in PAIRED_EPILOGUES else 1]
+    return [x.new_empty((*x.shape[:-1], n.shape[0]), dtype=getattr(torch, dtype)) for n in firsts]
+
+
+torch.library.register_fake("fpx::fused_linear", _fused_linear_shapes, lib=_library)
 for _name, _shape in (("encode", _encode_shape), ("decode", _decode_shape), ("pack", _pack_shape)):
     torch.library.register_fake(f"fpx::{_name}", _shape, lib=_library)
 for _key in ("CPU", "CUDA"):

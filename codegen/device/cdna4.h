@@ -31,9 +31,14 @@ struct Matrix : Mfma {
     if constexpr (kSame<T, Float16>) {
       sums = __builtin_amdgcn_mfma_f32_16x16x32_f16(as_vector<_Float16>(tokens),
                                                     as_vector<_Float16>(pairs), sums, 0, 0, 0);
-    } else {
+    } else if constexpr (kSame<T, BFloat16>) {
       sums = __builtin_amdgcn_mfma_f32_16x16x32_bf16(as_vector<__bf16>(tokens),
                                                      as_vector<__bf16>(pairs), sums, 0, 0, 0);
+    } else if constexpr (kSame<T, Int8>) {
+      sums = as_vector<float>(__builtin_amdgcn_mfma_i32_16x16x64_i8(
+          as_vector<int>(tokens), as_vector<int>(pairs), as_vector<int>(sums), 0, 0, 0));
+    } else {
+      Mfma::multiply<T>(pairs, tokens, sums);
     }
   }
 };

@@ -1,22 +1,10 @@
 // The kernels that quantizing uses: encode, decode and pack. Their sizes are run-time arguments.
 #pragma once
 
+#include "items.h"
 #include "pack.h"
 
 namespace fpx {
-
-template <class Spec, class Body>
-FPX_INLINE void for_each_item(i64 first, i64 end, Body body) {
-  const i64 stride = i64{Spec::kThreads} * block_count();
-  for (i64 i = first + i64{Spec::kThreads} * block_x() + thread_index(); i < end; i += stride) {
-    body(i);
-  }
-}
-
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Items {
-  T of[kCount];
-};
 
 // A thread has several loads in flight, and the wider side moves 16 bytes at a time.
 template <class Spec, class In, class Out, class Convert>

@@ -17,6 +17,25 @@ struct BFloat16 {
   u16 bits;
 };
 
+// 8-bit activations. Among each 16 of them, those at k and k + 8 are neighbours, as in a quad.
+struct E4m3 {
+  u8 bits;
+};
+struct E4m3Fnuz {
+  u8 bits;
+};
+struct Int8 {
+  u8 bits;
+};
+
+template <class T>
+constexpr bool kIsByte = sizeof(T) == 1;
+
+// Products of Int8 add up as int32, in the place of a float.
+FPX_INLINE float integer_sum(float sum) {
+  return static_cast<float>(static_cast<int>(as_bits(sum)));
+}
+
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>

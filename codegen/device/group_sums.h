@@ -12,7 +12,7 @@ template <class Spec, int kTiles, int kTokenTiles>
 struct GroupSums {
   using Pairs = typename UnpackedTile<Spec>::Pairs;
   static constexpr bool kHasOffsets = Spec::layout().shift == Shift::offset;
-  static constexpr int kGroupSteps = Spec::layout().group_depth / kStepDepth;
+  static constexpr int kGroupSteps = Spec::layout().group_depth / kStepDepth / kQuadsAStep<Spec>;
   // A slice that spans two groups is multiplied twice, each time with half of it zero.
   static constexpr int kParts = ceil_div(Matrix::kSliceSteps, kGroupSteps);
   static constexpr int kPartSteps = Matrix::kSliceSteps / kParts;
@@ -36,7 +36,7 @@ struct GroupSums {
       FPX_UNROLL
       for (int i = 0; i < kLaneSums; ++i) sums[i] = 0;
     }
-    Matrix::multiply<typename Spec::Value>(part, tokens, sums);
+    Matrix::multiply<typename Spec::Input>(part, tokens, sums);
   }
 
   template <int kStep>
@@ -45,7 +45,9 @@ struct GroupSums {
     FPX_UNROLL
     for (int i = 0; i < kLaneSums; ++i) {
       const int row = Matrix::lane_row(i);
-      sums[i] += partial[tile][token_tile][i] * weights.terms.template scale<kStep>(row);
+      float sum = partial[tile][token_tile][i];
+      if constexpr (kSame<typename Spec::Input, Int8>) sum = integer_sum(sum);
+      sums[i] += sum * weights.terms.template scale<kStep * kQuadsAStep<Spec>>(row);
       if constexpr (kHasOffsets) {
         sums[i] += partial[kTiles][token_tile][i] * weights.terms.template shift<kStep>(row);
       }

@@ -11,9 +11,24 @@
 //   kRunDepth                     0, or the adjacent k that a quarter has, in place of the layout's
 #pragma once
 
+#include "byte_decoder.h"
 #include "pair_decoder.h"
 
 namespace fpx {
+
+// The main loops count K in steps of 32 bytes of activations. With 8-bit ones such a step is two of
+// the layout's, and a quad of decoded bytes stands where a pair would.
+template <class Spec>
+constexpr int kQuadsAStep = 2 / sizeof(typename Spec::Input);
+
+template <class Spec>
+FPX_INLINE constexpr int decoded_exponent() {
+  if constexpr (kIsByte<typename Spec::Input>) {
+    return ByteDecoder<Spec>::kExponent;
+  } else {
+    return PairDecoder<Spec>::kExponent;
+  }
+}
 
 // Each step has its own registers here, which are free once it is done.
 template <class Spec>
@@ -39,13 +54,22 @@ struct UnpackedTile {
   }
 
   template <int kStep>
-  FPX_INLINE u32 decoder_operand(int row, int quarter) const {
-    if constexpr (Decoder::kScalesWeights) {
-      return terms.template factor<kStep>(row, quarter);
-    } else if constexpr (Spec::layout().shift == Shift::zero_point) {
-      return Decoder::integer_addend(static_cast<int>(terms.template shift<kStep>(row)));
+  FPX_INLINE int zero_point(int row) const {
+    if constexpr (Spec::layout().shift != Shift::zero_point) return 0;
+    return static_cast<int>(terms.template shift<kStep>(row));
+  }
+
+  template <int kStep, int kHalf>
+  FPX_INLINE u32 decode_half(int row, int quarter) const {
+    if constexpr (kIsByte<typename Spec::Input>) {
+      constexpr int kQuad = 2 * kStep + kHalf;
+      return ByteDecoder<Spec>::decode(quads[kQuad][row][quarter], zero_point<kQuad>(row));
+    } else if constexpr (Decoder::kScalesWeights) {
+      return Decoder::template decode<kHalf>(quads[kStep][row][quarter],
+                                             terms.template factor<kStep>(row, quarter));
     } else {
-      return Decoder::integer_addend(0);
+      return Decoder::template decode<kHalf>(quads[kStep][row][quarter],
+                                             Decoder::integer_addend(zero_point<kStep>(row)));
     }
   }
 
@@ -58,11 +82,8 @@ struct UnpackedTile {
       for (int row = 0; row < Matrix::kLaneRows; ++row) {
         FPX_UNROLL
         for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
-          const u32 operand = decoder_operand<kStep>(row, i);
-          const u32 quad = quads[kStep][row][i];
-          pairs[row][kFirst + i] = Decoder::template decode<0>(quad, operand);
-          pairs[row][kFirst + Matrix::kLaneQuarters + i] =
-              Decoder::template decode<1>(quad, operand);
+          pairs[row][kFirst + i] = decode_half<kStep, 0>(row, i);
+          pairs[row][kFirst + Matrix::kLaneQuarters + i] = decode_half<kStep, 1>(row, i);
         }
       }
     });

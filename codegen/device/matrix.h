@@ -7,7 +7,7 @@
 //   Sums                        an accumulator, which starts as {}: an array of floats
 //   lane_row(i)                 which of the lane's rows float i of them belongs to
 //   load_tokens(unit_at, lane)  unit_at(token, plane, unit) is an address in a TokenLayout
-//   multiply<T>(pairs, tokens, sums)
+//   multiply<T>(pairs, tokens, sums)   where T has 8 bits, a pair is four of them
 //   total(sums, i, lane)        result i of kSums, at sum_row and sum_token. All lanes must call
 #pragma once
 

@@ -32,9 +32,16 @@ struct Mfma : RowPerLane<4> {
       if constexpr (kSame<T, Float16>) {
         sums = __builtin_amdgcn_mfma_f32_16x16x16f16(as_vector<_Float16>(a), as_vector<_Float16>(b),
                                                      sums, 0, 0, 0);
-      } else {
+      } else if constexpr (kSame<T, BFloat16>) {
         sums = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as_vector<short>(a), as_vector<short>(b),
                                                          sums, 0, 0, 0);
+      } else if constexpr (kSame<T, Int8>) {
+        sums = as_vector<float>(__builtin_amdgcn_mfma_i32_16x16x32_i8(
+            __builtin_bit_cast(long, a), __builtin_bit_cast(long, b), as_vector<int>(sums), 0, 0,
+            0));
+      } else {
+        sums = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
+            __builtin_bit_cast(long, a), __builtin_bit_cast(long, b), sums, 0, 0, 0);
       }
     }
   }

@@ -69,21 +69,28 @@ struct MmaSync : MatrixDefaults {
   template <class T>
   FPX_INLINE static void multiply(const u32 (&pairs)[2][2 * kSliceSteps], const Operand& tokens,
                                   Sums& sums) {
-#define FPX_MMA(type)                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
-      : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])                              \
+#define FPX_MMA(instruction)                                                            \
+  asm("mma.sync.aligned." instruction                                                   \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+      : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])                              \
       : "r"(pairs[0][k]), "r"(pairs[1][k]), "r"(pairs[0][k + 1]), "r"(pairs[1][k + 1]), \
         "r"(tokens.word[i]), "r"(tokens.word[i + 1]))
     FPX_UNROLL
     for (int i = 0; i < 4; i += 2) {
       const int k = i % (2 * kSliceSteps);
-      float* const to = sums + 2 * i % kSums;
+      float* const own = sums + 2 * i % kSums;
+      u32 to[] = {as_bits(own[0]), as_bits(own[1]), as_bits(own[2]), as_bits(own[3])};
       if constexpr (kSame<T, Float16>) {
-        FPX_MMA("f16");
+        FPX_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+      } else if constexpr (kSame<T, BFloat16>) {
+        FPX_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+      } else if constexpr (kSame<T, Int8>) {
+        FPX_MMA("m16n8k32.row.col.s32.s8.s8.s32");
       } else {
-        FPX_MMA("bf16");
+        FPX_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32");
       }
+      FPX_UNROLL
+      for (int j = 0; j < 4; ++j) own[j] = as_float(to[j]);
     }
 #undef FPX_MMA
   }

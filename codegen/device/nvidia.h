@@ -3,7 +3,7 @@
 
 #include "dtypes.h"
 
-#define FPX_KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+#define FPX_KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 
 namespace fpx {
 
@@ -85,7 +85,17 @@ FPX_INLINE T round_to(float value) {
   return rounded;
 }
 
-FPX_INLINE float exponential(float value) { return __expf(value); }
+FPX_INLINE float exponential(float value) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * 1.44269504F));
+  return power;
+}
+
+FPX_INLINE float reciprocal(float value) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}
 
 template <u32 kMask>
 FPX_INLINE u32 select_bits(u32 a, u32 b) {

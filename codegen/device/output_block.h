@@ -6,13 +6,16 @@
 
 #include "arguments.h"
 #include "epilogues.h"
-#include "pair_decoder.h"
+#include "items.h"
+#include "lane_tile.h"
 
 namespace fpx {
 
 template <class Spec, int kBlockRows>
 struct OutputBlock {
   using Value = typename Spec::Value;
+  using Arguments = LinearArguments<Spec::kSegments>;
+  static constexpr int kRows = kBlockRows;
   static constexpr int kOperands = Spec::Epilogue::kOperands;
   static constexpr int kDepthTiles = ceil_div(Spec::kDepth, kTileDepth);
 
@@ -21,30 +24,43 @@ struct OutputBlock {
     Value bias[kOperands];
   };
 
+  // Of one token and kCount adjacent rows.
+  template <int kCount>
+  struct TokenTerms {
+    float scale;
+    Items<Value, kCount> gate, residual;
+  };
+
+  const Extras& extras;
   Segment segment[kOperands];
   bool has_bias[kOperands];
   int rows;       // of the block's segment
   int first_row;  // of the block, in its segment
-  i64 first_token = i64{block_x()} / Spec::kGroup * Spec::kTokens;
+  i64 first_token;
 
-  // Constant indices keep the arguments out of scratch memory.
-  FPX_INLINE explicit OutputBlock(const LinearArguments<Spec::kSegments>& args) {
-    const int block = block_y() * Spec::kGroup + block_x() % Spec::kGroup;
+  FPX_INLINE explicit OutputBlock(const Arguments& args)
+      : OutputBlock(args, block_y() * Spec::kGroup + block_x() % Spec::kGroup,
+                    block_x() / Spec::kGroup) {}
+
+  FPX_INLINE OutputBlock(const Arguments& args, int row_block, int token_block)
+      : extras(args.extras), first_token(i64{token_block} * Spec::kTokens) {
     int first_block = 0;
+    int index = 0;
     static_for<Spec::kSegments / kOperands>([&](auto output) {
       constexpr int kFirst = decltype(output)::value * kOperands;
-      constexpr int kRows = Spec::rows(kFirst);
-      if (kFirst == 0 || block >= first_block) {
-        rows = kRows;
-        first_row = (block - first_block) * kBlockRows;
-        FPX_UNROLL
-        for (int i = 0; i < kOperands; ++i) {
-          segment[i] = args.segment[kFirst + i];
-          has_bias[i] = (Spec::kBiasMask >> (kFirst + i) & 1) != 0;
-        }
+      constexpr int kSegmentRows = Spec::rows(kFirst);
+      if (kFirst == 0 || row_block >= first_block) {
+        rows = kSegmentRows;
+        first_row = (row_block - first_block) * kBlockRows;
+        index = kFirst;
       }
-      first_block += ceil_div(kRows, kBlockRows);
+      first_block += ceil_div(kSegmentRows, kBlockRows);
     });
+    FPX_UNROLL
+    for (int i = 0; i < kOperands; ++i) {
+      segment[i] = args.segment[index + i];
+      has_bias[i] = (Spec::kBiasMask >> (index + i) & 1) != 0;
+    }
   }
 
   // The last group may have blocks to spare.
@@ -69,14 +85,41 @@ struct OutputBlock {
     return terms;
   }
 
-  FPX_INLINE static Value finish(const float (&sums)[kOperands], const RowTerms& terms) {
+  // All must lie inside the output, and kCount must divide N.
+  template <int kCount>
+  FPX_INLINE TokenTerms<kCount> load_token_terms(int token, int row) const {
+    const auto at_row = [&](const Value* values) {
+      return *reinterpret_cast<const Items<Value, kCount>*>(values + first_row + row);
+    };
+    TokenTerms<kCount> terms{};
+    if constexpr (kIsByte<typename Spec::Input>) terms.scale = extras.x_scales[first_token + token];
+    if constexpr (Spec::kHasGate) terms.gate = at_row(extras.gates<Value>(first_token + token));
+    if constexpr (Spec::kHasResidual) {
+      terms.residual = at_row(extras.residuals<Value>(first_token + token));
+    }
+    return terms;
+  }
+
+  // `index` says which of the token's rows this is.
+  template <int kCount>
+  FPX_INLINE static float finish(const float (&sums)[kOperands], const RowTerms& row,
+                                 const TokenTerms<kCount>& token, int index) {
     float operands[kOperands];
     FPX_UNROLL
     for (int i = 0; i < kOperands; ++i) {
-      operands[i] = sums[i] * power_of_two(-PairDecoder<Spec>::kExponent) * terms.scale[i] +
-                    to_float(terms.bias[i]);
+      float sum = sums[i];
+      float scale = 1;
+      if constexpr (!Spec::kRoundsWeights) {
+        sum *= power_of_two(-decoded_exponent<Spec>());
+        scale = row.scale[i];
+      }
+      if constexpr (kIsByte<typename Spec::Input>) sum *= token.scale;
+      operands[i] = sum * scale + to_float(row.bias[i]);
     }
-    return round_to<Value>(Spec::Epilogue::apply(operands));
+    float output = Spec::Epilogue::apply(operands);
+    if constexpr (Spec::kHasGate) output *= to_float(token.gate.of[index]);
+    if constexpr (Spec::kHasResidual) output += to_float(token.residual.of[index]);
+    return output;
   }
 
   FPX_INLINE Value* out(int token, int row) const {

@@ -66,14 +66,14 @@ struct PairDecoder {
   static constexpr int kMantissaBits = Spec::layout().element.mantissa_bits;
   static constexpr Encoding kEncoding = Spec::layout().element.encoding;
   static constexpr bool kIsInteger = Spec::layout().element.is_integer();
-  static constexpr bool kIsByte = Spec::layout().element.bits() == 8;
+  static constexpr bool kHasByteCodes = Spec::layout().element.bits() == 8;
   static constexpr bool kScalesWeights = Spec::layout().scales_weights();
-  static_assert(kExponentBits <= 4 || kIsByte, "a fifth would reach float16's inf and NaN");
+  static_assert(kExponentBits <= 4 || kHasByteCodes, "a fifth would reach float16's inf and NaN");
 
   static constexpr bool kWantsBFloat16 =
       kSame<Value, BFloat16> && !Matrix::kTakesOnlyFloat16Weights;
   // A byte's NaN, and an int8's bits, have a place only in float16.
-  static constexpr bool kWorksInBFloat16 = kWantsBFloat16 && kMultipliesBFloat16 && !kIsByte;
+  static constexpr bool kWorksInBFloat16 = kWantsBFloat16 && kMultipliesBFloat16 && !kHasByteCodes;
   using Working = typename WorkingType<kWorksInBFloat16>::Type;
   static constexpr u32 kOnes = (kWantsBFloat16 ? 0x3F80U : 0x3C00U) * kEachHalf;
 

@@ -26,9 +26,21 @@ struct Matrix : RowPerLane<2> {
     if constexpr (kSame<T, Float16>) {
       sums = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as_vector<_Float16>(tokens),
                                                               as_vector<_Float16>(pairs), sums);
-    } else {
+    } else if constexpr (kSame<T, BFloat16>) {
       sums = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(as_vector<short>(tokens),
                                                                as_vector<short>(pairs), sums);
+    } else {
+      FPX_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        const auto a = as_vector<int>(Words<2>{{tokens.word[i], tokens.word[i + 1]}});
+        const auto b = as_vector<int>(Words<2>{{pairs[0][i], pairs[0][i + 1]}});
+        if constexpr (kSame<T, Int8>) {
+          sums = as_vector<float>(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(
+              true, a, true, b, as_vector<int>(sums), false));
+        } else {
+          sums = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, sums);
+        }
+      }
     }
   }
 };

@@ -111,7 +111,8 @@ struct SmallM {
               *Sums::shared_sum(shared_memory() + other * kWaveBytes, token, i * kBlockRows + row);
         }
       }
-      *block.out(token, row) = Block::finish(totals, terms);
+      *block.out(token, row) = round_to<typename Spec::Value>(
+          Block::finish(totals, terms, block.template load_token_terms<1>(token, row), 0));
     }
   }
 

@@ -19,7 +19,7 @@ struct Tiled {
   using Sums = WaveSums<Spec>;
 
   static constexpr int kTiles = Sums::kTiles;
-  static constexpr int kTileStages = kSteps / Spec::kStageSteps;
+  static constexpr int kTileStages = kSteps / kQuadsAStep<Spec> / Spec::kStageSteps;
   static constexpr int kLastStage = Block::kDepthTiles * kTileStages - 1;
   static constexpr bool kEven = Spec::kDepth % kTileDepth == 0;
   static constexpr bool kCopies = Matrix::kCopiesToShared && Spec::kDepth % 8 == 0;
@@ -89,24 +89,27 @@ struct Tiled {
       totals[i] =
           *reinterpret_cast<const Totals*>(Sums::shared_sum(shared, token, i * kWaveRows + column));
     }
-    Value outputs[kStoreRows];
-    FPX_UNROLL
-    for (int j = 0; j < kStoreRows; ++j) {
+    const auto output = [&](int j, const auto& token_terms, int index) {
       float operands[Block::kOperands];
       FPX_UNROLL
       for (int i = 0; i < Block::kOperands; ++i) operands[i] = totals[i].of[j];
-      outputs[j] = Block::finish(operands, terms[j]);
-    }
+      return round_to<Value>(Block::finish(operands, terms[j], token_terms, index));
+    };
     const int row = wave * kWaveRows + column;
     const int inside = block.rows - block.first_row - row;
     Value* const to = block.out(first + token, row);
-    if (block.rows % kStoreRows == 0) {
-      if (inside > 0) *reinterpret_cast<Words<4>*>(to) = as_words(outputs);
-    } else {
+    if (block.rows % kStoreRows != 0) {
       FPX_UNROLL
       for (int j = 0; j < kStoreRows; ++j) {
-        if (j < inside) to[j] = outputs[j];
+        if (j < inside)
+          to[j] = output(j, block.template load_token_terms<1>(first + token, row + j), 0);
       }
+    } else if (inside > 0) {
+      const auto token_terms = block.template load_token_terms<kStoreRows>(first + token, row);
+      Value outputs[kStoreRows];
+      FPX_UNROLL
+      for (int j = 0; j < kStoreRows; ++j) outputs[j] = output(j, token_terms, j);
+      *reinterpret_cast<Words<4>*>(to) = as_words(outputs);
     }
   }
 
@@ -154,6 +157,7 @@ struct Tiled {
     if constexpr (!kLoadsCrossBarriers) finish_staging();
     _Pragma("unroll 1") for (int tile = 0; tile < Block::kDepthTiles; ++tile) run_tile(tile);
     if constexpr (kLoadsCrossBarriers) finish_staging();
+    sums.make_floats();
     finish();
   }
 };

@@ -10,6 +10,9 @@ namespace fpx {
 // kEven says that every stage asked for lies inside K.
 template <class Spec, class Staged, int kThreads, bool kEven>
 struct TokenStage {
+  // Here K counts 16-bit items, of which one may be two 8-bit activations.
+  static constexpr int kInputBytes = sizeof(typename Spec::Input);
+  static constexpr int kDepth = Spec::kDepth * kInputBytes / 2;
   static constexpr int kPieces = Staged::kDepth / kPieceDepth;
   static constexpr int kTokensPerLoad = kThreads / kPieces;
   static constexpr int kLoads = Staged::kTokens / kTokensPerLoad;
@@ -23,13 +26,13 @@ struct TokenStage {
 
   // Tokens past the last are repeats whose sums are never stored.
   FPX_INLINE TokenStage(const LinearArguments<Spec::kSegments>& args, i64 first_token, int index)
-      : x(static_cast<const u8*>(args.x) + 2 * first_token * args.x_stride),
+      : x(static_cast<const u8*>(args.x) + kInputBytes * first_token * args.x_stride),
         last_token(smaller<i64>(args.tokens - first_token, Staged::kTokens) - 1),
         thread(index) {
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       const int token = smaller<int>(i * kTokensPerLoad + thread / kPieces, last_token);
-      offsets[i] = 2 * (token * u32(args.x_stride) + (kEven ? depth(0) : 0));
+      offsets[i] = kInputBytes * token * u32(args.x_stride) + (kEven ? 2 * depth(0) : 0);
     }
   }
 
@@ -38,7 +41,7 @@ struct TokenStage {
   }
 
   FPX_INLINE u32 element(u32 row, int k) const {
-    return *reinterpret_cast<const u16*>(x + (row + 2 * smaller(k, Spec::kDepth - 1)));
+    return *reinterpret_cast<const u16*>(x + (row + 2 * smaller(k, kDepth - 1)));
   }
 
   // Addresses are clamped, not predicated: a branch around a load makes AMD's compiler wait for
@@ -51,8 +54,8 @@ struct TokenStage {
       if constexpr (kEven) {
         keep_as_offset(row);
         held[i] = *reinterpret_cast<const Words<4>*>(x + u32(2 * Staged::kDepth * stage) + row);
-      } else if constexpr (Spec::kDepth % kPieceDepth == 0) {
-        const int inside = smaller(k, Spec::kDepth - kPieceDepth);
+      } else if constexpr (kDepth % kPieceDepth == 0) {
+        const int inside = smaller(k, kDepth - kPieceDepth);
         held[i] = *reinterpret_cast<const Words<4>*>(x + (row + 2 * inside));
       } else {
         FPX_UNROLL
@@ -67,12 +70,12 @@ struct TokenStage {
   FPX_INLINE void start_copy(u8* shared, int stage) const {
     const int k = depth(stage);
     const u8* const start =
-        x + u32(2 * (kEven ? Staged::kDepth * stage : smaller(k, Spec::kDepth - kPieceDepth)));
+        x + u32(2 * (kEven ? Staged::kDepth * stage : smaller(k, kDepth - kPieceDepth)));
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       Matrix::start_copy(
           Staged::address(shared, i * kTokensPerLoad, thread / kPieces, 0, thread % kPieces),
-          start + offsets[i], !kEven && k >= Spec::kDepth);
+          start + offsets[i], !kEven && k >= kDepth);
     }
   }
 
@@ -100,8 +103,8 @@ struct TokenStage {
       if constexpr (!kInsideDepth) {
         FPX_UNROLL
         for (int j = 0; j < 4; ++j) {
-          constexpr bool kWholePieces = Spec::kDepth % kPieceDepth == 0;
-          const int inside = Spec::kDepth - depth(stage) - (kWholePieces ? 0 : 2 * j);
+          constexpr bool kWholePieces = kDepth % kPieceDepth == 0;
+          const int inside = kDepth - depth(stage) - (kWholePieces ? 0 : 2 * j);
           values.word[j] &= inside >= 2 ? 0xFFFFFFFFU : (inside == 1 ? 0xFFFFU : 0);
         }
       }

@@ -1,7 +1,6 @@
 // A wave's accumulators: Spec::kRowTiles tiles of each operand, by Spec::kTokens tokens.
 #pragma once
 
-#include "epilogues.h"
 #include "group_sums.h"
 
 namespace fpx {
@@ -46,12 +45,25 @@ struct WaveSums {
         } else {
           FPX_UNROLL
           for (int tile = 0; tile < kTiles; ++tile) {
-            Matrix::multiply<typename Spec::Value>(pairs[tile], operand, sums[tile][kTokenTile]);
+            Matrix::multiply<typename Spec::Input>(pairs[tile], operand, sums[tile][kTokenTile]);
           }
         }
         keep_order();
       });
     });
+  }
+
+  // After the last `add`.
+  FPX_INLINE void make_floats() {
+    if constexpr (kSame<typename Spec::Input, Int8> && !Spec::layout().scales_sums()) {
+      constexpr int kLaneSums = sizeof(Matrix::Sums) / 4;
+      FPX_UNROLL
+      for (int i = 0; i < kTiles * kTokenTiles; ++i) {
+        Matrix::Sums& own = sums[i / kTokenTiles][i % kTokenTiles];
+        FPX_UNROLL
+        for (int j = 0; j < kLaneSums; ++j) own[j] = integer_sum(own[j]);
+      }
+    }
   }
 
   // Where `share` puts a sum. The rows of the second operand follow those of the first.

@@ -24,13 +24,16 @@ using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 // A segment is the addresses in struct Segment.
 using Segments = std::vector<std::array<std::uintptr_t, 6>>;
 
-using RunPath = std::function<bool(std::string_view)>;
+using ExtraWords = std::array<std::uintptr_t, sizeof(Extras) / 8>;
+
+using RunPath = std::function<bool(std::string_view, std::string_view)>;
 
 // For tuning and for tests, which own the memory.
 void launch(const Gpu& gpu, const LoadedKernel& kernel, std::uintptr_t x, i64 x_stride, i64 tokens,
-            const Segments& segments, std::uintptr_t stream) {
+            const Segments& segments, std::uintptr_t stream, const ExtraWords& extras) {
   if (segments.size() > kMaxSegments) throw std::invalid_argument("there are too many segments");
-  LinearArguments<kMaxSegments> arguments{std::bit_cast<const void*>(x), x_stride, tokens, {}};
+  LinearArguments<kMaxSegments> arguments{
+      std::bit_cast<const void*>(x), x_stride, tokens, std::bit_cast<Extras>(extras), {}};
   for (std::size_t i = 0; i < segments.size(); ++i) {
     arguments.segment[i] = std::bit_cast<Segment>(segments[i]);
   }
@@ -46,21 +49,24 @@ void launch_fused(Gpu& gpu, const Problem& problem, std::uintptr_t x, i64 x_stri
   const Plan& plan =
       gpu.plan(problem, tokens, PlainCaller(gpu.driver(), std::bit_cast<Stream>(stream)));
   if (plan.kernel == nullptr) throw std::runtime_error("this call needs the vendor's GEMM");
-  launch(gpu, *plan.kernel, x, x_stride, tokens, segments, stream);
+  launch(gpu, *plan.kernel, x, x_stride, tokens, segments, stream, {});
 }
 
 // For tests of the timing. `run` queues a path's work on the null stream, or returns false.
-const Plan& plan_timed(Gpu& gpu, const Problem& problem, i64 tokens, const RunPath& run) {
+const Plan& plan_timed(Gpu& gpu, const Problem& problem, i64 tokens, const RunPath& run,
+                       bool tunes) {
   struct Timed final : PlainCaller {
-    Timed(const Driver& driver, const RunPath& function)
-        : PlainCaller(driver, nullptr), queue(function) {}
+    Timed(const Driver& driver, const RunPath& function, bool tunes)
+        : PlainCaller(driver, nullptr), queue(function), tuning(tunes) {}
+    bool wants_tuning() const override { return tuning; }
     bool allows_timing() const override { return true; }
     void run(const Plan& plan) const override {
-      if (!queue(name_of(plan.path))) throw std::runtime_error("it cannot run");
+      if (!queue(name_of(plan.path), plan.config)) throw std::runtime_error("it cannot run");
     }
     const RunPath& queue;
+    bool tuning;
   };
-  return gpu.plan(problem, tokens, Timed(gpu.driver(), run));
+  return gpu.plan(problem, tokens, Timed(gpu.driver(), run, tunes));
 }
 
 std::string check_afresh(Gpu& gpu, const KernelSource& source) {
@@ -88,12 +94,15 @@ void bind_devices(py::module_& module) {
       .def_static("get", Gpu::get, py::return_value_policy::reference, ReleasesGil())
       .def_property_readonly("name", [](const Gpu& gpu) { return gpu.description().name; })
       .def_property_readonly("target", &Gpu::target)
-      .def("known_plan", &Gpu::known_plan, py::return_value_policy::reference)
-      .def("plan_timed", plan_timed, py::return_value_policy::reference)
+      .def("known_plan", &Gpu::known_plan, "problem"_a, "tokens"_a, "allows_timing"_a,
+           "autotune"_a = false, py::return_value_policy::reference)
+      .def("plan_timed", plan_timed, "problem"_a, "tokens"_a, "run"_a, "autotune"_a = false,
+           py::return_value_policy::reference)
       .def("has_lost_dequantizer", &Gpu::has_lost_dequantizer)
       .def("find_fault", check_afresh, ReleasesGil())
       .def("load_unchecked", &Gpu::load_unchecked, ReleasesGil())
-      .def("launch", launch, ReleasesGil())
+      .def("launch", launch, "kernel"_a, "x"_a, "x_stride"_a, "tokens"_a, "segments"_a, "stream"_a,
+           "extras"_a = ExtraWords{}, ReleasesGil())
       .def("launch_fused", launch_fused, "problem"_a, "x"_a, "x_stride"_a, "tokens"_a, "segments"_a,
            "stream"_a, ReleasesGil());
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "codegen/choice.h"
+#include "codegen/candidates.h"
 #include "csrc/bindings/cache.h"
 #include "csrc/bindings/devices.h"
 #include "csrc/bindings/formats.h"
@@ -28,8 +28,11 @@ void log_to_python(LogLevel level, std::string_view message) {
 }
 
 Problem make_problem(std::string_view format, std::string_view dtype, i64 depth,
-                     const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue) {
-  Problem problem{&find_format(format), find_dtype(dtype), depth, {}, find_epilogue(epilogue)};
+                     const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue,
+                     std::string_view input, bool has_gate, bool has_residual) {
+  Problem problem{
+      &find_format(format), find_dtype(dtype), depth,       {}, find_epilogue(epilogue), {},
+      find_input(input),    has_gate,          has_residual};
   for (const auto& [rows, has_bias] : segments) problem.segments.push_back({rows, has_bias});
   validate(problem);
   return problem;
@@ -52,7 +55,8 @@ void bind_generator(py::module_& module) {
       .def_property_readonly("vendor", [](const Target& target) { return target.family->vendor; });
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "depth"_a, "segments"_a,
-           "epilogue"_a = "identity");
+           "epilogue"_a = "identity", "input"_a = "", "has_gate"_a = false,
+           "has_residual"_a = false);
   py::class_<Config>(module, "Config")
       .def(py::init<int, int, int, int, bool>(), "tokens"_a, "row_tiles"_a, "waves"_a, "stages"_a,
            "yields_early"_a = false)
@@ -62,6 +66,10 @@ void bind_generator(py::module_& module) {
       .def(py::init<int, int, int, int>(), "tokens"_a, "row_tiles"_a, "waves"_a, "stage_steps"_a)
       .def_readonly("tokens", &TiledConfig::tokens)
       .def("__str__", py::overload_cast<const TiledConfig&>(describe));
+  py::class_<WarpgroupConfig>(module, "WarpgroupConfig")
+      .def(py::init<int, int, int, int>(), "tokens"_a, "row_tiles"_a, "waves"_a, "splits"_a)
+      .def_readonly("tokens", &WarpgroupConfig::tokens)
+      .def("__str__", py::overload_cast<const WarpgroupConfig&>(describe));
   py::class_<KernelSource>(module, "KernelSource")
       .def_readonly("name", &KernelSource::name)
       .def_readwrite("text", &KernelSource::text)
@@ -89,7 +97,16 @@ void bind_generator(py::module_& module) {
         return emit_conversion(conversion, format, target, find_dtype(dtype));
       },
       "conversion"_a, "format"_a, "target"_a, "dtype"_a = "float32");
+  module.def("warpgroup_configs", warpgroup_configs);
+  module.def("emit_warpgroup", emit_warpgroup);
+  module.def("emit_epilogue", emit_epilogue);
+  module.def("emit_likely", emit_likely, "problem"_a, "target"_a, "tokens"_a, "autotune"_a = false);
   module.def("emit_all", emit_all);
+  module.def("activation_type",
+             [](std::string_view kind, std::string_view format, const Target* target) {
+               return info(choose_input(kind, find_format(format), target)).name;
+             });
+  module.attr("MAX_SEGMENTS") = kMaxSegments;
 }
 
 }  // namespace

@@ -1,165 +1,17 @@
 #include "csrc/check/check.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
-#include "csrc/check/synthetic.h"
+#include "csrc/check/comparison.h"
+#include "csrc/check/products.h"
 #include "csrc/check/trial.h"
 #include "csrc/cpu/conversions.h"
 
 namespace fpx {
 namespace {
 
-constexpr const char* kOverrun = "it wrote past the end of its output";
-constexpr i64 kTokenPeriod = 13;
 constexpr std::size_t kCastCount = 8192 + 259;  // a whole block, and a rest
-
-struct Expected {
-  double value;
-  double allowance;
-};
-
-class Comparison {
- public:
-  void add(double actual, Expected expected, i64 major, i64 minor) {
-    ++count_;
-    if (std::abs(actual - expected.value) <= expected.allowance) return;
-    if (wrong_++ > 0) return;
-    first_ = fmt::format("[{}, {}] is {:.6g}, not {:.6g}", major, minor, actual, expected.value);
-  }
-
-  std::string fault() const {
-    return wrong_ == 0 ? "" : fmt::format("{} of {} outputs are wrong; {}", wrong_, count_, first_);
-  }
-
- private:
-  i64 count_ = 0;
-  i64 wrong_ = 0;
-  std::string first_;
-};
-
-// Of a row that was not sampled. Any value but NaN will do.
-constexpr Expected kUnknown{0, std::numeric_limits<double>::infinity()};
-
-std::vector<u16> to_dtype(const std::vector<float>& values, Dtype dtype) {
-  std::vector<u16> bits(values.size());
-  std::ranges::transform(values, bits.begin(), [&](float value) {
-    return static_cast<u16>(bits_of(number_of(dtype), value));
-  });
-  return bits;
-}
-
-// A weight in place may have no scale to bring it near 1, and then some outputs overflow.
-Expected rounded(Expected exact, Dtype dtype) {
-  constexpr double kLargestFloat16 = 65504;
-  const double most = std::abs(exact.value) + exact.allowance;
-  if (dtype == Dtype::float16 && most > kLargestFloat16) return kUnknown;
-  return {exact.value, exact.allowance + rounding_error(dtype, most)};
-}
-
-// One segment's outputs before the epilogue.
-class SegmentReference {
- public:
-  SegmentReference(const Problem& problem, SegmentShape shape, const std::vector<float>& x,
-                   Random& random)
-      : weight_(problem, shape.rows, random),
-        bias_(shape.has_bias ? random_values(shape.rows, random) : std::vector<float>()) {
-    // A share of the terms' magnitudes. It grows with K, because a matrix unit may truncate its
-    // float32 sums, and such errors do not cancel.
-    const double sum_error = 0x1p-19 * std::max(1.0, static_cast<double>(problem.depth) / 1024);
-    for (i64 token = 0; token < kTokenPeriod; ++token) {
-      for (i64 row = 0; row < weight_.samples(); ++row) {
-        Expected& sum = sums_.emplace_back();
-        const float* const weights = weight_.sample(row);
-        for (i64 k = 0; k < problem.depth; ++k) {
-          const double term = double{x[token * problem.depth + k]} * weights[k];
-          sum.value += term;
-          sum.allowance += sum_error * std::abs(term);
-        }
-      }
-    }
-  }
-
-  Segment upload(Trial& trial, Dtype dtype) const {
-    return {weight_.upload(trial), bias_.empty() ? nullptr : trial.input(to_dtype(bias_, dtype)),
-            nullptr};
-  }
-
-  Expected at(i64 token, i64 row) const {
-    const std::optional<i64> sample = weight_.sample_of(row);
-    if (!sample) return kUnknown;
-    const Expected sum = sums_[token % kTokenPeriod * weight_.samples() + *sample];
-    const double bias = bias_.empty() ? 0 : bias_[row];
-    return {sum.value * weight_.factor(row) + bias,
-            sum.allowance * weight_.factor(row) + 0x1p-22 * std::abs(bias)};
-  }
-
- private:
-  SyntheticWeight weight_;
-  std::vector<float> bias_;
-  std::vector<Expected> sums_;
-};
-
-Expected apply_epilogue(Epilogue epilogue, const SegmentReference* operands, i64 token, i64 row) {
-  const Expected first = operands[0].at(token, row);
-  if (epilogue == Epilogue::identity) return first;
-  const Expected second = operands[1].at(token, row);
-  const double gate = first.value / (1 + std::exp(-first.value));
-  constexpr double kSteepestSlope = 1.1;
-  return {gate * second.value,
-          kSteepestSlope * first.allowance * std::abs(second.value) +
-              std::abs(gate) * (second.allowance + 1e-5 * std::abs(second.value))};
-}
-
-// Rows are followed by NaN, which a read past K would pick up.
-const u16* upload_tokens(Trial& trial, const std::vector<u16>& x, i64 depth, i64 stride,
-                         i64 tokens) {
-  std::vector<u16> padded(kTokenPeriod * stride, 0xFFFF);
-  for (i64 token = 0; token < kTokenPeriod; ++token) {
-    std::copy_n(&x[token * depth], depth, &padded[token * stride]);
-  }
-  return trial.input(padded, tokens * stride);
-}
-
-std::string check_linear(const KernelSource& source, Trial& trial, Random& random) {
-  const Problem& problem = source.problem;
-  const Dtype dtype = problem.dtype;
-  const i64 tokens = source.launch.block_tokens + std::min(source.launch.block_tokens - 1, 5);
-  const i64 stride = problem.depth + 8;
-  std::vector<float> x = random_values(kTokenPeriod * problem.depth, random);
-  if (problem.storage.is_foreign()) {
-    for (float& value : x) value /= 1024;
-  }
-  LinearArguments<kMaxSegments> arguments{
-      upload_tokens(trial, to_dtype(x, dtype), problem.depth, stride, tokens), stride, tokens, {}};
-
-  const std::size_t operands = info(problem.epilogue).operands;
-  const auto out_bytes = [&](std::size_t i) { return 2 * tokens * problem.segments[i].rows; };
-  std::vector<SegmentReference> references;
-  for (std::size_t i = 0; i < problem.segments.size(); ++i) {
-    arguments.segment[i] =
-        references.emplace_back(problem, problem.segments[i], x, random).upload(trial, dtype);
-    if (i % operands == 0) arguments.segment[i].out = trial.output(out_bytes(i));
-  }
-  if (!trial.launch(tokens, &arguments)) return kOverrun;
-
-  Comparison comparison;
-  for (std::size_t i = 0; i < references.size(); i += operands) {
-    const i64 rows = problem.segments[i].rows;
-    const std::vector<u8> out = trial.read<u8>(arguments.segment[i].out, out_bytes(i));
-    for (i64 token = 0; token < tokens; ++token) {
-      for (i64 row = 0; row < rows; ++row) {
-        const Expected expected =
-            rounded(apply_epilogue(problem.epilogue, &references[i], token, row), dtype);
-        comparison.add(value_at(dtype, out.data(), token * rows + row), expected, token, row);
-      }
-    }
-  }
-  return comparison.fault();
-}
 
 // The output is the size of a whole layer, so only its first and last rows come back.
 std::string check_dequantize(const Problem& problem, Trial& trial, Random& random) {
@@ -275,7 +127,10 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
   switch (source.kind) {
     case Kind::small_m:
     case Kind::tiled:
+    case Kind::warpgroup:
       return check_linear(source, trial, random);
+    case Kind::epilogue:
+      return check_epilogue(source.problem, trial, random);
     case Kind::dequantize:
       return check_dequantize(source.problem, trial, random);
     case Kind::encode:

@@ -1,12 +1,15 @@
-// fpx::linear: x * weight^T + bias.
+// The linear ops. They check their operands, so that no kernel reads past an end.
 #pragma once
 
-#include <optional>
+#include <vector>
 
-#include "csrc/ops/weight.h"
+#include "csrc/ops/products.h"
 
 namespace fpx::ops {
 
 Tensor linear(Tensor x, const Weight& weight, std::optional<Tensor> bias);
+
+InputType input_of(const Tensor& x);
+std::vector<Tensor> fused_linear(const Products& products);
 
 }  // namespace fpx::ops

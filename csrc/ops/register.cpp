@@ -6,8 +6,10 @@
 #include <array>
 #include <bit>
 #include <memory>
+#include <stdexcept>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "csrc/ops/conversions.h"
 #include "csrc/ops/linear.h"
@@ -21,6 +23,22 @@ std::optional<Tensor> take_optional_tensor(StableIValue value) {
   const std::unique_ptr<StableIValue> boxed(std::bit_cast<StableIValue*>(value));
   if (!boxed) return std::nullopt;
   return take_tensor(*boxed);
+}
+
+using List = std::unique_ptr<StableListOpaque, decltype(&torch_delete_list)>;
+
+std::vector<Tensor> take_tensors(StableIValue value) {
+  const List list(std::bit_cast<StableListHandle>(value), torch_delete_list);
+  std::size_t size = 0;
+  check(torch_list_size(list.get(), &size), "read a list");
+  std::vector<Tensor> tensors;
+  tensors.reserve(size);
+  for (std::size_t i = 0; i < size; ++i) {
+    StableIValue item = 0;
+    check(torch_list_get_item(list.get(), i, &item), "read a list");
+    tensors.push_back(take_tensor(item));
+  }
+  return tensors;
 }
 
 class String {
@@ -61,6 +79,47 @@ Weight take_foreign_weight(const StableIValue* values) {
 
 StableIValue give(Tensor tensor) { return std::bit_cast<StableIValue>(tensor.release()); }
 
+StableIValue give(std::vector<Tensor> tensors) {
+  StableListHandle list = nullptr;
+  check(torch_new_list_reserve_size(tensors.size(), &list), "make a list");
+  for (Tensor& tensor : tensors) {
+    check(torch_list_push_back(list, give(std::move(tensor))), "make a list");
+  }
+  return std::bit_cast<StableIValue>(list);
+}
+
+void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor x = take_tensor(stack[0]);
+  std::vector<Tensor> codes = take_tensors(stack[1]);
+  std::vector<Tensor> scales = take_tensors(stack[2]);
+  std::vector<Tensor> given_biases = take_tensors(stack[3]);
+  const std::uint64_t bias_mask = stack[4];
+  const String format(stack[5]);
+  const String epilogue(stack[7]);
+  std::optional<Tensor> gate = take_optional_tensor(stack[8]);
+  std::optional<Tensor> residual = take_optional_tensor(stack[9]);
+  std::optional<Tensor> x_scales = take_optional_tensor(stack[10]);
+  const String dtype(stack[11]);
+  if (codes.size() != scales.size() || std::cmp_greater(std::bit_width(bias_mask), codes.size()) ||
+      std::cmp_not_equal(std::popcount(bias_mask), given_biases.size())) {
+    throw std::invalid_argument("the codes, scales, biases and bias mask do not go together");
+  }
+
+  std::vector<Weight> weights;
+  std::vector<std::optional<Tensor>> biases(codes.size());
+  auto next_bias = given_biases.begin();
+  std::uint64_t bit = 1;
+  for (std::size_t i = 0; i < codes.size(); ++i, bit <<= 1) {
+    weights.emplace_back(std::move(codes[i]), std::move(scales[i]), find_format(format),
+                         static_cast<i64>(stack[6]));
+    if ((bias_mask & bit) != 0) biases[i] = std::move(*next_bias++);
+  }
+  const auto address = [](std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; };
+  stack[0] = give(
+      fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue), input_of(x),
+                    address(x_scales), address(gate), address(residual), (stack[12] & 0xFF) != 0}));
+}
+
 template <Weight (*kTake)(const StableIValue*), int kWeightValues>
 void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor x = take_tensor(stack[0]);
@@ -99,6 +158,7 @@ struct Kernel {
 constexpr std::array kKernels{
     Kernel{"linear", boxed_linear<take_weight, 4>},
     Kernel{"linear_no_grad", boxed_linear<take_weight, 4>},
+    Kernel{"fused_linear", boxed_fused_linear},
     Kernel{"dequantize", boxed_dequantize<take_weight, 4>},
     Kernel{"foreign_linear", boxed_linear<take_foreign_weight, 5>},
     Kernel{"foreign_linear_no_grad", boxed_linear<take_foreign_weight, 5>},

@@ -8,6 +8,7 @@
 extern "C" {
 
 using AtenTensorHandle = struct AtenTensorOpaque*;
+using StableListHandle = struct StableListOpaque*;
 using StringHandle = struct StringOpaque*;
 using TorchLibraryHandle = struct TorchLibraryOpaque*;
 using StableIValue = std::uint64_t;
@@ -18,6 +19,8 @@ std::int32_t aoti_torch_device_type_cuda();
 std::int32_t aoti_torch_dtype_uint8();
 std::int32_t aoti_torch_dtype_int8();
 std::int32_t aoti_torch_dtype_int32();
+std::int32_t aoti_torch_dtype_float8_e4m3fn();
+std::int32_t aoti_torch_dtype_float8_e4m3fnuz();
 std::int32_t aoti_torch_dtype_float16();
 std::int32_t aoti_torch_dtype_bfloat16();
 std::int32_t aoti_torch_dtype_float32();
@@ -48,6 +51,12 @@ AOTITorchError aoti_torch_zero_(AtenTensorHandle);
 AOTITorchError torch_string_c_str(StringHandle, const char**);
 AOTITorchError torch_string_length(StringHandle, std::size_t*);
 AOTITorchError torch_delete_string(StringHandle);
+
+AOTITorchError torch_new_list_reserve_size(std::size_t, StableListHandle*);
+AOTITorchError torch_list_size(StableListHandle, std::size_t*);
+AOTITorchError torch_list_get_item(StableListHandle, std::size_t, StableIValue*);
+AOTITorchError torch_list_push_back(StableListHandle, StableIValue);
+AOTITorchError torch_delete_list(StableListHandle);
 
 AOTITorchError torch_get_num_threads(std::uint32_t*);
 AOTITorchError torch_parallel_for(std::int64_t begin, std::int64_t end, std::int64_t grain,

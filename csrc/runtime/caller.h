@@ -29,6 +29,7 @@ class Caller {
 
   // Whether a choice may depend on a timing. If so, `run` queues the call in that way.
   virtual bool allows_timing() const { return false; }
+  virtual bool wants_tuning() const { return false; }  // of configs too, and on any GPU
   virtual void run(const Plan&) const { throw std::logic_error("this caller cannot be timed"); }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 
 #include "csrc/runtime/driver.h"
 #include "csrc/runtime/shared_library.h"
@@ -23,6 +24,10 @@ struct CudaLaunchConfig {
   unsigned attribute_count;
 };
 
+struct alignas(64) CudaTensorMap {
+  std::array<std::uint64_t, 16> opaque;
+};
+
 struct CudaApi {
   using Address = unsigned long long;
   using Context = struct OpaqueContext*;
@@ -30,6 +35,10 @@ struct CudaApi {
 
   static constexpr int kCapabilityMajor = 75;
   static constexpr int kCapabilityMinor = 76;
+  static constexpr int kComputeUnits = 16;
+  static constexpr int kMapOfBytes = 0;
+  static constexpr int kSwizzle128 = 3;
+  static constexpr int kPromoteTo128 = 2;
   static constexpr int kMaxDynamicSharedBytes = 8;
   static constexpr int kProgrammaticStreamSerialization = 6;
 
@@ -48,6 +57,9 @@ struct CudaApi {
   int (*get_function)(Function*, Module, const char*) = library["cuModuleGetFunction"];
   int (*set_function_attribute)(Function, int, int) = library["cuFuncSetAttribute"];
   int (*launch)(const CudaLaunchConfig*, Function, void**, void**) = library["cuLaunchKernelEx"];
+  int (*encode_map)(CudaTensorMap*, int, std::uint32_t, void*, const std::uint64_t*,
+                    const std::uint64_t*, const std::uint32_t*, const std::uint32_t*, int, int, int,
+                    int) = library["cuTensorMapEncodeTiled"];
 
   int (*get_version)(int*) = library["cuDriverGetVersion"];
   int (*count_devices)(int*) = library["cuDeviceGetCount"];

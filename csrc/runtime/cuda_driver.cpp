@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
+#include <cstring>
 #include <stdexcept>
 
 #include "csrc/runtime/cuda_api.h"
@@ -46,12 +48,32 @@ class ContextScope {
   decltype(CudaApi::pop_context) pop_ = cuda().pop_context;
 };
 
+// As device/hopper.h expects it.
+CudaTensorMap map_of_x(const Launch& launch, const void* arguments) {
+  LinearArguments<1> head{};
+  std::memcpy(&head, arguments, sizeof head);
+  const std::array<std::uint64_t, 2> sizes{
+      static_cast<std::uint64_t>(launch.mapped_depth * launch.input_bytes),
+      static_cast<std::uint64_t>(head.tokens)};
+  const std::uint64_t stride = head.x_stride * launch.input_bytes;
+  const std::array<std::uint32_t, 2> box{128, static_cast<std::uint32_t>(launch.block_tokens)};
+  const std::array<std::uint32_t, 2> steps{1, 1};
+  CudaTensorMap map{};
+  check(cuda().encode_map(&map, CudaApi::kMapOfBytes, 2, const_cast<void*>(head.x), sizes.data(),
+                          &stride, box.data(), steps.data(), 0, CudaApi::kSwizzle128,
+                          CudaApi::kPromoteTo128, 0),
+        "describe the input");
+  return map;
+}
+
 class CudaDriver final : public Driver {
  public:
   explicit CudaDriver(int ordinal) {
     check(cuda().initialize(0), "start");
     check(cuda().get_device(&device_, ordinal), "find the device");
     check(cuda().retain_primary_context(&context_, device_), "open the device");
+    check(cuda().get_attribute(&compute_units_, CudaApi::kComputeUnits, device_),
+          "describe the device");
   }
 
   DeviceDescription describe() const override {
@@ -86,6 +108,9 @@ class CudaDriver final : public Driver {
   void launch(const LoadedKernel& kernel, Grid grid, Stream stream,
               const void* arguments) const override {
     static constexpr CudaLaunchAttribute kOverlap{CudaApi::kProgrammaticStreamSerialization, {1}};
+    if (const i64 resident = kernel.launch.resident_blocks; resident != 0) {
+      grid.x = std::min(grid.x, resident * compute_units_);
+    }
     const CudaLaunchConfig config{
         .grid = {static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y), 1},
         .block = {static_cast<unsigned>(kernel.launch.threads), 1, 1},
@@ -94,8 +119,10 @@ class CudaDriver final : public Driver {
         .attributes = &kOverlap,
         .attribute_count = kernel.launch.overlaps_previous ? 1U : 0U};
     const ContextScope scope(context_);
-    void* parameter = const_cast<void*>(arguments);
-    check(cuda().launch(&config, kernel.function, &parameter, nullptr), "launch a kernel");
+    CudaTensorMap map =
+        kernel.launch.mapped_depth == 0 ? CudaTensorMap{} : map_of_x(kernel.launch, arguments);
+    std::array<void*, 2> parameters{const_cast<void*>(arguments), &map};
+    check(cuda().launch(&config, kernel.function, parameters.data(), nullptr), "launch a kernel");
   }
 
   DeviceMemory allocate(std::size_t bytes) const override {
@@ -152,6 +179,7 @@ class CudaDriver final : public Driver {
   static void wait_for(Stream stream) { check(cuda().synchronize(stream), "finish its work"); }
 
   int device_ = 0;
+  int compute_units_ = 0;
   CudaApi::Context context_ = nullptr;
 };
 

@@ -26,31 +26,35 @@ class Gpu {
 
   const Plan& plan(const Problem& problem, i64 tokens, const Caller& caller);
   // The plan that a call has already settled on, if one has.
-  const Plan* known_plan(const Problem& problem, i64 tokens, bool allows_timing) const;
+  const Plan* known_plan(const Problem& problem, i64 tokens, bool allows_timing,
+                         bool wants_tuning) const;
 
   // Null if the kernel is wrong on this GPU.
   const LoadedKernel* dequantizer(const Problem& problem, const Caller& caller);
+  const LoadedKernel* epilogue(const Problem& problem, const Caller& caller);
   const LoadedKernel* converter(Conversion conversion, const Format& format, Dtype dtype,
                                 const Caller& caller);
-  bool has_lost_dequantizer(Problem problem) const;
+  bool has_lost_dequantizer(const Problem& problem) const;
 
   // Neither checked nor remembered: for tuning, for tests, and for the check itself.
   LoadedKernel load_unchecked(const KernelSource& source);
 
  private:
+  enum class Timing : std::uint8_t { none, paths, configs };
+  struct Candidate;
+
   explicit Gpu(std::unique_ptr<Driver> driver);
 
   LoadedKernel load(const KernelSource& source, std::string binary);
   std::string machine_key(std::string_view subject) const;
   void require_no_capture(const KernelSource& source, const Caller& caller) const;
   const LoadedKernel* load_checked(const KernelSource& source, const Caller& caller);
-  std::optional<Plan> load_plan(Path path, const Problem& problem, i64 tokens,
-                                const Caller& caller);
-  Plan first_working_plan(const std::vector<Path>& order, const Problem& problem, i64 tokens,
-                          const Caller& caller);
-  Plan timed_plan(std::vector<Path> order, const Problem& problem, i64 tokens,
-                  const Caller& caller);
-  Plan make_plan(const Problem& problem, i64 tokens, bool timed, const Caller& caller);
+  Timing timing(bool allows_timing, bool wants_tuning) const;
+  std::vector<Candidate> candidates(const Problem& problem, i64 tokens, Timing timing) const;
+  std::optional<Plan> load_plan(const Candidate& candidate, const Caller& caller);
+  Plan first_working_plan(const std::vector<Candidate>& order, const Caller& caller);
+  Plan timed_plan(std::vector<Candidate> order, i64 tokens, Timing timing, const Caller& caller);
+  Plan make_plan(const Problem& problem, i64 tokens, Timing timing, const Caller& caller);
 
   std::unique_ptr<Driver> driver_;
   DeviceDescription description_;
@@ -58,8 +62,9 @@ class Gpu {
   bool times_paths_;
 
   Memo<std::string, std::optional<LoadedKernel>> kernels_;  // by source
-  Memo<std::tuple<Problem, i64, bool>, Plan> plans_;
+  Memo<std::tuple<Problem, i64, Timing>, Plan> plans_;
   Memo<Problem, const LoadedKernel*> dequantizers_;
+  Memo<Problem, const LoadedKernel*> epilogues_;
   Memo<std::tuple<Conversion, const Format*, Dtype>, const LoadedKernel*> converters_;
   std::mutex binaries_mutex_;
   std::list<std::string> binaries_;  // a runtime may read its code object late

@@ -1,7 +1,7 @@
 """Both main loops, launched directly, with the GPU's own unit and with the portable one."""
 
 import pytest
-import torch
+from gpu.direct import launch
 from in_place import FUSED_KINDS, shape_for
 from model.linear_case import LinearCase
 from reference import MAIN_FORMATS, OTHER_FORMATS
@@ -19,23 +19,7 @@ def run(device, case, kind, unit, tokens, tile=0):
     else:
         source = core.emit_small_m(problem, core.choose_config(problem, target, tokens), target)
     assert unit == "own" or dict(source.properties)["unit"] == "portable"
-
-    # Whole storages move, so that a strided input keeps its NaN padding.
-    def to_gpu(tensor):
-        storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).to(device)
-        return storage[tensor.storage_offset() * tensor.element_size() :]
-
-    outputs = case.poisoned_outputs()
-    fields = {
-        name: to_gpu(value) if torch.is_tensor(value) else value or 0
-        for name, value in case.arguments(outputs).items()
-    }
-    x, stride, tokens, *rest = (f.data_ptr() if torch.is_tensor(f) else f for f in fields.values())
-    segments = [rest[i : i + 6] for i in range(0, len(rest), 6)]
-    stream = torch.cuda.current_stream().cuda_stream
-    gpu.launch(gpu.load_unchecked(source), x, stride, tokens, segments, stream)
-    written = [f for name, f in fields.items() if name.startswith("out") and torch.is_tensor(f)]
-    case.check([f.cpu().view(o.dtype).view(o.shape) for f, o in zip(written, outputs, strict=True)])
+    case.check(launch(device, case, source))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

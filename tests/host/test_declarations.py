@@ -54,6 +54,8 @@ HANDLE(CUfunction, Function)
 HANDLE(CUevent, Event)
 HANDLE(CUmodule, CudaApi::Module)
 HANDLE(CUcontext, CudaApi::Context)
+HANDLE(CUtensorMap, CudaTensorMap)
+static_assert(sizeof(CUtensorMap) == sizeof(CudaTensorMap));
 STRUCT(CUlaunchAttribute, CudaLaunchAttribute)
 FIELD(CUlaunchAttribute, id, CudaLaunchAttribute, id)
 FIELD(CUlaunchAttribute, value, CudaLaunchAttribute, value)
@@ -70,6 +72,10 @@ static_assert(CUDA_SUCCESS == 0 && CU_STREAM_CAPTURE_STATUS_NONE == 0);
 CUDA_CONSTANTS = {
     "kCapabilityMajor": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
     "kCapabilityMinor": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+    "kComputeUnits": "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+    "kMapOfBytes": "CU_TENSOR_MAP_DATA_TYPE_UINT8",
+    "kSwizzle128": "CU_TENSOR_MAP_SWIZZLE_128B",
+    "kPromoteTo128": "CU_TENSOR_MAP_L2_PROMOTION_L2_128B",
     "kMaxDynamicSharedBytes": "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES",
     "kProgrammaticStreamSerialization": "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
 }

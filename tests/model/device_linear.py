@@ -2,7 +2,7 @@
 
 import torch
 from model.hip_client import OUT
-from model.linear_case import LinearCase
+from model.linear_case import LinearCase, split_fields
 
 
 def raw_bytes(tensor):
@@ -25,8 +25,7 @@ class Linear:
         hip.call("hipSetDevice", 0)
 
     def arguments(self):
-        x, stride, tokens, *rest = self.fields.values()
-        segments = [rest[i : i + 6] for i in range(0, len(rest), 6)]
+        x, stride, tokens, segments, _ = split_fields(self.fields.values())
         return self.device, self.case.description, x, stride, tokens, segments, self.stream
 
     def launch(self):

@@ -60,18 +60,20 @@ class Client:
         plan = core.Gpu.get(core.Vendor.amd, 0).known_plan(core.Problem(*problem), tokens, False)
         return plan.path, plan.reason
 
-    def plan_timed(self, problem, tokens, costs):
-        """A path's work is as many fills as it costs. With no cost it cannot run."""
+    def plan_timed(self, problem, tokens, costs, autotune=False):
+        """A path or a config is as many fills as it costs. With no cost it cannot run."""
         byte, runs = self.call("hipMalloc", OUT, 1), []
 
-        def run(path):
+        def run(path, config):
             runs.append(path)
-            for _ in range(costs[path] or 0):
+            cost = costs.get(config, costs[path])
+            for _ in range(cost or 0):
                 self.call("hipMemsetD8Async", byte, 0, 1, 0)
-            return costs[path] is not None
+            return cost is not None
 
-        plan = core.Gpu.get(core.Vendor.amd, 0).plan_timed(core.Problem(*problem), tokens, run)
-        return plan.path, plan.reason, len(runs)
+        gpu = core.Gpu.get(core.Vendor.amd, 0)
+        plan = gpu.plan_timed(core.Problem(*problem), tokens, run, autotune)
+        return plan.config if autotune else plan.path, plan.reason, len(runs)
 
     def find_fault(self, problem, kind):
         gpu = core.Gpu.get(core.Vendor.amd, 0)

@@ -39,21 +39,58 @@ def multiply(model, target, builtin, operand, a, b, c):
     return out
 
 
-@pytest.mark.parametrize(("target", "builtin", "operand", "entry"), MATRIX_BUILTINS)
-def test_matrix_layouts_match_amds_calculator(lane_model, target, builtin, operand, entry):
+def calculated_layout(entry):
     if not LAYOUTS.exists():
         pytest.skip("needs ../shared/matrix_layouts.json, from AMD's matrix instruction calculator")
     architecture, mnemonic = entry.split()
-    layout = json.loads(LAYOUTS.read_text())["instructions"][architecture][mnemonic]
+    return json.loads(LAYOUTS.read_text())["instructions"][architecture][mnemonic]
 
-    def in_lanes(matrix, name):
-        return matrix[torch.tensor(layout[name]).unbind(-1)]
 
+def in_lanes(matrix, places):
+    return matrix[torch.tensor(places).unbind(-1)]
+
+
+@pytest.mark.parametrize(("target", "builtin", "operand", "entry"), MATRIX_BUILTINS)
+def test_matrix_layouts_match_amds_calculator(lane_model, target, builtin, operand, entry):
+    layout = calculated_layout(entry)
     shapes = [(layout[rows], layout[columns]) for rows, columns in ("mk", "kn", "mn")]
     a, b, c = (torch.randint(-100, 100, shape).double() for shape in shapes)
-    operands = in_lanes(a, "A"), in_lanes(b, "B"), in_lanes(c, "D")
+    operands = in_lanes(a, layout["A"]), in_lanes(b, layout["B"]), in_lanes(c, layout["D"])
     out = multiply(lane_model, target, builtin, operand, *operands)
-    assert torch.equal(out.double(), in_lanes(a @ b + c, "D"))
+    assert torch.equal(out.double(), in_lanes(a @ b + c, layout["D"]))
+
+
+BYTE_BUILTINS = [
+    (
+        "gfx1201",
+        "wmma_f32_16x16x16_fp8_fp8_w32_gfx12",
+        "Ints2",
+        "rdna4 v_wmma_f32_16x16x16_fp8_fp8",
+    ),
+    ("gfx1201", "wmma_i32_16x16x16_iu8_w32_gfx12", "Ints2", "rdna4 v_wmma_i32_16x16x16_iu8"),
+    ("gfx90a", "mfma_i32_16x16x16i8", "int", "cdna2 v_mfma_i32_16x16x16i8"),
+    ("gfx942", "mfma_i32_16x16x32_i8", "long", "cdna3 v_mfma_i32_16x16x32_i8"),
+    ("gfx942", "mfma_f32_16x16x32_fp8_fp8", "long", "cdna3 v_mfma_f32_16x16x32_fp8_fp8"),
+]
+
+
+@pytest.mark.parametrize(("target", "builtin", "operand", "entry"), BYTE_BUILTINS)
+def test_8_bit_layouts_match_amds_calculator(lane_model, target, builtin, operand, entry):
+    layout = calculated_layout(entry)
+    fp8 = torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn
+    dtype, sum_type = (fp8, torch.float32) if "fp8" in builtin else (torch.int8, torch.int32)
+    shapes = [(layout[rows], layout[columns]) for rows, columns in ("mk", "kn", "mn")]
+    a, b, c = (torch.randint(-127, 128, shape).to(dtype).double() for shape in shapes)
+    out = in_lanes(c, layout["D"]).to(sum_type)
+    sums = f"{'Floats' if 'fp8' in builtin else 'Ints'}{out.shape[1]}"
+    first, second = (f"(({operand}*)args.{name})[thread]" for name in "ab")
+    call = f"{first}, {second}, sums{', 0, 0, 0' if 'mfma' in builtin else ''}"
+    if "iu8" in builtin:
+        call = f"true, {first}, true, {second}, sums, false"
+    body = f"auto& sums = (({sums}*)args.out)[thread]; sums = __builtin_amdgcn_{builtin}({call});"
+    operands = {"a": in_lanes(a, layout["A"]).to(dtype), "b": in_lanes(b, layout["B"]).to(dtype)}
+    run_probe(lane_model, target, body, **operands, out=out)
+    assert torch.equal(out.double(), in_lanes(a @ b + c, layout["D"]))
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["A", "B"])

@@ -16,6 +16,9 @@ using Shorts8 = Vector<short, 8>;
 using Shorts16 = Vector<short, 16>;
 using BFloats2 = Vector<__bf16, 2>;
 using BFloats8 = Vector<__bf16, 8>;
+using Ints2 = Vector<int, 2>;
+using Ints4 = Vector<int, 4>;
+using Ints8 = Vector<int, 8>;
 using Floats4 = Vector<float, 4>;
 using Floats8 = Vector<float, 8>;
 
@@ -40,6 +43,7 @@ unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors);
 float __builtin_amdgcn_exp2f(float value);
 float __builtin_amdgcn_rcpf(float value);
 float __builtin_amdgcn_fdot2(lanes::Halves2 a, lanes::Halves2 b, float c, bool clamp);
+int __builtin_amdgcn_sdot4(int a, int b, int c, bool clamp);
 
 lanes::Halves2 __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(unsigned word, float scale, bool high);
 lanes::Halves2 __builtin_amdgcn_cvt_scalef32_pk_f16_bf8(unsigned word, float scale, bool high);
@@ -66,3 +70,17 @@ lanes::Floats4 __builtin_amdgcn_mfma_f32_16x16x32_f16(lanes::Halves8 a, lanes::H
 lanes::Floats4 __builtin_amdgcn_mfma_f32_16x16x32_bf16(lanes::BFloats8 a, lanes::BFloats8 b,
                                                        lanes::Floats4 c, int cbsz, int abid,
                                                        int blgp);
+
+lanes::Floats8 __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(lanes::Ints2 a, lanes::Ints2 b,
+                                                                    lanes::Floats8 c);
+lanes::Ints8 __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(bool a_is_signed, lanes::Ints2 a,
+                                                              bool b_is_signed, lanes::Ints2 b,
+                                                              lanes::Ints8 c, bool clamp);
+lanes::Ints4 __builtin_amdgcn_mfma_i32_16x16x16i8(int a, int b, lanes::Ints4 c, int cbsz, int abid,
+                                                  int blgp);
+lanes::Ints4 __builtin_amdgcn_mfma_i32_16x16x32_i8(long a, long b, lanes::Ints4 c, int cbsz,
+                                                   int abid, int blgp);
+lanes::Floats4 __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(long a, long b, lanes::Floats4 c,
+                                                          int cbsz, int abid, int blgp);
+lanes::Ints4 __builtin_amdgcn_mfma_i32_16x16x64_i8(lanes::Ints4 a, lanes::Ints4 b, lanes::Ints4 c,
+                                                   int cbsz, int abid, int blgp);

@@ -1,22 +1,12 @@
 // The builtins that compute within one lane.
 #include <cmath>
-#include <limits>
 
 #include "builtins.h"
-#include "half_floats.h"
+#include "inputs.h"
 
 using namespace lanes;
 
 namespace {
-
-// OCP's E4M3, which has no infinity.
-float fp8_value(unsigned byte) {
-  const int exponent = byte >> 3 & 15;
-  const unsigned mantissa = byte & 7;
-  if (exponent == 15 && mantissa == 7) return std::numeric_limits<float>::quiet_NaN();
-  const float size = std::ldexp(mantissa + (exponent > 0 ? 8.0F : 0), std::max(exponent, 1) - 10);
-  return (byte & 0x80) != 0 ? -size : size;
-}
 
 // OCP's E5M2 is the high byte of a float16.
 float bf8_value(unsigned byte) { return std::bit_cast<_Float16>(std::uint16_t(byte << 8)); }
@@ -69,9 +59,19 @@ float __builtin_amdgcn_fdot2(Halves2 a, Halves2 b, float c, bool clamp) {
   if (clamp) fault("the model has no clamped dot product");
   ++running->products;
   const auto element = [](Halves2 pair, int i) -> double {
-    return input_value(Half::float16, std::bit_cast<unsigned>(pair) >> (16 * i));
+    return input_value(Type::float16, std::bit_cast<unsigned>(pair) >> (16 * i));
   };
   return static_cast<float>(element(a, 0) * element(b, 0) + element(a, 1) * element(b, 1) + c);
+}
+
+int __builtin_amdgcn_sdot4(int a, int b, int c, bool clamp) {
+  require(kDot2, __func__);
+  if (clamp) fault("the model has no clamped dot product");
+  ++running->products;
+  for (int shift = 0; shift < 32; shift += 8) {
+    c += static_cast<std::int8_t>(a >> shift) * static_cast<std::int8_t>(b >> shift);
+  }
+  return c;
 }
 
 Halves2 __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(unsigned word, float scale, bool high) {

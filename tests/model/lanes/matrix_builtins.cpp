@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "builtins.h"
-#include "half_floats.h"
+#include "inputs.h"
 
 using namespace lanes;
 
@@ -28,21 +28,27 @@ struct WmmaGfx12 {
   static int m(int group, int slot) { return 8 * group + slot; }
 };
 
-template <int kInstructionDepth>
+struct WmmaGfx12Bytes : WmmaGfx12 {
+  static int k(int group, int slot) { return 8 * group + slot; }
+};
+
+template <int kInstructionDepth, Feature kNeeded = (kInstructionDepth == 16 ? kMfma : kMfmaDepth32)>
 struct Mfma {
-  static constexpr Feature kFeature = kInstructionDepth == 32 ? kMfmaDepth32 : kMfma;
+  static constexpr Feature kFeature = kNeeded;
   static constexpr int kDepth = kInstructionDepth;
   static int k(int group, int slot) { return kDepth / 4 * group + slot; }
   static int m(int group, int slot) { return 4 * group + slot; }
 };
 
-template <class Input, class Sums>
+template <Type kType, class Input, class Sums>
 struct Operands {
-  std::array<std::uint16_t, sizeof(Input) / 2> a, b;
-  std::array<float, sizeof(Sums) / 4> sums;
+  using Item =
+      std::conditional_t<kType == Type::fp8 || kType == Type::int8, std::uint8_t, std::uint16_t>;
+  std::array<Item, sizeof(Input) / sizeof(Item)> a, b;
+  std::array<std::conditional_t<kType == Type::int8, int, float>, sizeof(Sums) / 4> sums;
 };
 
-template <class Layout, Half kType, class LaneOperands>
+template <class Layout, Type kType, class LaneOperands>
 void multiply_wave(Wave wave) {
   const auto of = [&](int lane) -> auto& {
     return *static_cast<LaneOperands*>(wave[lane].operands);
@@ -69,17 +75,17 @@ void multiply_wave(Wave wave) {
     }
   }
   for (int lane = 0; lane < lanes; ++lane) {
-    for (int slot = 0; float& sum : of(lane).sums) {
-      sum = static_cast<float>(sum + product[Layout::m(lane / kSide, slot++)][lane % kSide]);
+    for (int slot = 0; auto& sum : of(lane).sums) {
+      sum += product[Layout::m(lane / kSide, slot++)][lane % kSide];
     }
   }
 }
 
-template <class Layout, Half kType, class Input, class Sums>
+template <class Layout, Type kType, class Input, class Sums>
 Sums multiply(const char* builtin, Input a, Input b, Sums c, int modifiers = 0) {
   require(Layout::kFeature, builtin);
-  if (modifiers != 0) fault("the model has no MFMA with a broadcast or a lane swizzle");
-  Operands<Input, Sums> operands;
+  if (modifiers != 0) fault("the model has no broadcast, lane swizzle, clamp or unsigned operand");
+  Operands<kType, Input, Sums> operands;
   std::memcpy(&operands.a, &a, sizeof a);
   std::memcpy(&operands.b, &b, sizeof b);
   std::memcpy(&operands.sums, &c, sizeof c);
@@ -91,37 +97,65 @@ Sums multiply(const char* builtin, Input a, Input b, Sums c, int modifiers = 0) 
 }  // namespace
 
 Floats8 __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(Halves16 a, Halves16 b, Floats8 c) {
-  return multiply<WmmaGfx11, Half::float16>(__func__, a, b, c);
+  return multiply<WmmaGfx11, Type::float16>(__func__, a, b, c);
 }
 
 Floats8 __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(Shorts16 a, Shorts16 b, Floats8 c) {
-  return multiply<WmmaGfx11, Half::bfloat16>(__func__, a, b, c);
+  return multiply<WmmaGfx11, Type::bfloat16>(__func__, a, b, c);
 }
 
 Floats8 __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(Halves8 a, Halves8 b, Floats8 c) {
-  return multiply<WmmaGfx12, Half::float16>(__func__, a, b, c);
+  return multiply<WmmaGfx12, Type::float16>(__func__, a, b, c);
 }
 
 Floats8 __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(Shorts8 a, Shorts8 b, Floats8 c) {
-  return multiply<WmmaGfx12, Half::bfloat16>(__func__, a, b, c);
+  return multiply<WmmaGfx12, Type::bfloat16>(__func__, a, b, c);
 }
 
 Floats4 __builtin_amdgcn_mfma_f32_16x16x16f16(Halves4 a, Halves4 b, Floats4 c, int cbsz, int abid,
                                               int blgp) {
-  return multiply<Mfma<16>, Half::float16>(__func__, a, b, c, cbsz | abid | blgp);
+  return multiply<Mfma<16>, Type::float16>(__func__, a, b, c, cbsz | abid | blgp);
 }
 
 Floats4 __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(Shorts4 a, Shorts4 b, Floats4 c, int cbsz,
                                                   int abid, int blgp) {
-  return multiply<Mfma<16>, Half::bfloat16>(__func__, a, b, c, cbsz | abid | blgp);
+  return multiply<Mfma<16>, Type::bfloat16>(__func__, a, b, c, cbsz | abid | blgp);
 }
 
 Floats4 __builtin_amdgcn_mfma_f32_16x16x32_f16(Halves8 a, Halves8 b, Floats4 c, int cbsz, int abid,
                                                int blgp) {
-  return multiply<Mfma<32>, Half::float16>(__func__, a, b, c, cbsz | abid | blgp);
+  return multiply<Mfma<32>, Type::float16>(__func__, a, b, c, cbsz | abid | blgp);
 }
 
 Floats4 __builtin_amdgcn_mfma_f32_16x16x32_bf16(BFloats8 a, BFloats8 b, Floats4 c, int cbsz,
                                                 int abid, int blgp) {
-  return multiply<Mfma<32>, Half::bfloat16>(__func__, a, b, c, cbsz | abid | blgp);
+  return multiply<Mfma<32>, Type::bfloat16>(__func__, a, b, c, cbsz | abid | blgp);
+}
+
+Floats8 __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(Ints2 a, Ints2 b, Floats8 c) {
+  return multiply<WmmaGfx12Bytes, Type::fp8>(__func__, a, b, c);
+}
+
+Ints8 __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(bool a_is_signed, Ints2 a, bool b_is_signed,
+                                                       Ints2 b, Ints8 c, bool clamp) {
+  return multiply<WmmaGfx12Bytes, Type::int8>(__func__, a, b, c,
+                                              !a_is_signed || !b_is_signed || clamp);
+}
+
+Ints4 __builtin_amdgcn_mfma_i32_16x16x16i8(int a, int b, Ints4 c, int cbsz, int abid, int blgp) {
+  return multiply<Mfma<16, kMfmaBytes16>, Type::int8>(__func__, a, b, c, cbsz | abid | blgp);
+}
+
+Ints4 __builtin_amdgcn_mfma_i32_16x16x32_i8(long a, long b, Ints4 c, int cbsz, int abid, int blgp) {
+  return multiply<Mfma<32, kMfmaBytes32>, Type::int8>(__func__, a, b, c, cbsz | abid | blgp);
+}
+
+Floats4 __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(long a, long b, Floats4 c, int cbsz, int abid,
+                                                   int blgp) {
+  return multiply<Mfma<32, kMfmaBytes32>, Type::fp8>(__func__, a, b, c, cbsz | abid | blgp);
+}
+
+Ints4 __builtin_amdgcn_mfma_i32_16x16x64_i8(Ints4 a, Ints4 b, Ints4 c, int cbsz, int abid,
+                                            int blgp) {
+  return multiply<Mfma<64>, Type::int8>(__func__, a, b, c, cbsz | abid | blgp);
 }

@@ -16,6 +16,9 @@ enum Feature : unsigned {
   kMfmaDepth32 = 16,
   kScaledConversions = 32,
   kFlushesSubnormals = 64,  // the 16-bit inputs of MFMA and dot2
+  kMfmaBytes16 = 128,
+  kMfmaBytes32 = 256,
+  kFnuz = 512,
 };
 
 // Which lanes of a ds_read_b128 are served together, as measured in docs/empirical-lds of
@@ -36,10 +39,12 @@ constexpr unsigned kKiB = 1024;
 
 constexpr std::array kProcessors{
     Processor{"gfx906", 64, kDot2, 64 * kKiB, 32, WideReads::unknown},
-    Processor{"gfx90a", 64, kDot2 | kMfma | kFlushesSubnormals, 64 * kKiB, 32, WideReads::unknown},
-    Processor{"gfx942", 64, kDot2 | kMfma, 64 * kKiB, 32, WideReads::interleaved},
-    Processor{"gfx950", 64, kDot2 | kMfma | kMfmaDepth32 | kScaledConversions, 160 * kKiB, 64,
-              WideReads::gfx950},
+    Processor{"gfx90a", 64, kDot2 | kMfma | kMfmaBytes16 | kFlushesSubnormals, 64 * kKiB, 32,
+              WideReads::unknown},
+    Processor{"gfx942", 64, kDot2 | kMfma | kMfmaBytes32 | kFnuz, 64 * kKiB, 32,
+              WideReads::interleaved},
+    Processor{"gfx950", 64, kDot2 | kMfma | kMfmaBytes32 | kMfmaDepth32 | kScaledConversions,
+              160 * kKiB, 64, WideReads::gfx950},
     Processor{"gfx1010", 32, 0, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx1030", 32, kDot2, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx1100", 32, kDot2 | kWmmaGfx11, 64 * kKiB, 32, WideReads::interleaved},

@@ -1,0 +1,178 @@
+#include "codegen/warpgroup.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "codegen/choice.h"
+
+namespace fpx {
+namespace {
+
+constexpr int kLanes = 32;
+constexpr int kBoxBytes = 128;
+constexpr int kReservedBytes = 1024;         // of each resident block, by the driver
+constexpr int kRingExtraBytes = 1024 + 512;  // its alignment and its barriers
+
+constexpr std::string_view kMultiply = R"spec(
+  using Sum = {sum};
+  FPX_INLINE static void multiply(const u32 (&pairs)[2][2], i64 tokens, Sum (&sums)[{count}]) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}{types} "
+                 "{{{sums}}}, {{%{a0}, %{a1}, %{a2}, %{a3}}}, %{b}, 1{modifiers};"
+                 : {outputs}
+                 : "r"(pairs[0][0]), "r"(pairs[1][0]), "r"(pairs[0][1]), "r"(pairs[1][1]),
+                   "l"(tokens));
+  }})spec";
+
+int tiles_of(const WarpgroupConfig& config, const Problem& problem) {
+  return config.row_tiles * info(problem.epilogue).operands;
+}
+
+int split_bytes(const WarpgroupConfig& config, const Problem& problem) {
+  if (config.splits == 1) return 0;
+  const auto octets = static_cast<int>(ceil_div(config.tokens / 8, config.splits)) * config.splits;
+  return octets * tiles_of(config, problem) * config.waves * kLanes * 16;
+}
+
+int needed_registers(const WarpgroupConfig& config, const Problem& problem, int chunk_slices) {
+  const Layout layout = problem.layout();
+  const int packed = layout.tile_bytes() / (4 * kLanes) +
+                     3 * (layout.tile_bytes() - layout.block_scale_offset(0)) / (4 * kLanes);
+  const int held = packed + std::max(packed, 12);
+  return 34 + tiles_of(config, problem) * (config.tokens / 2 + held + 8 * chunk_slices);
+}
+
+bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
+  const bool is_regular = config.tokens >= 16 && config.tokens <= 256 && config.tokens % 16 == 0 &&
+                          config.row_tiles >= 1 && config.row_tiles <= 4 && config.waves >= 1 &&
+                          config.waves <= 4 * kWarpgroupWaves &&
+                          config.waves % kWarpgroupWaves == 0 && config.splits >= 1 &&
+                          config.splits <= std::min<i64>(8, ceil_div(problem.depth, kTileDepth));
+  if (!is_regular) return false;
+  const WarpgroupResources has = resources(config, problem, target);
+  return has.stages >= 4 && needed_registers(config, problem, has.chunk_slices) <= has.registers;
+}
+
+// When the busiest compute unit finishes, in cycles. The constants were fitted to
+// benchmarks/tune.py on an H100.
+double estimate_time(const WarpgroupConfig& config, const Problem& problem, const Target& target,
+                     i64 tokens) {
+  const i64 jobs =
+      row_blocks(problem, config.waves * config.row_tiles) * ceil_div(tokens, config.tokens);
+  const int units = config.splits > 2 ? 128 : target.family->hardware.compute_units;
+  const auto rounds = static_cast<double>(ceil_div(jobs * config.splits, units));
+  const double tiles = tiles_of(config, problem) * config.waves;
+  const auto depth_tiles =
+      static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.splits));
+  const double multiplying =
+      tiles * (config.tokens * problem.input_bytes() / 2.0 + 24) + 2 * config.tokens;
+  return rounds * (depth_tiles * multiplying + tiles * config.tokens * (config.splits > 1 ? 2 : 1));
+}
+
+}  // namespace
+
+std::string_view warpgroup_obstacle(const Problem& problem, const Target& target) {
+  if (!target.family->has_warpgroups) return "only Hopper has warpgroups";
+  if (const std::string_view obstacle = fused_obstacle(problem); !obstacle.empty()) return obstacle;
+  if (problem.storage.is_foreign()) return "the warpgroup kernel reads only our own layout";
+  if (problem.input != InputType::same && problem.layout().has_groups()) {
+    return "the warpgroup kernel has no 8-bit activations for a weight in groups";
+  }
+  const auto is_odd = [](const SegmentShape& shape) { return shape.rows % 2 != 0; };
+  return problem.depth % 8 != 0 || std::ranges::any_of(problem.segments, is_odd)
+             ? "the warpgroup kernel needs 8 to divide K, and an even N"
+             : "";
+}
+
+WarpgroupResources resources(const WarpgroupConfig& config, const Problem& problem,
+                             const Target& target) {
+  // By the warpgroups that multiply. The sums are those that a block has when it starts.
+  constexpr std::array kRegisters{216, 232, 160, 112};
+  constexpr std::array kCopyRegisters{40, 40, 32, 32};
+  constexpr int kMostRingBytes = 160 * 1024;
+  const int index = config.waves / kWarpgroupWaves - 1;
+  WarpgroupResources has{
+      index == 0 ? 2 : 1, kRegisters.at(index), kCopyRegisters.at(index), 0, 0, 2, 0};
+  const int block_bytes =
+      (target.family->hardware.shared_bytes + kReservedBytes) / has.resident_blocks -
+      kReservedBytes;
+  const int other_bytes = kRingExtraBytes + split_bytes(config, problem);
+  const int box_bytes = config.tokens * kBoxBytes;
+  has.stages = std::min(std::min(block_bytes - other_bytes, kMostRingBytes) / box_bytes, 16);
+  has.shared_bytes = has.stages * box_bytes + other_bytes;
+  if (needed_registers(config, problem, 2) > has.registers) has.chunk_slices = 1;
+  if (index == 1) {
+    has.lag_tiles = static_cast<int>(std::min<i64>(has.stages / problem.input_bytes() / 2,
+                                                   ceil_div(problem.depth, kTileDepth) - 1));
+  }
+  return has;
+}
+
+void validate(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
+  validate(problem);
+  validate(problem.input, target);
+  if (const std::string_view obstacle = warpgroup_obstacle(problem, target); !obstacle.empty()) {
+    throw std::invalid_argument(std::string(obstacle));
+  }
+  if (!fits(config, problem, target)) {
+    throw std::invalid_argument(fmt::format("{} does not fit {}", describe(config), target.name));
+  }
+}
+
+std::string describe(const WarpgroupConfig& config) {
+  return fmt::format("tokens={} row_tiles={} waves={} splits={}", config.tokens, config.row_tiles,
+                     config.waves, config.splits);
+}
+
+std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Target& target,
+                                               i64 tokens) {
+  tokens = token_class(tokens);
+  std::vector<std::pair<double, WarpgroupConfig>> timed;
+  for (const int block_tokens : {16, 32, 64, 80, 96, 128, 160, 192, 256}) {
+    if (block_tokens > std::max<i64>(tokens, 16)) break;
+    for (const int row_tiles : {1, 2}) {
+      for (const int waves : {4, 8, 12, 16}) {
+        for (const int splits : {1, 2, 3, 4}) {
+          const WarpgroupConfig config{block_tokens, row_tiles, waves, splits};
+          if (!fits(config, problem, target)) continue;
+          timed.emplace_back(estimate_time(config, problem, target, tokens), config);
+        }
+      }
+    }
+  }
+  std::ranges::sort(timed);
+  std::vector<WarpgroupConfig> configs;
+  configs.reserve(timed.size());
+  for (const auto& [time, config] : timed) configs.push_back(config);
+  return configs;
+}
+
+std::string spell_wgmma(const Problem& problem, int tokens) {
+  const bool is_integer = problem.input == InputType::int8;
+  std::string_view types =
+      problem.dtype == Dtype::float16 ? "k16.f32.f16.f16" : "k16.f32.bf16.bf16";
+  std::string_view modifiers = ", 1, 1, 0";  // neither operand is negated or transposed
+  if (problem.input != InputType::same) {
+    types = is_integer ? "k32.s32.s8.s8" : "k32.f32.e4m3.e4m3";
+    modifiers = is_integer ? "" : ", 1, 1";
+  }
+  const int count = tokens / 2;
+  std::string sums;
+  std::string outputs;
+  for (int i = 0; i < count; ++i) {
+    const bool starts_line = i % 6 == 0 && i > 0;
+    sums += fmt::format("{}{}%{}", i > 0 ? ", " : "",
+                        i % 12 == 0 && i > 0 ? "\"\n                 \"" : "", i);
+    outputs += fmt::format("{}{}\"+{}\"(sums[{}])", i > 0 ? "," : "",
+                           starts_line ? "\n                   " : "", is_integer ? 'r' : 'f', i);
+  }
+  using fmt::arg;
+  return fmt::format(kMultiply, arg("sum", is_integer ? "int" : "float"), arg("count", count),
+                     arg("tokens", tokens), arg("types", types), arg("sums", sums),
+                     arg("a0", count), arg("a1", count + 1), arg("a2", count + 2),
+                     arg("a3", count + 3), arg("b", count + 4), arg("modifiers", modifiers),
+                     arg("outputs", outputs));
+}
+
+}  // namespace fpx

@@ -1,0 +1,278 @@
+#include "csrc/check/products.h"
+
+#include <cstring>
+#include <numbers>
+
+#include "csrc/check/comparison.h"
+
+namespace fpx {
+namespace {
+
+constexpr i64 kTokenPeriod = 13;
+constexpr i64 kRunTokens = 3;  // of a gate
+
+std::vector<u8> to_bytes(const std::vector<float>& values, Dtype dtype) {
+  const std::size_t size = info(dtype).bytes;
+  std::vector<u8> bytes(values.size() * size);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const u32 bits = bits_of(number_of(dtype), values[i]);
+    std::memcpy(&bytes[i * size], &bits, size);
+  }
+  return bytes;
+}
+
+// Random rows that repeat after kTokenPeriod.
+class Rows {
+ public:
+  Rows(i64 width, Random& random)
+      : width_(width), values_(random_values(kTokenPeriod * width, random)) {}
+
+  double at(i64 row, i64 column) const { return values_[row % kTokenPeriod * width_ + column]; }
+  const u8* upload(Trial& trial, Dtype dtype, i64 count) const {
+    return trial.input(to_bytes(values_, dtype), count * width_ * info(dtype).bytes);
+  }
+
+ private:
+  i64 width_;
+  std::vector<float> values_;
+};
+
+class Activations {
+ public:
+  Activations(const Problem& problem, Random& random)
+      : values_(random_values(kTokenPeriod * problem.depth, random)) {
+    if (problem.storage.is_foreign()) {
+      for (float& value : values_) value /= 1024;
+    }
+    if (problem.input == InputType::same) {
+      bytes_ = to_bytes(values_, problem.dtype);
+    } else {
+      round_to_bytes(problem);
+    }
+  }
+
+  const float* token(i64 index) const {
+    return &values_[index * std::ssize(values_) / kTokenPeriod];
+  }
+
+  // Rows are followed by NaN, which a read past K would pick up.
+  void upload(Trial& trial, const Problem& problem,
+              LinearArguments<kMaxSegments>& arguments) const {
+    const i64 row_bytes = problem.depth * problem.input_bytes();
+    const i64 stride = row_bytes + 16;
+    std::vector<u8> padded(kTokenPeriod * stride,
+                           problem.input == InputType::e4m3_fnuz ? 0x80 : 0xFF);
+    for (i64 token = 0; token < kTokenPeriod; ++token) {
+      std::copy_n(&bytes_[token * row_bytes], row_bytes, &padded[token * stride]);
+    }
+    arguments.x = trial.input(padded, arguments.tokens * stride);
+    arguments.x_stride = stride / problem.input_bytes();
+    if (!scales_.empty()) arguments.extras.x_scales = trial.input(scales_, arguments.tokens);
+  }
+
+ private:
+  void round_to_bytes(const Problem& problem) {
+    Element element = problem.input == InputType::int8 ? Element{0, 7, Encoding::integer} : e4m3();
+    if (problem.input == InputType::e4m3_fnuz) element.encoding = Encoding::unsigned_zero;
+    for (int token = 0; token < kTokenPeriod; ++token)
+      scales_.push_back(static_cast<float>(16 + token) / 2048);
+    bytes_.resize(values_.size());
+    for (std::size_t i = 0; i < values_.size(); ++i) {
+      const u32 code = encode_value(element, 127 * values_[i]);
+      bytes_[i / 16 * 16 + i % 8 * 2 + i / 8 % 2] = static_cast<u8>(code);
+      values_[i] = decode_code(element, code) * scales_[i / problem.depth];
+    }
+  }
+
+  std::vector<float> values_;
+  std::vector<u8> bytes_;
+  std::vector<float> scales_;
+};
+
+// One segment's outputs before the epilogue.
+class SegmentReference {
+ public:
+  SegmentReference(const KernelSource& source, SegmentShape shape, const Activations& x,
+                   Random& random)
+      : weight_(source.problem, shape.rows, random),
+        bias_(shape.has_bias ? random_values(shape.rows, random) : std::vector<float>()) {
+    const Problem& problem = source.problem;
+    // A share of the terms' magnitudes. It grows with K, because a matrix unit may truncate its
+    // sums, and such errors do not cancel. With 8-bit floats, some keep only 14 bits.
+    const bool has_short_sums =
+        problem.input == InputType::e4m3 || problem.input == InputType::e4m3_fnuz;
+    const auto depth = static_cast<double>(problem.depth);
+    const double sum_error = has_short_sums ? 0x1p-11 * std::max(1.0, std::sqrt(depth / 1024))
+                                            : 0x1p-19 * std::max(1.0, depth / 1024);
+    // Roundings of weights are independent, so they add as squares.
+    const double weight_error =
+        rounds_weights(source.kind, problem) ? 6 * rounding_error(problem.dtype, 1) : 0;
+    for (i64 token = 0; token < kTokenPeriod; ++token) {
+      for (i64 row = 0; row < weight_.samples(); ++row) {
+        const float* const weights = weight_.sample(row);
+        const float* const values = x.token(token);
+        double sum = 0;
+        double magnitudes = 0;
+        double squares = 0;
+        for (i64 k = 0; k < problem.depth; ++k) {
+          const double term = double{values[k]} * weights[k];
+          sum += term;
+          magnitudes += std::abs(term);
+          squares += term * term;
+        }
+        sums_.push_back({sum, sum_error * magnitudes + weight_error * std::sqrt(squares)});
+      }
+    }
+  }
+
+  Segment upload(Trial& trial, Dtype dtype) const {
+    return {weight_.upload(trial), bias_.empty() ? nullptr : trial.input(to_dtype(bias_, dtype)),
+            nullptr};
+  }
+
+  Expected at(i64 token, i64 row) const {
+    const std::optional<i64> sample = weight_.sample_of(row);
+    if (!sample) return kUnknown;
+    const Expected sum = sums_[token % kTokenPeriod * weight_.samples() + *sample];
+    const double bias = bias_.empty() ? 0 : bias_[row];
+    return {sum.value * weight_.factor(row) + bias,
+            sum.allowance * weight_.factor(row) + 0x1p-22 * std::abs(bias)};
+  }
+
+ private:
+  SyntheticWeight weight_;
+  std::vector<float> bias_;
+  std::vector<Expected> sums_;
+};
+
+double activate(Epilogue epilogue, double x) {
+  if (epilogue == Epilogue::silu || epilogue == Epilogue::swiglu) return x / (1 + std::exp(-x));
+  if (epilogue == Epilogue::gelu || epilogue == Epilogue::geglu)
+    return x * std::erfc(-x / std::numbers::sqrt2) / 2;
+  return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+}
+
+Expected apply(Epilogue epilogue, Expected first, Expected second) {
+  constexpr double kSteepestSlope = 1.13;
+  if (epilogue == Epilogue::identity) return first;
+  const Expected activated{activate(epilogue, first.value),
+                           kSteepestSlope * first.allowance + 1e-5 * std::abs(first.value)};
+  if (info(epilogue).operands == 1) return activated;
+  return {activated.value * second.value,
+          activated.allowance * (std::abs(second.value) + second.allowance) +
+              std::abs(activated.value) * second.allowance};
+}
+
+// One output, from its operands on.
+class OutputReference {
+ public:
+  OutputReference(const Problem& problem, i64 rows, Random& random)
+      : problem_(problem),
+        rows_(rows),
+        gate_(problem.has_gate ? rows : 0, random),
+        residual_(problem.has_residual ? rows : 0, random) {}
+
+  u8* upload(Trial& trial, i64 tokens, Extras& extras) {
+    if (problem_.has_gate)
+      extras.gate = gate_.upload(trial, problem_.dtype, ceil_div(tokens, kRunTokens));
+    if (problem_.has_residual) extras.residual = residual_.upload(trial, problem_.dtype, tokens);
+    extras.gate_stride = extras.residual_stride = rows_;
+    extras.run_tokens = kRunTokens;
+    tokens_ = tokens;
+    out_ = trial.output(bytes());
+    return out_;
+  }
+
+  // operand(i, token, row) repeats after kTokenPeriod.
+  template <class Operand>
+  void compare(const Trial& trial, Operand operand, Comparison& comparison) const {
+    const std::vector<u8> out = trial.read<u8>(out_, bytes());
+    const int last = info(problem_.epilogue).operands - 1;
+    for (i64 first = 0; first < kTokenPeriod; ++first) {
+      for (i64 row = 0; row < rows_; ++row) {
+        const Expected applied =
+            apply(problem_.epilogue, operand(0, first, row), operand(last, first, row));
+        for (i64 token = first; token < tokens_; token += kTokenPeriod) {
+          comparison.add(value_at(problem_.dtype, out.data(), token * rows_ + row),
+                         rounded(with_extras(applied, token, row), problem_.dtype), token, row);
+        }
+      }
+    }
+  }
+
+ private:
+  std::size_t bytes() const { return tokens_ * rows_ * info(problem_.dtype).bytes; }
+
+  Expected with_extras(Expected applied, i64 token, i64 row) const {
+    const double gate = problem_.has_gate ? gate_.at(token / kRunTokens, row) : 1;
+    const double residual = problem_.has_residual ? residual_.at(token, row) : 0;
+    return {applied.value * gate + residual,
+            applied.allowance * std::abs(gate) +
+                0x1p-22 * (std::abs(applied.value) + std::abs(residual))};
+  }
+
+  const Problem& problem_;
+  i64 rows_;
+  Rows gate_;
+  Rows residual_;
+  i64 tokens_ = 0;
+  u8* out_ = nullptr;
+};
+
+}  // namespace
+
+std::string check_linear(const KernelSource& source, Trial& trial, Random& random) {
+  const Problem& problem = source.problem;
+  const i64 tokens = source.launch.block_tokens + std::min(source.launch.block_tokens - 1, 5);
+  LinearArguments<kMaxSegments> arguments{nullptr, 0, tokens, {}, {}};
+  const Activations x(problem, random);
+  x.upload(trial, problem, arguments);
+
+  const std::size_t operands = info(problem.epilogue).operands;
+  std::vector<SegmentReference> segments;
+  std::vector<OutputReference> outputs;
+  for (std::size_t i = 0; i < problem.segments.size(); ++i) {
+    arguments.segment[i] =
+        segments.emplace_back(source, problem.segments[i], x, random).upload(trial, problem.dtype);
+    if (i % operands != 0) continue;
+    arguments.segment[i].out = outputs.emplace_back(problem, problem.segments[i].rows, random)
+                                   .upload(trial, tokens, arguments.extras);
+  }
+  if (!trial.launch(tokens, &arguments)) return kOverrun;
+
+  Comparison comparison;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    outputs[i].compare(
+        trial,
+        [&](int operand, i64 token, i64 row) {
+          return segments[i * operands + operand].at(token, row);
+        },
+        comparison);
+  }
+  return comparison.fault();
+}
+
+std::string check_epilogue(const Problem& problem, Trial& trial, Random& random) {
+  constexpr i64 kTokens = kTokenPeriod + 4;
+  const i64 rows = problem.segments[0].rows;
+  const std::array operands{Rows(rows, random), Rows(rows, random)};
+  OutputReference output(problem, rows, random);
+  EpilogueArguments arguments{{operands[0].upload(trial, problem.dtype, kTokens),
+                               operands[1].upload(trial, problem.dtype, kTokens)},
+                              nullptr,
+                              kTokens,
+                              {}};
+  arguments.out = output.upload(trial, kTokens, arguments.extras);
+  if (!trial.launch(kTokens * rows, &arguments)) return kOverrun;
+
+  Comparison comparison;
+  output.compare(
+      trial,
+      [&](int operand, i64 token, i64 row) {
+        return Expected{operands.at(operand).at(token, row), 0};
+      },
+      comparison);
+  return comparison.fault();
+}
+
+}  // namespace fpx

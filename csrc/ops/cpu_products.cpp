@@ -1,0 +1,78 @@
+#include <vector>
+
+#include "csrc/cpu/epilogue.h"
+#include "csrc/ops/execution.h"
+#include "csrc/ops/products.h"
+#include "csrc/ops/rows.h"
+
+namespace fpx::ops {
+namespace {
+
+// Below this many weights times tokens, waking a thread costs more than it saves.
+constexpr i64 kWorkPerThread = i64{1} << 16;
+
+Tensor view_of(const Tensor& tensor) { return tensor.view(tensor.sizes(), tensor.strides()); }
+
+// The tensor itself, if it is that already.
+Tensor as_cpu_floats(const Tensor& tensor) {
+  Tensor floats = tensor.device().is_cpu() ? view_of(tensor) : tensor.copied_to(Device::cpu());
+  if (floats.dtype() != aoti_torch_dtype_float32())
+    floats.rebind_to_copy(aoti_torch_dtype_float32());
+  return floats;
+}
+
+void multiply(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
+              const Tensor& out) {
+  const std::optional<Tensor> wide_bias = bias ? std::optional(as_cpu_floats(*bias)) : std::nullopt;
+  const i64 stride = make_matrix(x, 1);
+  const cpu::Linear linear(
+      weight.on_cpu(),
+      {x.data<const float>(), stride, x.count() / weight.depth(),
+       wide_bias ? wide_bias->data<const float>() : nullptr, out.data<float>()},
+      thread_count());
+  const i64 job_work = ceil_div(out.count(), linear.jobs()) * weight.depth();
+  parallel_for(linear.jobs(), ceil_div(kWorkPerThread, job_work),
+               [&](i64 first, i64 end) { linear.run(first, end); });
+}
+
+}  // namespace
+
+void finish_on_cpu(const Products& products, std::span<const Tensor> operands, const Tensor& out) {
+  std::optional<Tensor> gate;
+  std::optional<Tensor> residual;
+  Products wide = products;
+  wide.x_scales = nullptr;
+  if (products.gate) wide.gate = &gate.emplace(as_cpu_floats(*products.gate));
+  if (products.residual) wide.residual = &residual.emplace(as_cpu_floats(*products.residual));
+  const Tensor first = as_cpu_floats(operands.front());
+  const Tensor last = as_cpu_floats(operands.back());
+  const EpilogueArguments arguments{
+      {first.data(), last.data()}, first.data(), products.tokens(), wide.extras()};
+  const i64 rows = out.sizes().back();
+  parallel_for(arguments.tokens, ceil_div(kWorkPerThread / 16, rows), [&](i64 begin, i64 end) {
+    cpu::finish(products.epilogue, arguments, rows, begin, end);
+  });
+  if (first.data() != out.data()) out.copy_from(first);
+}
+
+void run_on_cpu(const Products& products, std::span<const Tensor> outputs) {
+  Tensor x = products.input == InputType::same ? as_cpu_floats(products.x) : products.widened_x();
+  const bool is_plain = products.problem().is_plain();
+  std::size_t weight = 0;
+  for (const Tensor& out : outputs) {
+    std::vector<Tensor> operands;
+    for (std::size_t i = 0; i < products.operands(); ++i, ++weight) {
+      const bool can_use_out = i == 0 && products.dtype == Dtype::float32;
+      operands.push_back(can_use_out ? view_of(out)
+                                     : Tensor::empty(out.sizes(), x.dtype(), x.device()));
+      multiply(x, products.weights[weight], products.biases[weight], operands.back());
+    }
+    if (!is_plain) {
+      finish_on_cpu(products, operands, out);
+    } else if (products.dtype != Dtype::float32) {
+      out.copy_from(operands.front());
+    }
+  }
+}
+
+}  // namespace fpx::ops

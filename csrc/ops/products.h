@@ -1,0 +1,46 @@
+// Weights that multiply one input, and what becomes of the products.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "csrc/ops/weight.h"
+
+namespace fpx::ops {
+
+// The tensors are handles of the call's own, which may be rebound to copies.
+struct Products {
+  Tensor& x;
+  std::span<const Weight> weights;
+  std::span<std::optional<Tensor>> biases;  // one for each weight
+  Dtype dtype;
+  Epilogue epilogue = Epilogue::identity;
+  InputType input = InputType::same;
+  Tensor* x_scales = nullptr;
+  Tensor* gate = nullptr;
+  Tensor* residual = nullptr;
+  bool autotunes = false;
+
+  i64 depth() const { return weights.front().depth(); }
+  i64 tokens() const { return x.count() / depth(); }
+  std::size_t operands() const { return info(epilogue).operands; }
+
+  // The shape of that weight's product.
+  Shape shape(std::size_t weight) const;
+  Problem problem() const;
+
+  // Copies what a kernel could not read in place.
+  Extras extras() const;
+
+  // 8-bit activations as float32, in the usual order and times their scales.
+  Tensor widened_x() const;
+};
+
+// Each writes one dense tensor for each output. No size is 0.
+void run_on_cpu(const Products& products, std::span<const Tensor> outputs);
+void run_on_gpu(const Products& products, std::span<const Tensor> outputs);
+
+// The epilogue alone, for tensors on any device. `operands` are dense, and `out` may be the first.
+void finish_on_cpu(const Products& products, std::span<const Tensor> operands, const Tensor& out);
+
+}  // namespace fpx::ops
