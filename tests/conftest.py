@@ -1,3 +1,4 @@
+import logging
 import os
 import zlib
 
@@ -5,6 +6,10 @@ import pytest
 import torch
 
 from torch_fpx_backend._native import core
+
+# pytest gives a handler to each logger that does not propagate. With one on this logger, torch
+# prints every graph that it compiles, which is a quarter of the time of such a test.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -16,6 +18,9 @@ HigherOrderOp = torch._ops.HigherOrderOperator
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function = torch._C._disabled_torch_function_impl
 in_function_transform = torch._C._are_functorch_transforms_active
+outside_fake_mode = unset_fake_temporarily
+unchecked_index = torch.ops.aten._unsafe_index.Tensor
+unchecked_index_put = torch.ops.aten._unsafe_index_put.default
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 
 
@@ -83,6 +88,30 @@ def without_symbols(value: Any) -> Any:
     return torch.empty(extent, dtype=value.dtype, device="meta").as_strided(sizes, strides, offset)
 
 
+def is_known(condition: Any) -> bool:
+    """Whether a condition on sizes always holds. It adds no guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def fix_float_if_equal(symbol: torch.SymFloat, constant: float) -> None:
+    """Guards on a float input if it now has this value, which makes a constant of it."""
+    if symbol.node.hint == constant:
+        float(symbol)
+
+
+def fake_mode_of(graph: torch.fx.Graph) -> AbstractContextManager[Any]:
+    """The mode in which the values of an ATen graph's nodes are computed."""
+    values = (node.meta.get("val") for node in graph.nodes)
+    return next(value.fake_mode for value in values if isinstance(value, FakeTensor))
+
+
+def require_strides(node: torch.fx.Node, examples: Any) -> None:
+    """Has Inductor give a new op's arguments the strides of these."""
+    node.meta["eager_input_vals"] = (examples, {})
+
+
 def tiled_int4_product(
     x: torch.Tensor, data: torch.Tensor, group: int, scales_and_offsets: torch.Tensor
 ) -> torch.Tensor:
@@ -103,6 +132,66 @@ def inductor_option_types() -> dict[str, Any]:
     from torch._inductor import config, list_options
 
     return {name: config.get_type(name) for name in list_options()}  # type: ignore[attr-defined]
+
+
+def inductor_option(options: dict[str, Any], name: str) -> Any:
+    """The value that a compile with these options will have."""
+    from torch._inductor import config
+
+    return options.get(name, getattr(config, name))
+
+
+def with_aten_pass(
+    options: dict[str, Any], rewrite: Callable[[torch.fx.Graph], object], identity: str
+) -> dict[str, Any]:
+    """Inductor's options, with a pass that follows the user's own pass, if there is one."""
+    from torch._inductor import custom_graph_pass
+
+    name = "post_grad_custom_pre_pass"
+    theirs = inductor_option(options, name)
+    takes_a_list = hasattr(custom_graph_pass, "get_custom_graph_passes")
+    chained = None if takes_a_list else theirs
+
+    class AtenPass(custom_graph_pass.CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            if chained:
+                chained(graph)
+            rewrite(graph)
+
+        def uuid(self) -> Any:
+            if not chained:
+                return identity
+            # With no identity, Inductor does not cache the graph.
+            their_identity = getattr(chained, "uuid", lambda: None)()
+            return their_identity and (identity, their_identity)
+
+    if takes_a_list and theirs:
+        others = theirs if isinstance(theirs, list | tuple) else [theirs]
+        return {**options, name: [*others, AtenPass()]}
+    return {**options, name: AtenPass()}
+
+
+def trace_as_inductor(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+    visit: Callable[[torch.fx.GraphModule, bool], object],
+) -> Callable[..., Any]:
+    """Inductor up to its ATen graphs, which run as they are after `visit(graph, is_backward)`."""
+    from torch._functorch import config as autograd_config
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._inductor.compile_fx import compile_fx
+
+    def keep(graph: torch.fx.GraphModule, _: Any, is_backward: bool = False, **__: Any) -> Any:
+        visit(graph, is_backward)
+        return make_boxed_func(graph.forward)
+
+    # The first would rewrite `module` in place, and the second times products on the GPU.
+    patches = {**options, "use_pre_grad_passes": False, "shape_padding": False}
+    config: Any = autograd_config
+    with config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+        traced: Any = compile_fx(module, inputs, inner_compile=keep, config_patches=patches)
+    return traced  # type: ignore[no-any-return]
 
 
 def has_triton() -> bool:
@@ -129,13 +218,33 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
-def compile_aside(model: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+def compile_arguments(model: object) -> dict[str, Any] | None:
+    """What torch.compile was given, if it compiled this module or function with our backend."""
+    function = getattr(model, "_compiled_call_impl", None) or model
+    context = getattr(model, "dynamo_ctx", None)
+    if context is None and inspect.isfunction(function):
+        context = inspect.getclosurevars(function).nonlocals.get("self")
+    wrapper: Any = getattr(context, "callback", None)
+    while hasattr(wrapper, "_torchdynamo_orig_backend"):
+        wrapper = wrapper._torchdynamo_orig_backend
+    if getattr(wrapper, "compiler_name", None) != "fpx":
+        return None
+    given = {name: wrapper.kwargs.get(name) for name in ("mode", "options")}
+    return {**given, "dynamic": wrapper.dynamic}
+
+
+def compile_aside(
+    model: Callable[..., Any], backend: Callable[..., Any], **options: Any
+) -> Callable[..., Any]:
     """torch.compile with no recompile limit and, where torch allows, no claim on the user's."""
     from torch._dynamo import config
 
-    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
-    options: dict[str, Any] = {"isolate_recompiles": True} if can_isolate else {}
-    compiled = torch.compile(getattr(model, "_orig_mod", model), backend=backend, **options)
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        options["isolate_recompiles"] = True
+    original: Any = getattr(model, "_orig_mod", model)
+    if getattr(original, "_compiled_call_impl", None):  # by Module.compile, with its own backend
+        original = original._call_impl
+    compiled = torch.compile(original, backend=backend, **options)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with config.patch(recompile_limit=config.accumulated_recompile_limit):

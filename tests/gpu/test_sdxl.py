@@ -1,27 +1,11 @@
 """The full-size UNet, with random weights. It takes minutes to compile, and 30 GB."""
 
-import diffusers
 import pytest
 import torch
+from random_sdxl import random_unet
 from reference import dequantized_twin
 
 import torch_fpx_backend as fpx
-
-
-def sdxl_unet():
-    return diffusers.UNet2DConditionModel(
-        block_out_channels=(320, 640, 1280),
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        transformer_layers_per_block=(1, 2, 10),
-        attention_head_dim=(5, 10, 20),
-        layers_per_block=2,
-        cross_attention_dim=2048,
-        use_linear_projection=True,
-        addition_embed_type="text_time",
-        addition_time_embed_dim=256,
-        projection_class_embeddings_input_dim=2816,
-    )
 
 
 def step(unet, inputs, dtype):
@@ -37,7 +21,7 @@ def step(unet, inputs, dtype):
 def test_matches_its_dequantized_twin(latent_size, gpu):
     torch.use_deterministic_algorithms(False)  # Inductor would give up most of its kernels
     with gpu:
-        unet = sdxl_unet().half().eval()
+        unet = random_unet().half()
         shapes = [(2, 4, *latent_size), (2, 77, 2048), (2, 1280), (2, 6)]
         inputs = [torch.randn(shape).half() for shape in shapes]
     unquantized = step(unet, inputs, torch.float16)

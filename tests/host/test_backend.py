@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from aten_graphs import ops, skip_codegen
 from reference import MAIN_FORMATS, dequantized_twin, random_case
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
@@ -12,6 +13,7 @@ from torch._inductor import config as inductor_config
 from torch.nn.functional import linear
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from twins import assert_matches_twin
 
 import torch_fpx_backend as fpx
 from torch_fpx_backend import _torch_private
@@ -25,12 +27,21 @@ def graphs():
     seen = []
 
     def record(graph):
-        calls = (node.target for node in graph.nodes if node.op == "call_function")
-        seen.append([str(target).removesuffix(".default") for target in calls])
+        seen.append(ops(graph))
 
     # A cached graph would never reach the pass.
     with inductor_config.patch(post_grad_custom_post_pass=record, fx_graph_cache=False):
         yield seen
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The graphs, with no code generated for them."""
+    return skip_codegen(monkeypatch)
+
+
+def fpx_ops(graph):
+    return [op for op in ops(graph) if op.startswith("fpx")]
 
 
 def compiled(model, **options):
@@ -79,7 +90,7 @@ def test_a_weight_as_a_graph_input_is_lowered(dynamic, device, graphs):
 
 
 @torch.no_grad()
-def test_reading_a_weights_properties_is_no_slower_path(device, graphs):
+def test_reading_a_weights_properties_is_no_slower_path(device, traced):
     def function(layer, x):
         weight = layer.weight
         x = x.to(weight.device, weight.dtype).view(-1, weight.shape[1], weight.size(0))[..., 0]
@@ -90,7 +101,7 @@ def test_reading_a_weights_properties_is_no_slower_path(device, graphs):
     layer, x = make_layer(device, dtype=torch.float16), torch.randn(3, 40, 24, device=device)
     out, _ = compiled(function, options={"strict": True})(layer, x)
     assert torch.equal(out, layer(x[..., 0].half()))
-    assert [op for op in graphs[0] if op.startswith("fpx")] == ["fpx.linear_no_grad"]
+    assert fpx_ops(traced[0]) == ["fpx.linear_no_grad"]
 
 
 @both_routes
@@ -166,7 +177,7 @@ def test_linears_on_both_sides_of_a_graph_break(device, graphs):
 @both_routes
 @pytest.mark.parametrize("inside", [False, True])
 @torch.no_grad()
-def test_autocast(inside, route, device):
+def test_autocast(inside, route, device, traced):
     autocast = torch.autocast(device.type, torch.bfloat16)
     layer, x = make_layer(device), torch.randn(3, 40, device=device)
 
@@ -185,7 +196,7 @@ def test_autocast(inside, route, device):
 
 @both_routes
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_gradients_of_the_input_and_the_bias(checkpointed, route, device, graphs):
+def test_gradients_of_the_input_and_the_bias(checkpointed, route, device, traced):
     def block(model, x):
         return route(model[2], route(model[0], x).relu())
 
@@ -203,20 +214,29 @@ def test_gradients_of_the_input_and_the_bias(checkpointed, route, device, graphs
             torch.autograd.grad(out, (x, model[0].bias), grad),
             torch.autograd.grad(expected, (x, twin[0].bias), grad),
         )
-    forward, backward = ([op for op in graph if op.startswith("fpx")] for graph in graphs)
+    forward, backward = map(fpx_ops, traced)
     assert forward == ["fpx.linear"] * 2
     assert sorted(backward) == ["fpx.linear"] * checkpointed + ["fpx.linear_backward"] * 2
+
+
+def test_gradients_in_generated_code(device):
+    model = nn.Sequential(make_layer(device, bias=False))
+    x = torch.randn(3, 40, device=device, requires_grad=True)
+    grad = torch.randn(3, 24, device=device)
+    outputs = (each(x) for each in (compiled(model), dequantized_twin(model)))
+    assert_close(*(torch.autograd.grad(out, x, grad) for out in outputs))
 
 
 @pytest.mark.parametrize("tokens", [3, 200])
 @torch.no_grad()
 def test_reduce_overhead_replays_on_new_inputs(tokens, device):
     model = make_mlp(device).half()
+    model[1] = nn.GELU()  # which is fused
     function = compiled(model, mode="reduce-overhead")
     counters.clear()
     for _ in range(4):
         x = torch.randn(tokens, 40, dtype=torch.float16, device=device)
-        assert torch.equal(function(x), model(x))
+        assert_matches_twin(function(x), model, x)
     if device.type == "cuda":
         from torch._inductor.cudagraph_trees import get_manager
 
@@ -231,7 +251,7 @@ def test_reduce_overhead_replays_on_new_inputs(tokens, device):
     [(lambda x, w: x @ w.t(), "t"), (lambda x, w: x @ w.T, "T"), (lambda x, w: x + w.sum(), "sum")],
 )
 @torch.no_grad()
-def test_another_use_of_a_weight_is_logged_and_strict_refuses_it(use, op, device, caplog):
+def test_another_use_of_a_weight_is_logged_and_strict_refuses_it(use, op, device, caplog, traced):
     def function(layer, x):
         return use(x, layer.weight)
 

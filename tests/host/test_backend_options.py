@@ -27,6 +27,8 @@ def test_the_backend_needs_no_import():
         ({"mode": "fastest"}, "unknown mode 'fastest'; the modes are .*reduce-overhead"),
         ({"options": {"stirct": True}}, "unknown option 'stirct'; did you mean 'strict'"),
         ({"options": {"strict": "no"}}, "'strict' is True or False, not 'no'"),
+        ({"options": {"fuse": 0}}, "'fuse' is True or False, not 0"),
+        ({"options": {"activations": "fp6"}}, "'activations' is 'fp8', 'int8' or None, not 'fp6'"),
         ({"options": {"max_autotune": "no"}}, "'max_autotune' must be bool, not 'no'"),
     ],
 )

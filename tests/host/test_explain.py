@@ -4,7 +4,7 @@ import pytest
 import torch
 from reference import random_case
 from torch import nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, silu
 from torch.utils.checkpoint import checkpoint
 
 import torch_fpx_backend as fpx
@@ -41,7 +41,7 @@ def test_each_linear_has_a_verdict():
     assert str(explanation).splitlines() == [
         "2 of 6 linears are lowered to fpx kernels",
         "  called",
-        f"    16x32 fp6_e3m2 + bias: {kernel}",
+        f"    16x32 fp6_e3m2 + bias + residual: {kernel}",
         "  functional",
         f"    16x32 fp6_e3m2: {kernel}",
         "  transposed",
@@ -53,7 +53,11 @@ def test_each_linear_has_a_verdict():
         "it is in no graph: it was not called, or ran outside compiled code",
     ]
     called = by_name(explanation)["called"]
-    assert (called.shape, called.format, called.fusions) == ((16, 32), "fp6_e3m2", ("bias",))
+    assert (called.shape, called.format, called.fusions) == (
+        (16, 32),
+        "fp6_e3m2",
+        ("bias", "residual"),
+    )
 
 
 def stack(count):
@@ -81,6 +85,35 @@ def test_layers_are_named_in_each_form_of_a_model(form):
     for model in (stack(5), stack(5)):  # The second reuses the graph of the first.
         lines = str(fpx.explain(form(model), torch.ones(8))).splitlines()
         assert lines[:2] == ["5 of 5 linears are lowered to fpx kernels", "  0, 1, 2 and 2 more"]
+
+
+class Gated(nn.Sequential):
+    def forward(self, x):
+        return x + self[2](self[0](x) * silu(self[1](x))), self[3](x), self[4](x)
+
+
+def compiled_without_fusion(model):
+    model.compile(backend="fpx", options={"fuse": False})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("form", "is_fused"),
+    [
+        (lambda model: model, True),
+        (lambda model: torch.compile(model, backend="fpx", options={"fuse": False}), False),
+        (lambda model: torch.compile(model.forward, backend="fpx", options={"fuse": False}), False),
+        (compiled_without_fusion, False),
+        (lambda model: nn.Sequential(compiled_without_fusion(model)), False),
+    ],
+)
+@torch.no_grad()
+def test_fusions_follow_the_options_of_the_compile(form, is_fused, device):
+    model, x = Gated(*stack(5)).to(device, torch.float16), torch.ones(3, 8, device=device).half()
+    linears = fpx.explain(form(model), x).linears
+    names = ["swiglu", "swiglu", "residual", "shared input", "shared input"]
+    assert [row.fusions for row in linears] == [("bias", name)[: 1 + is_fused] for name in names]
+    assert all(row.kernel.startswith(("CPU kernel", "fused small-M kernel")) for row in linears)
 
 
 def test_a_bare_layer():

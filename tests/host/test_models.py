@@ -1,37 +1,22 @@
 """Small random models of real architectures, against the same weights in nn.Linear."""
 
-import copy
-
 import diffusers
 import pytest
 import torch
 import transformers
+from aten_graphs import skip_codegen
 from reference import dequantized_twin
 from torch._dynamo.utils import counters
-from torch.testing import assert_close
+from twins import assert_matches_twin, compiled, sharpest_dtype
 
 import torch_fpx_backend as fpx
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
-def compiled(model, **options):
-    return torch.compile(model, backend="fpx", fullgraph=True, options={"strict": True}, **options)
-
-
 @pytest.fixture
 def dtype(device):
-    """A GPU fuses only in 16 bits, and float32 is the sharper check."""
-    return torch.float16 if device.type == "cuda" else torch.float32
-
-
-def assert_matches_twin(out, model, run):
-    if out.dtype == torch.float32:
-        assert_close(out, run(dequantized_twin(model)))
-        return
-    # In 16 bits the twin is no exact answer, so both are held against float32.
-    exact = run(dequantized_twin(copy.deepcopy(model).float()))
-    assert (out - exact).norm() <= 2 * (run(dequantized_twin(model)) - exact).norm()
+    return sharpest_dtype(device)
 
 
 @torch.no_grad()
@@ -53,8 +38,7 @@ def test_llama(device, dtype):
     counters.clear()
     for length in (5, 40):
         tokens = torch.randint(64, (3, length), device=device)
-        logits = function(tokens, use_cache=False).logits
-        assert_matches_twin(logits, model, lambda twin, tokens=tokens: twin(tokens).logits)
+        assert_matches_twin(function(tokens, use_cache=False), model, tokens, use_cache=False)
     assert counters["stats"]["unique_graphs"] == 1
 
     twin = dequantized_twin(model.float())
@@ -63,7 +47,8 @@ def test_llama(device, dtype):
 
 
 @torch.no_grad()
-def test_unet(device, dtype):
+def test_unet(device, dtype, monkeypatch):
+    skip_codegen(monkeypatch)
     model = diffusers.UNet2DConditionModel(
         block_out_channels=(16,),
         down_block_types=("DownBlock2D",),
@@ -80,8 +65,4 @@ def test_unet(device, dtype):
     step = torch.tensor(10, device=device)
     latents, text = (torch.randn(*size).to(device, dtype) for size in ((2, 4, 6, 6), (2, 7, 24)))
     assert all(linear.lowered for linear in fpx.explain(model, latents, step, text).linears)
-    assert_matches_twin(
-        compiled(model)(latents, step, text).sample,
-        model,
-        lambda twin: twin(latents.to(twin.dtype), step, text.to(twin.dtype)).sample,
-    )
+    assert_matches_twin(compiled(model)(latents, step, text), model, latents, step, text)

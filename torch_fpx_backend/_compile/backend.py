@@ -2,26 +2,40 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .. import __version__, _torch_private
+from .fix_floats import fix_floats
+from .fusion import eight_bits
+from .fusion.rewrite import identity, rewrite
 from .graphs import all_nodes, dequantized_inputs, example, is_fpx_linear, op_name
 from .kernel_choice import LinearCall
+from .likely_kernels import compile_likely_kernels
 from .lower_foreign import is_foreign_linear, lower_foreign, note_on
 from .lower_linears import lower_linears
-from .options import parse_options
+from .options import Options, parse_options
 
 _log = logging.getLogger("torch_fpx_backend.backend")
 
 PASSES = (lower_linears, lower_foreign)
 
 
-def run_passes(module: GraphModule) -> None:
+def run_passes(module: GraphModule, settings: Options) -> None:
     for graph_pass in PASSES:
         graph_pass(module)
+    if settings.fuse:
+        fix_floats(module)
+    if settings.activations:
+        _check_activations(module, settings.activations, settings)
+
+
+def reaches_aten_passes(module: GraphModule, settings: Options) -> bool:
+    has_passes = _torch_private.inductor_option(settings.inductor, "use_post_grad_passes")
+    return has_passes and _inductor_can_run(module) and any(map(is_fpx_linear, all_nodes(module)))
 
 
 def backend(
@@ -34,12 +48,12 @@ def backend(
 ) -> Callable[..., Any]:
     """Lowers the quantized linears, and leaves the rest of the graph to Inductor."""
     settings = parse_options(mode, options)
-    run_passes(module)
+    run_passes(module, settings)
     count = sum(is_fpx_linear(node) or is_foreign_linear(node) for node in all_nodes(module))
     _log.info("a graph has %d fpx linears", count)
 
-    slower_paths = _slower_paths(module)
-    inductor_can_run = not _uses_gpu(module) or _torch_private.has_triton()
+    slower_paths = _slower_paths(module, settings)
+    inductor_can_run = _inductor_can_run(module)
     if not inductor_can_run:
         slower_paths.append("Triton does not run on this GPU, so the graph runs without Inductor")
     if settings.strict and slower_paths:
@@ -49,26 +63,61 @@ def backend(
 
     if not inductor_can_run:
         return module
+    patches = settings.inductor
+    if count:
+        aten_pass = partial(_rewrite_aten_graph, settings)
+        patches = _torch_private.with_aten_pass(patches, aten_pass, identity(settings))
     # Inductor's cache would not notice that an op's gradient has changed with our version.
     return _torch_private.compile_with_inductor(
-        module, example_inputs, settings.inductor, f"fpx-{__version__}"
+        module, example_inputs, patches, f"fpx-{__version__}"
     )
 
 
 backend.reset = _torch_private.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
-def _slower_paths(module: GraphModule) -> list[str]:
+def _rewrite_aten_graph(settings: Options, graph: Graph) -> None:
+    rewrite(graph, settings)
+    compile_likely_kernels(graph)
+
+
+def _check_activations(module: GraphModule, kind: str, settings: Options) -> None:
+    for node in all_nodes(module):
+        try:
+            if is_foreign_linear(node):
+                raise ValueError(
+                    "a weight is read in another library's layout; convert_ repacks it"
+                )
+            if not is_fpx_linear(node):
+                continue
+            if example(node).requires_grad:
+                raise ValueError("a linear needs a gradient; call the model under torch.no_grad()")
+            eight_bits.activation_dtype(kind, str(node.args[3]), example(node).device)
+            if obstacle := (call := _linear_call(node)) and call.fallback():
+                raise ValueError(obstacle)
+        except ValueError as cause:
+            raise ValueError(f"activations={kind!r} is refused: {cause}") from None
+    if any(map(is_fpx_linear, all_nodes(module))) and not reaches_aten_passes(module, settings):
+        raise ValueError(f"activations={kind!r} is refused: it needs Inductor's post-grad passes")
+
+
+def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
     reasons = []
     for node in all_nodes(module):
         if call := _linear_call(node):
             if obstacle := call.fallback():
                 reasons.append(f"linears dequantize their weight at every M: {obstacle}")
+            elif settings.activations and (obstacle := _depth_obstacle(node)):
+                reasons.append(f"linears keep their activations as they are: {obstacle}")
         elif (note := note_on(node)) and note.is_weight:
             reasons.append(f"a product with a quantized weight is not lowered: {note.obstacle}")
         elif dequantized_inputs(node):
             reasons.append(f"{op_name(node)} reads a quantized weight, which is dequantized for it")
     return [*dict.fromkeys(reasons)]
+
+
+def _depth_obstacle(node: Node) -> str | None:
+    return eight_bits.depth_obstacle(int(example(node.args[4])))
 
 
 def _linear_call(node: Node) -> LinearCall | None:
@@ -80,6 +129,10 @@ def _linear_call(node: Node) -> LinearCall | None:
     x, _, _, format, depth, bias = map(example, node.args)
     # The obstacles do not depend on N, which may be symbolic.
     return LinearCall.packed(x, format, 1, depth, bias is not None)
+
+
+def _inductor_can_run(module: GraphModule) -> bool:
+    return not _uses_gpu(module) or _torch_private.has_triton()
 
 
 def _uses_gpu(module: GraphModule) -> bool:

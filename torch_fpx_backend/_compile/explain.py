@@ -15,14 +15,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._convert import diffusers_hook
 from .._foreign import Storage
 from .._linear import FpxLinear
-from .._torch_private import compile_aside
+from .._torch_private import compile_arguments, compile_aside
 from .._torchao.tensors import is_torchao_tensor
 from .._weight import FpxWeight, linear_operands
 from .backend import run_passes
+from .explain_fusions import Fused, find_fusions
 from .foreign_weight import format_name, is_byte_tensor
 from .graphs import dequantized_inputs, graph_modules, is_fpx_linear, is_torch_linear, op_name
 from .kernel_choice import LinearCall
 from .lower_foreign import is_foreign_linear, note_on
+from .options import parse_options
 
 _NAMES_SHOWN = 3
 
@@ -69,17 +71,23 @@ def _verdict(linear: ExplainedLinear) -> str:
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Run the model once on these arguments, and report what the backend does with each linear.
 
-    The model is traced and rewritten as it is under torch.compile, but Inductor is not run.
+    The model is traced and rewritten as it is under torch.compile, but no code is generated.
+    If it is compiled already, or a module of it is, the same mode and options apply.
     """
     if not callable(model):
         raise ValueError(f"explain takes a module or a function, not {type(model).__name__}")
     recorder = _Recorder(model)
     token = _recorder.set(recorder)
     try:
-        compile_aside(model, _observe)(*args, **kwargs)
+        compile_aside(model, _observe, **_arguments_of_compile(model))(*args, **kwargs)
     finally:
         _recorder.reset(token)
     return recorder.finish()
+
+
+def _arguments_of_compile(model: Callable[..., Any]) -> dict[str, Any]:
+    parts = model.modules() if isinstance(model, nn.Module) else [model]
+    return next(filter(None, map(compile_arguments, parts)), {})
 
 
 class _Recorder:
@@ -143,12 +151,20 @@ _CAST_BY_HOOK = "diffusers casts its weight outside the graph; convert_ repacks 
 _recorder: ContextVar[_Recorder] = ContextVar("recorder")
 
 
-def _observe(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
-    run_passes(module)
+def _observe(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> GraphModule:
+    settings = parse_options(mode, options)
+    run_passes(module, settings)
+    fusions = find_fusions(module, example_inputs, settings)
     for part in graph_modules(module):
         nodes = {node.name: node for node in part.graph.nodes}
         for node in nodes.values():
-            if listener := _listener(node, nodes):
+            if listener := _listener(node, nodes, fusions.get(node, Fused())):
                 # Only a call that has run knows its kernel.
                 is_lowered = is_fpx_linear(node) or is_foreign_linear(node)
                 with part.graph.inserting_before(node.next if is_lowered else node):
@@ -157,10 +173,12 @@ def _observe(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     return module
 
 
-def _listener(node: Node, nodes: dict[str, Node]) -> tuple[Any, tuple[Any, ...]] | None:
+def _listener(
+    node: Node, nodes: dict[str, Node], fused: Fused
+) -> tuple[Any, tuple[Any, ...]] | None:
     """A function that records what the node does, and its arguments."""
     if is_fpx_linear(node):
-        return _saw_fpx_linear, node.args
+        return _fpx_listener(fused), node.args
     if note := note_on(node):
         if is_foreign_linear(node):
             return _saw_foreign_linear, (nodes[note.weight], *node.args)
@@ -178,11 +196,15 @@ def _record(weight: Tensor, **facts: Any) -> None:
         recorder.add(weight, **facts)
 
 
-def _saw_fpx_linear(
-    x: Tensor, codes: Tensor, scales: Tensor, format: str, depth: int, bias: Tensor | None
-) -> None:
-    call = LinearCall.packed(x, format, len(scales), depth, bias is not None)
-    _record_call(codes, call, x, bias, shape=(len(scales), depth), format=format)
+def _fpx_listener(fused: Fused) -> Callable[..., None]:
+    def saw_fpx_linear(
+        x: Tensor, codes: Tensor, scales: Tensor, format: str, depth: int, bias: Tensor | None
+    ) -> None:
+        call = fused.rehearse(math.prod(x.shape[:-1]), x.device)
+        call = call or LinearCall.packed(x, format, len(scales), depth, bias is not None)
+        _record_call(codes, call, x, bias, fused, shape=(len(scales), depth), format=format)
+
+    return saw_fpx_linear
 
 
 def _saw_foreign_linear(weight: Tensor, *arguments: Any) -> None:
@@ -190,14 +212,15 @@ def _saw_foreign_linear(weight: Tensor, *arguments: Any) -> None:
     storage = Storage.parse(text)
     shape, format = (storage.rows, storage.depth), format_name(storage)
     call = LinearCall.in_place(*arguments)
-    _record_call(weight, call, x, bias, shape=shape, format=format, in_place=True)
+    _record_call(weight, call, x, bias, Fused(), shape=shape, format=format, in_place=True)
 
 
 def _record_call(
-    weight: Tensor, call: LinearCall, x: Tensor, bias: Tensor | None, **facts: Any
+    weight: Tensor, call: LinearCall, x: Tensor, bias: Tensor | None, fused: Fused, **facts: Any
 ) -> None:
     kernel, reason = call.kernel_that_ran(math.prod(x.shape[:-1]))
-    fusions = () if bias is None else ("bias",)
+    reason = "; ".join(filter(None, [reason, fused.reason])) or None
+    fusions = fused.fusions if bias is None else ("bias", *fused.fusions)
     _record(weight, lowered=True, reason=reason, fusions=fusions, kernel=kernel, **facts)
 
 

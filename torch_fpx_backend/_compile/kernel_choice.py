@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _foreign
+from .. import _foreign, _fused
 from .._native import core
 from .._ops import dtype_name
 
 _PATH_NAMES = {
     "small_m": "fused small-M kernel",
     "tiled": "fused tiled kernel",
+    "warpgroup": "fused warpgroup kernel",
     "vendor_gemm": "dequantize + vendor GEMM",
 }
 
@@ -28,6 +29,7 @@ class LinearCall:
     problem: core.Problem
     device: torch.device
     is_empty: bool = False
+    autotune: bool = False
 
     @staticmethod
     def packed(x: Tensor, format: str, rows: int, depth: int, has_bias: bool) -> "LinearCall":
@@ -43,6 +45,15 @@ class LinearCall:
         weight = (data, row_scales, block_scales, shifts, _foreign.Storage.parse(text))
         return LinearCall(_foreign.problem(*weight, x.dtype, bias is not None), x.device)
 
+    @staticmethod
+    def fused(arguments: tuple[Any, ...], device: torch.device) -> "LinearCall":
+        """From the arguments of fpx.fused_linear."""
+        return LinearCall(_fused.problem(*arguments), device, autotune=arguments[-1])
+
+    def known_plan(self, tokens: int) -> core.Plan | None:
+        allows_timing = not torch.are_deterministic_algorithms_enabled()
+        return gpu_of(self.device).known_plan(self.problem, tokens, allows_timing, self.autotune)
+
     def fallback(self) -> str | None:
         """Why it must dequantize even for few tokens, if it must."""
         if self.device.type != "cuda":
@@ -53,9 +64,7 @@ class LinearCall:
         """Its name, and why it is not the usual one, if it is not."""
         if self.device.type != "cuda":
             return f"CPU kernel ({core.cpu_instruction_set()})", None
-        gpu = gpu_of(self.device)
-        allows_timing = not torch.are_deterministic_algorithms_enabled()
-        plan = gpu.known_plan(self.problem, tokens, allows_timing)
+        gpu, plan = gpu_of(self.device), self.known_plan(tokens)
         if plan is None or tokens == 0 or self.is_empty:
             return "no kernel, as there is nothing to multiply", None
         if plan.path == "vendor_gemm" and gpu.has_lost_dequantizer(self.problem):

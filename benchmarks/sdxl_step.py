@@ -1,0 +1,209 @@
+"""Times one step of SDXL's UNet, with random weights, at 1024x1024 with guidance.
+
+Each variant compiles in its own process, and they then take turns on the GPU. A variant is fp16,
+which is Inductor's, or a format with any of +fp8, +int8, +unfused and +autotune.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import os
+import re
+import statistics
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+from torch import Tensor, nn
+
+import torch_fpx_backend as fpx
+from torch_fpx_backend._compile.backend import backend as fpx_backend
+from torch_fpx_backend._torch_private import compile_with_inductor, tree_leaves, tree_map_only
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from random_sdxl import building_on, random_unet
+
+BASELINE = "fp16"
+SUFFIXES: dict[str, dict[str, Any]] = {
+    "fp8": {"activations": "fp8"},
+    "int8": {"activations": "int8"},
+    "unfused": {"fuse": False},
+    "autotune": {"max_autotune": True},
+}
+BLOCKS = {"block of width 640": (640, 4096), "block of width 1280": (1280, 1024)}  # and tokens
+ROUNDS, STEPS_A_ROUND, PROFILED_STEPS = 3, 10, 3
+
+
+def build(subject: str) -> tuple[nn.Module, dict[str, Any]]:
+    """The model and its inputs, which are the same in every process."""
+    torch.manual_seed(0)
+    with building_on("cuda", torch.float16):
+        inputs: dict[str, Any] = {"encoder_hidden_states": torch.randn(2, 77, 2048)}
+        if subject in BLOCKS:
+            width, tokens = BLOCKS[subject]
+            block: Any = BasicTransformerBlock(width, width // 64, 64, cross_attention_dim=2048)
+            return block.eval(), {**inputs, "hidden_states": torch.randn(2, tokens, width)}
+        sizes = torch.tensor([[1024.0, 1024, 0, 0, 1024, 1024]] * 2)
+        inputs["added_cond_kwargs"] = {"text_embeds": torch.randn(2, 1280), "time_ids": sizes}
+        inputs |= {"sample": torch.randn(2, 4, 128, 128), "timestep": torch.tensor(500)}
+        return random_unet().to(memory_format=torch.channels_last), inputs
+
+
+def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    """Gives `dense` the dequantized weights of `model`, and runs it."""
+    dense.float()
+    for name, layer in model.named_modules():
+        if isinstance(layer, fpx.FpxLinear):
+            dense.get_parameter(f"{name}.weight").copy_(layer.dequantize(torch.float32))
+    inputs = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, inputs)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        out: Tensor = tree_leaves(dense(**inputs))[0]
+    return out
+
+
+def milliseconds(step: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3
+
+
+def profile(step: Callable[[], object]) -> list[tuple[str, float, float]]:
+    """The name, launches a step and ms a step of each kernel, longest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        for _ in range(PROFILED_STEPS):
+            milliseconds(step)
+    launches: Counter[str] = Counter()
+    nanoseconds: Counter[str] = Counter()
+    for event in profiler.events():
+        if event.device_type.name == "CUDA" and not event.is_user_annotation:
+            name = re.sub(r"^(triton_.*)_\d+$", r"\1", event.name)
+            launches[name] += 1
+            nanoseconds[name] += round(event.time_range.elapsed_us() * 1e3)
+    return [
+        (name, launches[name] / PROFILED_STEPS, total / PROFILED_STEPS / 1e6)
+        for name, total in nanoseconds.most_common()
+    ]
+
+
+@torch.no_grad()
+def serve(subject: str, variant: str, gpu_turn: Any, parent: Connection) -> None:
+    format, *suffixes = variant.split("+")
+    options: dict[str, Any] = {"triton.cudagraphs": True}  # as mode="reduce-overhead" sets it
+    for suffix in suffixes:
+        options |= SUFFIXES[suffix]
+    with gpu_turn:
+        model, inputs = build(subject)
+        dense = copy.deepcopy(model)
+        if format != BASELINE:
+            fpx.quantize_(model, format)
+        exact = run_in_float32(dense, model, inputs)
+        del dense
+        torch.cuda.empty_cache()
+
+    def compile_and_wait(module: torch.fx.GraphModule, examples: list[Any]) -> Any:
+        if format == BASELINE:
+            compiled = compile_with_inductor(module, examples, options, "")
+        else:
+            compiled = fpx_backend(module, examples, options={**options, "strict": True})
+        print(f"{subject}, {variant}: compiled in {time.perf_counter() - start:.0f} s", flush=True)
+        # The first run times kernels to choose among them, so it needs the GPU to itself.
+        turns.enter_context(gpu_turn)
+        return compiled
+
+    step = partial(torch.compile(model, backend=compile_and_wait, fullgraph=True), **inputs)
+    start = time.perf_counter()
+    with ExitStack() as turns:
+        for _ in range(3):
+            milliseconds(step)
+        error = float((tree_leaves(step())[0] - exact).norm() / exact.norm())
+    parent.send((sum(parameter.nbytes for parameter in model.parameters()), error))
+    while parent.recv() == "time":
+        parent.send([milliseconds(step) for _ in range(STEPS_A_ROUND)])
+    parent.send(profile(step))
+
+
+class Worker:
+    """A variant that fails is left out, so that the others' compiles are not lost."""
+
+    def __init__(self, context: Any, subject: str, variant: str, gpu_turn: Any) -> None:
+        self.subject, self.variant, self.has_failed = subject, variant, False
+        self.weight_bytes, self.error = 0, 0.0
+        self.times: list[float] = []
+        self._pipe, other_end = context.Pipe()
+        self._process = context.Process(target=serve, args=(subject, variant, gpu_turn, other_end))
+        self._process.start()
+        other_end.close()
+
+    def ask(self, request: str | None, otherwise: Any) -> Any:
+        try:
+            if request:
+                self._pipe.send(request)
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            self.has_failed = True
+            return otherwise
+
+
+def report(workers: list[Worker], kernels_shown: int) -> None:
+    profiles = {worker: worker.ask("profile", []) for worker in workers}
+    medians = {worker: statistics.median(worker.times) for worker in workers if worker.times}
+    print(f"\n## {workers[0].subject}; speed-ups are over {workers[0].variant}\n")
+    print("| variant | ms | speed-up | ms in kernels | kernels | weights, MB | error |")
+    print("|---" * 7 + "|")
+    for worker, median in medians.items():
+        speed_up = medians.get(workers[0], float("nan")) / median
+        count, busy = (sum(row[column] for row in profiles[worker]) for column in (1, 2))
+        print(
+            f"| {worker.variant} | {median:.3f} | {speed_up:.3f} | {busy:.3f} | {count:.0f} "
+            f"| {worker.weight_bytes / 1e6:.0f} | {worker.error:.1e} |"
+        )
+    for worker, rows in profiles.items():
+        print(f"\n{worker.variant}: ms a step, launches, µs a launch, kernel")
+        for name, count, total in rows[:kernels_shown]:
+            print(f"{total:8.3f} {count:5.0f} {total / count * 1e3:7.1f}  {name[:80]}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variants", nargs="*", default=[BASELINE, "fp6_e3m2", "fp6_e3m2+fp8"])
+    parser.add_argument("--block", action="store_true", help="one transformer block of each width")
+    parser.add_argument("--kernels", type=int, default=16, help="the lines of each profile")
+    arguments = parser.parse_args()
+    suffixes = {suffix for variant in arguments.variants for suffix in variant.split("+")[1:]}
+    if unknown := suffixes - {*SUFFIXES}:
+        parser.error(f"unknown suffix +{min(unknown)}")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a GPU")
+
+    subjects = [*BLOCKS] if arguments.block else ["UNet"]
+    cases = [(subject, variant) for subject in subjects for variant in arguments.variants]
+    cores = len(os.sched_getaffinity(0))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(cores // len(cases), 1)))
+    context = multiprocessing.get_context("spawn")
+    gpu_turn = context.Lock()
+    workers = [Worker(context, *case, gpu_turn) for case in cases]
+    for worker in workers:
+        worker.weight_bytes, worker.error = worker.ask(None, (0, 0.0))
+    for worker in workers * ROUNDS:
+        worker.times += worker.ask("time", [])
+
+    print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, random weights.")
+    print("The error is relative, against the variant's own dequantized weights in float32.")
+    for subject in subjects:
+        report([worker for worker in workers if worker.subject == subject], arguments.kernels)
+    if failed := [worker.variant for worker in workers if worker.has_failed]:
+        sys.exit(f"These failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Finds out for `explain` what the ATen passes do with each linear of a Dynamo graph."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from .. import _torch_private
+from .._fused import fused_linear_op
+from .backend import reaches_aten_passes
+from .fusion.rewrite import rewrite
+from .graphs import all_nodes, graph_modules, is_fpx_linear
+from .kernel_choice import LinearCall
+from .likely_kernels import layouts_of
+from .options import Options
+
+_TAG = "fpx_linear"
+
+
+@dataclass(frozen=True)
+class Fused:
+    fusions: tuple[str, ...] = ()
+    reason: str | None = None
+    arguments: tuple[Any, ...] | None = None  # of fpx.fused_linear, with meta tensors
+
+    def rehearse(self, tokens: int, device: torch.device) -> LinearCall | None:
+        """Runs the op on zeros if it has yet to choose its kernel, as `explain` runs it unfused."""
+        if self.arguments is None:
+            return None
+        call = LinearCall.fused(self.arguments, device)
+        if device.type == "cuda" and tokens and call.known_plan(tokens) is None:
+            fused_linear_op(*_zeros_for(self.arguments, tokens, device))
+        return call
+
+
+def _zeros_for(arguments: tuple[Any, ...], tokens: int, device: torch.device) -> list[Any]:
+    @functools.cache
+    def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    def rows(like: Tensor | None, count: int) -> Tensor | None:
+        return None if like is None else zeros(like.dtype, count, like.shape[-1])
+
+    x, *weights, gate, residual, x_scales, dtype, autotune = arguments
+    weights = _torch_private.tree_map_only(Tensor, lambda t: zeros(t.dtype, *t.shape), weights)
+    x_scales = None if x_scales is None else zeros(x_scales.dtype, tokens)
+    operands = (rows(gate, 1), rows(residual, tokens), x_scales)
+    return [rows(x, tokens), *weights, *operands, dtype, autotune]
+
+
+def find_fusions(module: GraphModule, inputs: Sequence[Any], options: Options) -> dict[Node, Fused]:
+    if not reaches_aten_passes(module, options):
+        return {}
+    linears = [*filter(is_fpx_linear, all_nodes(module))]
+    for index, node in enumerate(linears):
+        # Tracing copies this entry to the ATen nodes.
+        node.meta["custom"] = {**node.meta.get("custom", {}), _TAG: index}
+    found = {}
+
+    def visit(root: GraphModule, is_backward: bool) -> None:
+        for part in [] if is_backward else graph_modules(root):
+            for launch, op in rewrite(part.graph, options).items():
+                arguments = layouts_of(op) if op else None
+                reason = launch.why_not_8_bits and f"no 8-bit activations: {launch.why_not_8_bits}"
+                tags = (linear.meta.get("custom", {}).get(_TAG) for linear in launch.linears)
+                fused = Fused(launch.fusions, reason, arguments)
+                found.update({linears[tag]: fused for tag in tags if tag is not None})
+
+    _torch_private.trace_as_inductor(module, inputs, options.inductor, visit)
+    return found

@@ -1,0 +1,1 @@
+"""The passes over Inductor's ATen graphs, after autograd has taken the values that it needs."""

@@ -1,0 +1,89 @@
+"""Activations of 8 bits, with one scale a token that is found at run time."""
+
+import math
+
+import torch
+from torch.fx import Graph, Node
+
+from ... import _torch_private
+from ..._native import core
+from ..kernel_choice import gpu_of
+from .launch import Launch
+from .nodes import CASTS, aten, call, leading_sizes, value
+
+_STEP = 16  # of K
+# Below this the weight's bytes are the whole cost.
+_FEWEST_TOKENS = 64
+
+
+def activation_dtype(kind: str, format: str, device: torch.device) -> torch.dtype:
+    """ValueError if the format or the device has no such kernel."""
+    target = gpu_of(device).target if device.type == "cuda" else None
+    dtype: torch.dtype = getattr(torch, core.activation_type(kind, format, target))
+    return dtype
+
+
+def depth_obstacle(depth: int) -> str | None:
+    return f"K={depth} is no multiple of {_STEP}" if depth % _STEP else None
+
+
+def choose_activations(launch: Launch, kind: str) -> None:
+    x = value(launch.x)
+    if _torch_private.is_known(math.prod(x.shape[:-1]) < _FEWEST_TOKENS):
+        launch.why_not_8_bits = f"under {_FEWEST_TOKENS} tokens gain nothing from 8 bits"
+    elif obstacle := depth_obstacle(launch.depth):
+        launch.why_not_8_bits = obstacle
+    else:
+        # Under dynamic=True, K may still be a symbol. This makes it a constant.
+        if (depth := int(x.shape[-1])) != launch.depth:
+            raise ValueError(f"the weight has K={launch.depth}, but the input has K={depth}")
+        launch.activations = activation_dtype(kind, launch.format, x.device)
+
+
+def quantize(x: Node, dtype: torch.dtype) -> tuple[Node, Node]:
+    """Emits the codes, in the kernels' order of K, and their scales."""
+    graph, cast = x.graph, CASTS[0]
+    largest = float(torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max)
+    # With one float32 copy of x for both uses, Inductor would store that copy.
+    peaks = call(graph, aten.amax.default, call(graph, aten.abs.default, x), [-1], True)
+    scales = call(graph, aten.mul.Tensor, call(graph, cast, peaks, torch.float32), 1 / largest)
+    # A row of zeros must have a finite reciprocal.
+    scales = call(graph, aten.clamp_min.default, scales, torch.finfo(torch.float32).tiny)
+    scaled = call(graph, aten.mul.Tensor, x, call(graph, aten.reciprocal.default, scales))
+    scaled = call(graph, aten.clamp_min.default, scaled, -largest)
+    scaled = call(graph, aten.clamp_max.default, scaled, largest)
+    if not dtype.is_floating_point:
+        scaled = call(graph, aten.round.default, scaled)
+    codes = _in_kernel_order(call(graph, cast, scaled, dtype), leading_sizes(x))
+    return codes, call(graph, aten.squeeze.dim, scales, -1)
+
+
+def _in_kernel_order(codes: Node, leading: list[int | Node]) -> Node:
+    """Interleaves the halves of each step.
+
+    Inductor fuses a scatter into the norm's kernel, but gives a transposed view its own kernel.
+    """
+    graph, example = codes.graph, value(codes)
+    depth, whole_dims = int(example.shape[-1]), [None] * len(leading)
+    # In deterministic mode a scatter would be a sort.
+    if torch.are_deterministic_algorithms_enabled():
+        sources = _transposed_steps(graph, depth, 2, example.device)
+        return call(graph, _torch_private.unchecked_index, codes, [*whole_dims, sources])
+    places = _transposed_steps(graph, depth, _STEP // 2, example.device)
+    shape = [*leading, depth]
+    out = call(graph, aten.empty.memory_format, shape, dtype=example.dtype, device=example.device)
+    return call(graph, _torch_private.unchecked_index_put, out, [*whole_dims, places], codes)
+
+
+def _transposed_steps(graph: Graph, depth: int, columns: int, device: torch.device) -> Node:
+    """Where each k goes, if each step is a matrix with so many columns and is transposed."""
+    options = {"dtype": torch.int64, "device": device, "requires_grad": False}
+    k = call(graph, torch.ops.prims.iota.default, depth, start=0, step=1, **options)
+
+    def digit(unit: int, count: int) -> Node:
+        quotient = call(graph, aten.div.Tensor_mode, k, unit, rounding_mode="floor")
+        return call(graph, aten.remainder.Scalar, quotient, count)
+
+    rows = _STEP // columns
+    within = call(graph, aten.add.Tensor, digit(columns, rows), digit(1, columns), alpha=rows)
+    return call(graph, aten.add.Tensor, within, digit(_STEP, depth // _STEP), alpha=_STEP)

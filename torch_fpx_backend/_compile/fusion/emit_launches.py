@@ -1,0 +1,112 @@
+"""Writes launches into the graph, in place of the nodes that they stand for."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from ... import _torch_private
+from ..._fused import fused_linear_op
+from ..._native import core
+from ..._ops import dtype_name
+from .eight_bits import quantize
+from .launch import Launch, Weight
+from .nodes import Order, aten, call, erase_replaced, has_even_rows, leading_sizes, value
+from .shared_inputs import SharedInputs
+
+
+def emit_launches(
+    graph: Graph, launches: list[Launch], order: Order, inputs: SharedInputs, autotune: bool
+) -> dict[Launch, Node]:
+    """Returns the op of each launch."""
+    emitter = _Emitter(graph, order, inputs, autotune)
+    ops = {launch: emitter.emit(launch) for launch in sorted(launches, key=emitter.place_of)}
+    # Only now, because one launch's result may be another's operand.
+    for old, new in emitter.replacements.items():
+        old.replace_all_uses_with(new)
+    erase_replaced(graph, emitter.replacements)
+    return ops
+
+
+class _Emitter:
+    def __init__(self, graph: Graph, order: Order, inputs: SharedInputs, autotune: bool) -> None:
+        self._graph, self._order, self._inputs, self._autotune = graph, order, inputs, autotune
+        self._quantized: dict[Any, tuple[Node, Node]] = {}
+        self.replacements: dict[Node, Node] = {}
+
+    def _successor(self, launch: Launch) -> Node:
+        """A launch runs where its first linear did, unless it has to wait for an operand."""
+        if launch.has_operands:
+            return launch.results[0].node
+        return min(launch.linears, key=self._order.position.__getitem__)
+
+    def place_of(self, launch: Launch) -> int:
+        return self._order.position[self._successor(launch)]
+
+    def emit(self, launch: Launch) -> Node:
+        graph = self._graph
+        first = min(launch.linears, key=self._order.position.__getitem__)
+        x: Any = first.args[0]
+        with graph.inserting_before(self._successor(launch)):
+            op = call(graph, fused_linear_op, *self._arguments(launch, x))
+            outputs = [call(graph, operator.getitem, op, i) for i in range(len(launch.results))]
+        op.meta.update({key: first.meta[key] for key in _KEPT_META if key in first.meta})
+        with _torch_private.fake_mode_of(graph):
+            _torch_private.require_strides(op, map_arg(op.args, _wanted_layout))
+        for result, output in zip(launch.results, outputs, strict=True):
+            if result.reshape:
+                sizes: Any = result.reshape.args[1]
+                shape = [*sizes[:-1], value(output).shape[-1]]
+                with graph.inserting_before(result.node):
+                    output = call(graph, aten.reshape.default, output, shape)
+            self.replacements[result.node] = output
+        return op
+
+    def _arguments(self, launch: Launch, x: Node) -> tuple[Any, ...]:
+        graph, place = self._graph, self.place_of(launch)
+        parts = [self._tensors(weight, place) for weight in launch.weights]
+        codes, scales, biases = map(list, zip(*parts, strict=True))
+        bias_mask = sum(1 << index for index, bias in enumerate(biases) if bias)
+        rows, gate, residual = launch.weights[0].rows, launch.gate, launch.residual
+        if gate:
+            gate = call(graph, aten.reshape.default, gate, [-1, rows])
+        if residual and launch.results[0].reshape:
+            residual = call(graph, aten.reshape.default, residual, [*leading_sizes(x), rows])
+        dtype, x_scales = dtype_name(value(x).dtype), None
+        if launch.activations:
+            key = (self._inputs.identity(launch), launch.activations)
+            if key not in self._quantized:
+                self._quantized[key] = quantize(x, launch.activations)
+            x, x_scales = self._quantized[key]
+        weights = (codes, scales, [*filter(None, biases)], bias_mask, launch.format, launch.depth)
+        return (x, *weights, launch.epilogue, gate, residual, x_scales, dtype, self._autotune)
+
+    def _tensors(self, weight: Weight, place: int) -> list[Node | None]:
+        tensors = [node and self._available(node, place) for node in weight.tensors]
+        if weight.rows == value(tensors[1]).shape[0]:
+            return tensors
+        start, end = weight.first_row, weight.first_row + weight.rows
+        return [
+            node and call(self._graph, aten.slice.Tensor, node, 0, start // unit, end // unit)
+            for node, unit in zip(tensors, (core.TILE_ROWS, 1, 1), strict=True)
+        ]
+
+    def _available(self, node: Node, place: int) -> Node:
+        """The node, or a copy of it here if it comes later, as the cast of a bias may."""
+        if self._order.position[node] < place:
+            return node
+        operands = {each: self._available(each, place) for each in node.all_input_nodes}
+        return self._graph.node_copy(node, operands.__getitem__)
+
+
+_KEPT_META = ("custom", "stack_trace", "nn_module_stack")
+
+
+def _wanted_layout(node: Node) -> Tensor:
+    """Inductor can write an operand in rows as it computes it, where the op would copy it."""
+    tensor: Tensor = value(node)
+    if tensor.dim() == 0 or has_even_rows(tensor):
+        return tensor
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)

@@ -1,0 +1,92 @@
+"""What one call of fpx.fused_linear will compute. The passes grow these before any is emitted."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from ..graphs import is_fpx_linear
+from ..kernel_choice import LinearCall
+from .nodes import RESHAPES, keeps_rows, only_user, value
+
+
+class Weight(NamedTuple):
+    """Some or all rows of the weight of an fpx.linear."""
+
+    linear: Node
+    first_row: int
+    rows: int
+
+    @property
+    def tensors(self) -> tuple[Any, Any, Any]:
+        """The codes, scales and bias of the whole weight."""
+        _, codes, scales, _, _, bias = self.linear.args
+        return codes, scales, bias
+
+
+@dataclass(frozen=True)
+class Result:
+    """The last node that an output of a launch stands for."""
+
+    node: Node
+    reshape: Node | None = None  # the last one between the linear and the node
+
+    def at(self, node: Node) -> "Result":
+        return replace(self, node=node)
+
+    def past_copies(self) -> "Result":
+        """Follows views, dropout(0) and the like, while nothing else reads the value."""
+        node, reshape = self.node, self.reshape
+        while (user := only_user(node)) and keeps_rows(user, node):
+            node, reshape = user, user if user.target in RESHAPES else reshape
+        return Result(node, reshape)
+
+
+@dataclass(eq=False)
+class Launch:
+    x: Node
+    format: str
+    depth: int
+    weights: list[Weight]
+    results: list[Result]
+    epilogue: str = "identity"
+    gate: Node | None = None
+    residual: Node | None = None
+    activations: torch.dtype | None = None  # of 8 bits
+    why_not_8_bits: str | None = None
+
+    @property
+    def linears(self) -> list[Node]:
+        return [*dict.fromkeys(weight.linear for weight in self.weights)]
+
+    @property
+    def has_operands(self) -> bool:
+        return self.gate is not None or self.residual is not None
+
+    @property
+    def fusions(self) -> tuple[str, ...]:
+        """Besides the bias."""
+        kind = "int8" if self.activations == torch.int8 else "fp8"
+        applied = {
+            self.epilogue: self.epilogue != "identity",
+            "gate": self.gate is not None,
+            "residual": self.residual is not None,
+            "shared input": len(self.results) > 1,
+            f"{kind} activations": self.activations is not None,
+        }
+        return tuple(name for name, is_applied in applied.items() if is_applied)
+
+
+def find_launches(graph: Graph) -> list[Launch]:
+    """One for each linear that has a fused kernel, in the graph's order."""
+    launches = []
+    for node in filter(is_fpx_linear, graph.nodes):
+        x, _, scales, format, depth, bias = node.args
+        rows = value(scales).shape[0]
+        if not (isinstance(rows, int) and isinstance(depth, int) and rows and depth):
+            continue
+        # After a vendor's GEMM, Inductor's own epilogue is the better one.
+        if not LinearCall.packed(value(x), format, rows, depth, bias is not None).fallback():
+            launches.append(Launch(x, format, depth, [Weight(node, 0, rows)], [Result(node)]))
+    return launches

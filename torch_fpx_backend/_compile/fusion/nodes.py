@@ -1,0 +1,116 @@
+"""Helpers for reading and writing ATen graphs. None of them adds a guard."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from ... import _torch_private
+from ..graphs import is_fpx_linear
+
+aten = torch.ops.aten
+
+CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default)
+_SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
+
+
+def value(argument: Any) -> Any:
+    return argument.meta.get("val") if isinstance(argument, Node) else argument
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two sizes are known to be equal."""
+    return _torch_private.is_known(first == second)
+
+
+def have_one_shape(first: Tensor, second: Tensor) -> bool:
+    return first.dim() == second.dim() and all(map(are_equal, first.shape, second.shape))
+
+
+def is_contiguous(tensor: Tensor) -> bool:
+    return bool(_torch_private.without_symbols(tensor).is_contiguous())
+
+
+def has_even_rows(tensor: Tensor) -> bool:
+    """Whether its rows are dense, apart and evenly spaced, so that a kernel reads it in place."""
+    layout = _torch_private.without_symbols(tensor)
+    *leading, (width, step) = zip(layout.shape, layout.stride(), strict=True)
+    leading = [(size, stride) for size, stride in leading if size > 1]
+    outer_strides = [stride for _, stride in leading[:-1]]
+    is_even = outer_strides == [size * stride for size, stride in leading[1:]]
+    return is_even and (step == 1 or width == 1) and all(stride >= width for _, stride in leading)
+
+
+def is_cheap_and_pure(node: Node) -> bool:
+    """A view, a cast or a pointwise op, whose result depends on its arguments alone."""
+    if node.target is operator.getitem or node.target in (*CASTS, *RESHAPES, *_COPIES):
+        return True
+    op = node.target
+    if not isinstance(op, _torch_private.Op) or op.namespace != "aten" or is_barrier(node):
+        return False
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return op.is_view or (torch.Tag.pointwise in op.tags and not is_random)
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether the node may write to memory or order events, so that no linear may move past it."""
+    if isinstance(node.target, _torch_private.Op):
+        return _torch_private.may_write(node.target, node.kwargs)
+    return isinstance(node.target, _torch_private.HigherOrderOp)
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def keeps_rows(user: Node, source: Node) -> bool:
+    """Whether `user` has the same rows as `source`, in the same order."""
+    before, after = value(source), value(user)
+    if not user.args or user.args[0] is not source or not isinstance(after, Tensor):
+        return False
+    if (before.dtype, before.device) != (after.dtype, after.device):
+        return False
+    if user.target in RESHAPES:
+        return after.dim() > 0 and are_equal(before.shape[-1], after.shape[-1])
+    is_copy = user.target in (*CASTS, *_COPIES) or (user.target in _SCALINGS and user.args[1] == 1)
+    return bool(is_copy) and have_one_shape(before, after)
+
+
+def call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(op, args, kwargs)
+    with _torch_private.fake_mode_of(graph):
+        node.meta["val"] = op(*map_arg(args, value), **kwargs)
+    return node
+
+
+def leading_sizes(node: Node) -> list[int | Node]:
+    return [
+        size if isinstance(size, int) else call(node.graph, aten.sym_size.int, node, dim)
+        for dim, size in enumerate(value(node).shape[:-1])
+    ]
+
+
+def erase_replaced(graph: Graph, replaced: Iterable[Node]) -> None:
+    """Erases these nodes, and what only they needed."""
+    doubtful = {*replaced}
+    for node in reversed(graph.nodes):
+        if node in doubtful and not node.users and (is_fpx_linear(node) or is_cheap_and_pure(node)):
+            doubtful.update(node.all_input_nodes)
+            graph.erase_node(node)
+
+
+class Order:
+    """Where the graph's nodes stood before it was rewritten."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.position = {node: index for index, node in enumerate(graph.nodes)}
+        self.region: dict[Node, int] = {}  # the number of barriers up to the node
+        barriers = 0
+        for node in graph.nodes:
+            barriers += is_barrier(node)
+            self.region[node] = barriers
