@@ -31,6 +31,10 @@ class Variant(NamedTuple):
         tokens, rows, depth = self.shape
         problem = core.Problem(self.format, self.dtype, depth, [(rows, False)])
         target = core.Target(self.target)
+        if self.kernel == "warpgroup":
+            usual = core.warpgroup_configs(problem, target, tokens)[0]
+            chosen = core.WarpgroupConfig(*self.config) if self.config else usual
+            return core.emit_warpgroup(problem, chosen, target)
         if self.kernel == "tiled":
             tiled = core.choose_tiled_config(problem, target, tokens)
             return core.emit_tiled(
@@ -89,6 +93,8 @@ def measure(variants: list[Variant]) -> dict[str, Any]:
 def configs(options: argparse.Namespace) -> list[tuple[int, ...]]:
     if options.kernel == "tiled":
         axes = (options.block_tokens, options.row_tiles, options.waves, options.stage_steps)
+    elif options.kernel == "warpgroup":
+        axes = (options.block_tokens, options.row_tiles, options.waves, options.splits)
     else:
         axes = (options.row_tiles, options.waves, options.stages, (0, 1))
     return [(), *itertools.product(*axes)]
@@ -96,14 +102,15 @@ def configs(options: argparse.Namespace) -> list[tuple[int, ...]]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kernel", choices=["small_m", "tiled"])
+    parser.add_argument("kernel", choices=["small_m", "tiled", "warpgroup"])
     parser.add_argument("--format", default="fp6_e3m2")
     parser.add_argument("--dtype", default="float16")
     parser.add_argument("--shapes", type=parse_shape, nargs="+", metavar="M,N,K")
     parser.add_argument("--row-tiles", type=int, nargs="+", default=[], help="default: no search")
     parser.add_argument("--waves", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--stages", type=int, nargs="+", default=[1, 2], help="of small_m")
-    parser.add_argument("--block-tokens", type=int, nargs="+", default=[64, 128], help="of tiled")
+    parser.add_argument("--block-tokens", type=int, nargs="+", default=[64, 128])
+    parser.add_argument("--splits", type=int, nargs="+", default=[1, 2], help="of warpgroup")
     parser.add_argument("--stage-steps", type=int, nargs="+", default=[4], help="of tiled")
     parser.add_argument("--out", type=Path, help="a JSON file for every time")
     return parser.parse_args()
@@ -117,7 +124,7 @@ def main() -> None:
 
     target = gpu_of(torch.device("cuda")).target.name
     decode_shapes = [Shape(tokens, *layer) for tokens in (1, 16) for layer in DECODE_LAYERS]
-    shapes = options.shapes or (SDXL_SHAPES if options.kernel == "tiled" else decode_shapes)
+    shapes = options.shapes or (decode_shapes if options.kernel == "small_m" else SDXL_SHAPES)
     results = []
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as workers:
         for shape in shapes:

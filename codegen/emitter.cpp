@@ -65,16 +65,17 @@ constexpr std::string_view kLinearMembers = R"(
   static constexpr int kGroup = {group};
   static constexpr int kTokens = {tokens};
   static constexpr int kRowTiles = {row_tiles};
-  static constexpr int kWaves = {waves};
-  static constexpr int kTokenBytes = {token_bytes};)";
+  static constexpr int kWaves = {waves};)";
 
 constexpr std::string_view kSmallMMembers = R"(
   static constexpr int kStages = {stages};
+  static constexpr int kTokenBytes = {token_bytes};
   static constexpr int kWaveBytes = {wave_bytes};
   static constexpr bool kYieldsEarly = {yields_early};)";
 
 constexpr std::string_view kTiledMembers = R"(
   static constexpr int kStageSteps = {stage_steps};
+  static constexpr int kTokenBytes = {token_bytes};
   static constexpr int kBufferBytes = {buffer_bytes};
   static constexpr int kPassTokens = {pass_tokens};)";
 
@@ -82,6 +83,8 @@ constexpr std::string_view kWarpgroupMembers = R"(
   static constexpr int kRowBlocks = {row_blocks};
   static constexpr int kSplits = {splits};
   static constexpr int kStages = {stages};
+  static constexpr int kTokenBytes = {token_bytes};
+  static constexpr int kPassTokens = {pass_tokens};
   static constexpr int kChunkSlices = {chunk_slices};
   static constexpr int kLagTiles = {lag_tiles};
   static constexpr int kRegisters = {registers};
@@ -217,8 +220,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
                          arg("depth", problem.depth), arg("segments", rows.size()),
                          arg("bias_mask", bias_mask), arg("rows", row_list), arg("group", group),
                          arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
-                         arg("waves", config.waves),
-                         arg("token_bytes", token_bytes(problem, config.row_tiles))));
+                         arg("waves", config.waves)));
 
   const bool has_warpgroups = kernel.kind == Kind::warpgroup;
   const int waves = config.waves + (has_warpgroups ? kWarpgroupWaves : 0);
@@ -244,6 +246,7 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
   validate(config, problem, target);
   const std::string members = fmt::format(
       kSmallMMembers, arg("stages", config.stages), arg("yields_early", config.yields_early),
+      arg("token_bytes", token_bytes(problem, config.row_tiles)),
       arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.tokens))));
   return emit_linear(
       {Kind::small_m, "small_m.h", "small_m", "", members, &unit_for(target, config.tokens)},
@@ -255,6 +258,7 @@ KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const
   validate(config, problem, target);
   const std::string members =
       fmt::format(kTiledMembers, arg("stage_steps", config.stage_steps),
+                  arg("token_bytes", token_bytes(problem, config.row_tiles)),
                   arg("buffer_bytes", buffer_bytes(config, *target.family->unit)),
                   arg("pass_tokens", pass_tokens(problem, config)));
   return emit_linear({Kind::tiled, "tiled.h", "tiled", "", members, target.family->unit}, problem,
@@ -269,7 +273,8 @@ KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& confi
   const i64 blocks = row_blocks(problem, config.waves * config.row_tiles);
   const std::string members = fmt::format(
       kWarpgroupMembers, arg("row_blocks", blocks), arg("splits", config.splits),
-      arg("stages", has.stages), arg("chunk_slices", has.chunk_slices),
+      arg("stages", has.stages), arg("token_bytes", has.token_bytes),
+      arg("pass_tokens", has.pass_tokens), arg("chunk_slices", has.chunk_slices),
       arg("lag_tiles", has.lag_tiles), arg("registers", has.registers),
       arg("copy_registers", has.copy_registers), arg("wgmma", spell_wgmma(problem, config.tokens)));
   KernelSource source = emit_linear({Kind::warpgroup, "warpgroup.h", "warpgroup", "", members,

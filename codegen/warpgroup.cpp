@@ -29,6 +29,10 @@ int tiles_of(const WarpgroupConfig& config, const Problem& problem) {
   return config.row_tiles * info(problem.epilogue).operands;
 }
 
+int resident_blocks(const WarpgroupConfig& config) {
+  return config.waves == kWarpgroupWaves ? 2 : 1;
+}
+
 int split_bytes(const WarpgroupConfig& config, const Problem& problem) {
   if (config.splits == 1) return 0;
   const auto octets = static_cast<int>(ceil_div(config.tokens / 8, config.splits)) * config.splits;
@@ -45,7 +49,7 @@ int needed_registers(const WarpgroupConfig& config, const Problem& problem, int 
 
 bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
   const bool is_regular = config.tokens >= 16 && config.tokens <= 256 && config.tokens % 16 == 0 &&
-                          config.row_tiles >= 1 && config.row_tiles <= 4 && config.waves >= 1 &&
+                          config.row_tiles >= 1 && config.row_tiles <= 2 && config.waves >= 1 &&
                           config.waves <= 4 * kWarpgroupWaves &&
                           config.waves % kWarpgroupWaves == 0 && config.splits >= 1 &&
                           config.splits <= std::min<i64>(8, ceil_div(problem.depth, kTileDepth));
@@ -54,20 +58,33 @@ bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& t
   return has.stages >= 4 && needed_registers(config, problem, has.chunk_slices) <= has.registers;
 }
 
-// When the busiest compute unit finishes, in cycles. The constants were fitted to
+// When the busiest compute unit finishes, in nanoseconds. The constants were fitted to
 // benchmarks/tune.py on an H100.
 double estimate_time(const WarpgroupConfig& config, const Problem& problem, const Target& target,
                      i64 tokens) {
+  constexpr double kMultiply = 1.27;  // a warpgroup's tile, for each byte of one k
+  constexpr double kCopy = 0.66;
+  constexpr double kStore = 3.1;
+  constexpr double kLatency = 113;
+  constexpr double kAddSplits = 2150;
+  constexpr int kUnitsInWideClusters = 112;  // a cluster cannot span two groups of compute units
+  const double decode = problem.layout().has_groups() ? 330 : 207;
+
   const i64 jobs =
       row_blocks(problem, config.waves * config.row_tiles) * ceil_div(tokens, config.tokens);
-  const int units = config.splits > 2 ? 128 : target.family->hardware.compute_units;
-  const auto rounds = static_cast<double>(ceil_div(jobs * config.splits, units));
-  const double tiles = tiles_of(config, problem) * config.waves;
-  const auto depth_tiles =
+  const i64 blocks =
+      ceil_div(jobs * config.splits,
+               config.splits > 2 ? kUnitsInWideClusters : target.family->hardware.compute_units);
+  const i64 resident = std::min<i64>(blocks, resident_blocks(config));
+  const auto together = static_cast<double>(resident);
+  const double tiles = together * tiles_of(config, problem) * config.waves / kWarpgroupWaves;
+  const double bytes = config.tokens * problem.input_bytes();
+  const double step = std::max(kMultiply * tiles * bytes + kCopy * together * bytes / 8,
+                               kLatency / together + decode * tiles + kCopy * together * bytes);
+  const auto steps =
       static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.splits));
-  const double multiplying =
-      tiles * (config.tokens * problem.input_bytes() / 2.0 + 24) + 2 * config.tokens;
-  return rounds * (depth_tiles * multiplying + tiles * config.tokens * (config.splits > 1 ? 2 : 1));
+  return static_cast<double>(ceil_div(blocks, resident)) *
+         (steps * step + kStore * tiles * 2 * config.tokens + (config.splits > 1 ? kAddSplits : 0));
 }
 
 }  // namespace
@@ -79,9 +96,9 @@ std::string_view warpgroup_obstacle(const Problem& problem, const Target& target
   if (problem.input != InputType::same && problem.layout().has_groups()) {
     return "the warpgroup kernel has no 8-bit activations for a weight in groups";
   }
-  const auto is_odd = [](const SegmentShape& shape) { return shape.rows % 2 != 0; };
-  return problem.depth % 8 != 0 || std::ranges::any_of(problem.segments, is_odd)
-             ? "the warpgroup kernel needs 8 to divide K, and an even N"
+  const auto is_ragged = [](const SegmentShape& shape) { return shape.rows % 8 != 0; };
+  return problem.depth % 8 != 0 || std::ranges::any_of(problem.segments, is_ragged)
+             ? "the warpgroup kernel needs 8 to divide N and K"
              : "";
 }
 
@@ -92,17 +109,38 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   constexpr std::array kCopyRegisters{40, 40, 32, 32};
   constexpr int kMostRingBytes = 160 * 1024;
   const int index = config.waves / kWarpgroupWaves - 1;
-  WarpgroupResources has{
-      index == 0 ? 2 : 1, kRegisters.at(index), kCopyRegisters.at(index), 0, 0, 2, 0};
+  WarpgroupResources has{};
+  has.resident_blocks = resident_blocks(config);
+  has.registers = kRegisters.at(index);
+  has.copy_registers = kCopyRegisters.at(index);
+  has.chunk_slices = 2;
   const int block_bytes =
       (target.family->hardware.shared_bytes + kReservedBytes) / has.resident_blocks -
       kReservedBytes;
-  const int other_bytes = kRingExtraBytes + split_bytes(config, problem);
+
+  // A pass holds its gates and residuals in registers. The padding spreads tokens over the banks.
+  const int extras = problem.has_gate + problem.has_residual;
+  has.token_bytes = kWarpgroupWaves * config.row_tiles * kTileRows * (extras > 0 ? 4 : 2) + 16;
+  int most_tokens = block_bytes * 2 / 5 / (index + 1) / has.token_bytes;
+  if (extras > 0) {
+    const int spare_registers =
+        has.registers - tiles_of(config, problem) * (config.tokens / 2 + 16) - 40;
+    most_tokens = std::min(most_tokens, 4 * spare_registers / (extras * config.row_tiles));
+  }
+  const i64 own_octets = ceil_div(config.tokens / 8, config.splits);
+  has.pass_tokens = static_cast<int>(
+      8 * ceil_div(own_octets, ceil_div(own_octets, std::max(most_tokens / 8, 1))));
+  const int staged_bytes = (index + 1) * has.pass_tokens * has.token_bytes;
+
+  const int other_bytes =
+      kRingExtraBytes + (config.splits == 1 ? staged_bytes : split_bytes(config, problem));
   const int box_bytes = config.tokens * kBoxBytes;
   has.stages = std::min(std::min(block_bytes - other_bytes, kMostRingBytes) / box_bytes, 16);
+  if (config.splits > 1 && has.stages * box_bytes < staged_bytes) has.stages = 0;
   has.shared_bytes = has.stages * box_bytes + other_bytes;
   if (needed_registers(config, problem, 2) > has.registers) has.chunk_slices = 1;
-  if (index == 1) {
+  // It pays only where each warpgroup has much to store.
+  if (index == 1 && tiles_of(config, problem) > 1) {
     has.lag_tiles = static_cast<int>(std::min<i64>(has.stages / problem.input_bytes() / 2,
                                                    ceil_div(problem.depth, kTileDepth) - 1));
   }

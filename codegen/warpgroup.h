@@ -27,6 +27,8 @@ struct WarpgroupResources {
   int registers;        // of a lane that multiplies
   int copy_registers;   // of the others
   int stages;           // boxes in the ring
+  int token_bytes;      // of a warpgroup's staged outputs
+  int pass_tokens;      // that are staged at one time
   int shared_bytes;
   int chunk_slices;  // that are decoded at one time
   int lag_tiles;     // by which the second warpgroup starts late

@@ -34,7 +34,7 @@ struct Gelu {
   static constexpr int kOperands = 1;
   FPX_INLINE static float apply(const float* sums) {
     constexpr float kNoTail = 16;
-    const float size = smaller(as_float(as_bits(sums[0]) & 0x7FFFFFFFU), kNoTail);
+    const float size = as_float(smaller(as_bits(sums[0]) & 0x7FFFFFFFU, as_bits(kNoTail)));
     const float t = reciprocal(1 + 0.2316419F * size);
     const float series =
         t * (0.1274147959F +

@@ -69,6 +69,8 @@ struct PackedTile : ForeignCodes<Spec> {
     ForeignCodes<Spec>::load(place, lane);
     if constexpr (Spec::layout().has_groups()) terms.load(place, lane);
   }
+
+  FPX_INLINE const PackedTile& arrived() const { return *this; }
 };
 
 }  // namespace fpx

@@ -88,6 +88,12 @@ FPX_INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
+FPX_INLINE void sync_warpgroup() {
+  asm volatile("bar.sync %0, %1;" ::"r"(2 + thread_index() / kWarpgroupThreads),
+               "n"(kWarpgroupThreads)
+               : "memory");
+}
+
 // Between two warpgroups.
 FPX_INLINE void give_turn() { asm volatile("bar.arrive 1, 256;" ::: "memory"); }
 FPX_INLINE void wait_for_turn() { asm volatile("bar.sync 1, 256;" ::: "memory"); }
@@ -101,6 +107,11 @@ FPX_INLINE void store_in_block(int rank, u32 address, const float* four) {
       "%3, %4, %5};}" ::"r"(address),
       "r"(rank), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
       : "memory");
+}
+
+template <class T>
+FPX_INLINE T* shared_pointer(u32 address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 FPX_INLINE void load_shared(u32 address, float* four) {

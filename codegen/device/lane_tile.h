@@ -4,6 +4,7 @@
 //
 //   load<kReuse>(place, lane)     asks for its bytes, and waits for none
 //   prefetch(place)
+//   arrived()                     the tile to read, once. All lanes must call
 //   quad<kStep>(row, quarter)     of the lane's own rows and quarters
 //   terms                         factor<kStep>(row, quarter), scale<kStep>(row), shift<kStep>(row)
 //   row_scale(weight, row)
@@ -39,7 +40,8 @@ struct UnpackedTile {
   u32 quads[kSteps][Matrix::kLaneRows][Matrix::kLaneQuarters];
   decltype(PackedTile<Spec>::terms) terms;
 
-  FPX_INLINE void unpack(const PackedTile<Spec>& packed) {
+  FPX_INLINE void unpack(const PackedTile<Spec>& loaded) {
+    const PackedTile<Spec>& packed = loaded.arrived();
     if constexpr (Spec::layout().has_groups()) terms = packed.terms;
     static_for<kSteps>([&](auto step) {
       constexpr int kStep = decltype(step)::value;

@@ -26,6 +26,11 @@ struct MatrixDefaults {
       false;  // of E5M2 too, and so cheaply that narrower codes gain
   static constexpr bool kCopiesToShared = false;
 
+  // A lane may load another's codes, if that makes neighbours' addresses adjacent, and hand them
+  // on.
+  FPX_INLINE static int served_lane(int lane) { return lane; }
+  FPX_INLINE static u32 hand_over(u32 word) { return word; }
+
   // Half of a quad of 8-bit floats with that many mantissa bits, as a pair.
   template <class T, int kMantissaBits, int kHalf>
   FPX_INLINE static u32 widen_bytes(u32 quad);

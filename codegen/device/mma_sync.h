@@ -31,6 +31,13 @@ struct MmaSync : MatrixDefaults {
     return sum / 4 * 8 + lane % 4 * 2 + sum % 2;
   }
 
+  // Eight lanes then load one cache line, and not a part of each of four.
+  FPX_INLINE static int served_lane(int lane) { return lane % 8 * 4 + lane / 8; }
+  FPX_INLINE static u32 hand_over(u32 word) {
+    const u32 lane = thread_index() % kLanes;
+    return __shfl_sync(~0U, word, lane % 4 * 8 + lane / 4);
+  }
+
 #if __CUDA_ARCH__ >= 890
   static constexpr bool kWidensE4m3 = true;
 

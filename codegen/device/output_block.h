@@ -85,6 +85,10 @@ struct OutputBlock {
     return terms;
   }
 
+  FPX_INLINE float token_scale(int token) const {
+    return kIsByte<typename Spec::Input> ? extras.x_scales[first_token + token] : 1;
+  }
+
   // All must lie inside the output, and kCount must divide N.
   template <int kCount>
   FPX_INLINE TokenTerms<kCount> load_token_terms(int token, int row) const {
@@ -92,7 +96,7 @@ struct OutputBlock {
       return *reinterpret_cast<const Items<Value, kCount>*>(values + first_row + row);
     };
     TokenTerms<kCount> terms{};
-    if constexpr (kIsByte<typename Spec::Input>) terms.scale = extras.x_scales[first_token + token];
+    terms.scale = token_scale(token);
     if constexpr (Spec::kHasGate) terms.gate = at_row(extras.gates<Value>(first_token + token));
     if constexpr (Spec::kHasResidual) {
       terms.residual = at_row(extras.residuals<Value>(first_token + token));
@@ -100,26 +104,36 @@ struct OutputBlock {
     return terms;
   }
 
-  // `index` says which of the token's rows this is.
-  template <int kCount>
-  FPX_INLINE static float finish(const float (&sums)[kOperands], const RowTerms& row,
-                                 const TokenTerms<kCount>& token, int index) {
+  FPX_INLINE static float activate(const float (&sums)[kOperands], const RowTerms& row,
+                                   float token_scale) {
     float operands[kOperands];
     FPX_UNROLL
     for (int i = 0; i < kOperands; ++i) {
       float sum = sums[i];
       float scale = 1;
       if constexpr (!Spec::kRoundsWeights) {
-        sum *= power_of_two(-decoded_exponent<Spec>());
         scale = row.scale[i];
+        // Once a row is cheaper, but a scale that suits bfloat16 may have no room for it.
+        (kSame<Value, Float16> ? scale : sum) *= power_of_two(-decoded_exponent<Spec>());
       }
-      if constexpr (kIsByte<typename Spec::Input>) sum *= token.scale;
+      if constexpr (kIsByte<typename Spec::Input>) sum *= token_scale;
       operands[i] = sum * scale + to_float(row.bias[i]);
     }
-    float output = Spec::Epilogue::apply(operands);
+    return Spec::Epilogue::apply(operands);
+  }
+
+  // `index` says which of the token's rows this is.
+  template <int kCount>
+  FPX_INLINE static float combine(float output, const TokenTerms<kCount>& token, int index) {
     if constexpr (Spec::kHasGate) output *= to_float(token.gate.of[index]);
     if constexpr (Spec::kHasResidual) output += to_float(token.residual.of[index]);
     return output;
+  }
+
+  template <int kCount>
+  FPX_INLINE static float finish(const float (&sums)[kOperands], const RowTerms& row,
+                                 const TokenTerms<kCount>& token, int index) {
+    return combine(activate(sums, row, token.scale), token, index);
   }
 
   FPX_INLINE Value* out(int token, int row) const {

@@ -10,6 +10,8 @@ namespace fpx {
 template <class Spec>
 struct PackedTile {
   static constexpr int kRunDepth = 0;
+  // With narrower codes, instructions are scarcer than requests to memory.
+  static constexpr bool kHandsOver = Spec::layout().element.bits() > 4;
 
   struct Terms : GroupTerms<Spec, Matrix::kLaneRows> {
     template <int kStep>
@@ -41,12 +43,25 @@ struct PackedTile {
   template <Reuse kReuse>
   FPX_INLINE void load(const TilePlace& place, int lane) {
     const TileAddress tile = address(place);
+    const int served = kHandsOver ? Matrix::served_lane(lane) : lane;
     FPX_UNROLL
     for (int i = 0; i < Matrix::kLaneQuarters; ++i) {
-      quarters[i].template load<kReuse>(tile, Matrix::first_quarter(lane), Matrix::first_row(lane),
-                                        i);
+      quarters[i].template load<kReuse>(tile, Matrix::first_quarter(served),
+                                        Matrix::first_row(served), i);
     }
     terms.template load<kReuse>(tile, Matrix::first_row(lane));
+  }
+
+  FPX_INLINE PackedTile arrived() const {
+    PackedTile own = *this;
+    if constexpr (!kHandsOver) return own;
+    FPX_UNROLL
+    for (int i = 0; i < Matrix::kLaneQuarters * Matrix::kLaneRows; ++i) {
+      FPX_UNROLL
+      for (u32& word : own.quarters[i / Matrix::kLaneRows].words[i % Matrix::kLaneRows])
+        word = Matrix::hand_over(word);
+    }
+    return own;
   }
 
   template <int kStep>

@@ -35,9 +35,12 @@ enum class Reuse : u8 { none, some };
 #ifdef __CUDACC_RTC__
 FPX_INLINE float as_float(u32 bits) { return __uint_as_float(bits); }
 FPX_INLINE u32 as_bits(float value) { return __float_as_uint(value); }
+FPX_INLINE float larger_float(float a, float b) { return fmaxf(a, b); }
 #else
 FPX_INLINE float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 FPX_INLINE u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+// Of two that are not negative. The CPU may have been told to read a subnormal as zero.
+FPX_INLINE float larger_float(float a, float b) { return as_bits(a) < as_bits(b) ? b : a; }
 #endif
 
 FPX_INLINE float power_of_two(int exponent) {

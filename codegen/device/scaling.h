@@ -31,7 +31,7 @@ FPX_INLINE float value_of(Number type, u32 bits) {
   if (type == Number::bfloat16) return as_float(bits << 16);
   if (type == Number::float32) return as_float(bits);
   // Byte 0 is a subnormal, and byte 255 gives the infinity that makes this NaN.
-  const float power = as_float(larger((bits & 0xFF) << 23, 1U << 22));
+  const float power = larger_float(as_float((bits & 0xFF) << 23), as_float(1U << 22));
   return power * 0 + power;
 }
 

@@ -62,13 +62,13 @@ struct Warpgroup {
   FPX_INLINE void copy(const TensorMap& map) {
     const int early_end = smaller(first_tile + kEarlyTiles, end_tile);
     if (lane == 0) prefetch_map(map);
-    for (int tile = first_tile; tile < early_end; ++tile) {
+    _Pragma("unroll 1") for (int tile = first_tile; tile < early_end; ++tile) {
       prefetch_weights(block_of(first_job), tile);
     }
     wait_for_previous_kernel();
-    for (u32 job = first_job; job < jobs; job += block_count()) {
+    _Pragma("unroll 1") for (u32 job = first_job; job < jobs; job += block_count()) {
       const Block block = block_of(job);
-      for (int tile = first_tile; tile < end_tile; ++tile) {
+      _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile) {
         if (job != first_job || tile >= early_end) prefetch_weights(block, tile);
         FPX_UNROLL
         for (int box = 0; box < kTileBoxes; ++box, ring.advance()) {
@@ -162,7 +162,7 @@ struct Warpgroup {
       FPX_UNROLL
       for (int i = 0; i < kTiles; ++i) weights[i].unpack(next[i]);
       load_weights(next, block, smaller(tile + 1, end_tile - 1));
-      if (tile == turn_tile) give_turn();
+      if (Spec::kLagTiles > 0 && tile == turn_tile) give_turn();
       static_for<kTileBoxes * kBoxSlices / kChunkSlices>([&](auto chunk) {
         constexpr int kSlice = decltype(chunk)::value * kChunkSlices;
         multiply_chunk<kSlice>(weights, output, sums);
@@ -183,7 +183,8 @@ struct Warpgroup {
       totals[i % kTiles][i / kTiles] = static_cast<float>(sums[i % kTiles][i / kTiles]);
     }
     if constexpr (Spec::kSplits > 1) output.add_splits(totals, ring.end());
-    output.store(totals, args.tokens);
+    // A cluster is done with its rings by now.
+    output.store(totals, Spec::kSplits > 1 ? ring.start : ring.end(), args.tokens);
   }
 
   FPX_INLINE void multiply() {

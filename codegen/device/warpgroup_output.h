@@ -1,5 +1,5 @@
-// Takes a wave's wgmma sums to the output. Of each 8 tokens a lane has two, and of each tile two
-// adjacent rows, so a store fills whole 32-byte sectors with no help from shared memory.
+// Takes wgmma's sums to the output. Of each 8 tokens a lane has two, and of each tile two adjacent
+// rows. A warpgroup stages them in shared memory, so that they leave in whole cache lines.
 #pragma once
 
 #include "hopper.h"
@@ -15,12 +15,16 @@ struct WarpgroupOutput {
   static constexpr int kOctets = Spec::kTokens / 8;
   // The blocks of a cluster take turns with the octets of tokens.
   static constexpr int kOwnOctets = ceil_div(kOctets, Spec::kSplits);
-  // Whose other operands are all asked for before the first is used.
-  static constexpr int kBatchOctets = larger(
-      20 / larger(kRowTiles * (Spec::kHasGate + Spec::kHasResidual) + kIsByte<typename Spec::Input>,
-                  1),
-      1);
+  static constexpr int kGroupRows = kWarpgroupThreads / kLanes * kRowTiles * kTileRows;
+  static constexpr int kPieceRows = 8;
+  static constexpr int kPieces = kGroupRows / kPieceRows;
+  static constexpr int kTokensAtOnce = kWarpgroupThreads / kPieces;
+  // A gate and a residual come in after the staging, which then must not round.
+  static constexpr bool kCombines = Spec::kHasGate || Spec::kHasResidual;
+  static constexpr int kStagedBytes = kCombines ? 4 : 2;
+  static_assert(Spec::kTokenBytes >= kGroupRows * kStagedBytes);
 
+  using PieceTerms = typename Block::template TokenTerms<kPieceRows>;
   using Sums = float[kTiles][4 * kOctets];
 
   const Block& block;
@@ -66,61 +70,93 @@ struct WarpgroupOutput {
     }
   }
 
-  // Of the lane's own.
-  FPX_INLINE int token(int index) const {
-    return (index / 2 * Spec::kSplits + rank) * 8 + thread_index() % 4 * 2 + index % 2;
-  }
+  // Of the block's own tokens.
+  FPX_INLINE int token(int own) const { return (own / 8 * Spec::kSplits + rank) * 8 + own % 8; }
 
-  template <bool kIsWhole, int kFirst, int kCount>
-  FPX_INLINE void store_batch(const Sums& sums, int last_token) const {
-    const int last_row = block.rows - block.first_row - 2;
-    typename Block::template TokenTerms<2> others[kCount][kRowTiles];
+  template <int kFirstOctet, int kOctetCount>
+  FPX_INLINE void stage(const Sums& sums, u32 area, int last_token) const {
+    const int lane_token = thread_index() % 4 * 2;
+    const u32 start = area + lane_token * Spec::kTokenBytes + first_row % kGroupRows * kStagedBytes;
     FPX_UNROLL
-    for (int i = 0; i < kCount * kRowTiles; ++i) {
-      const int own = token(kFirst + i / kRowTiles);
-      const int row = first_row + i % kRowTiles * kTileRows;
-      others[i / kRowTiles][i % kRowTiles] = block.template load_token_terms<2>(
-          kIsWhole ? own : smaller(own, last_token), kIsWhole ? row : smaller(row, last_row));
-    }
-    FPX_UNROLL
-    for (int i = 0; i < kCount * kRowTiles; ++i) {
-      const int index = kFirst + i / kRowTiles;
-      const int tile = i % kRowTiles;
-      float outputs[2];
+    for (int i = 0; i < 2 * kOctetCount; ++i) {
+      const int octet = kFirstOctet + i / 2;
+      const float token_scale =
+          block.token_scale(smaller(token(8 * octet) + lane_token + i % 2, last_token));
       FPX_UNROLL
-      for (int j = 0; j < 2; ++j) {
-        float operands[Block::kOperands];
+      for (int tile = 0; tile < kRowTiles; ++tile) {
+        Items<float, 2> outputs;
         FPX_UNROLL
-        for (int operand = 0; operand < Block::kOperands; ++operand) {
-          operands[operand] = sums[operand * kRowTiles + tile][index / 2 * 4 + 2 * j + index % 2];
+        for (int j = 0; j < 2; ++j) {
+          float operands[Block::kOperands];
+          FPX_UNROLL
+          for (int operand = 0; operand < Block::kOperands; ++operand) {
+            operands[operand] = sums[operand * kRowTiles + tile][4 * octet + 2 * j + i % 2];
+          }
+          outputs.of[j] = Block::activate(operands, terms[tile][j], token_scale);
         }
-        outputs[j] = Block::finish(operands, terms[tile][j], others[i / kRowTiles][tile], j);
-      }
-      const int row = first_row + tile * kTileRows;
-      if (kIsWhole || (token(index) <= last_token && row <= last_row)) {
-        *reinterpret_cast<u32*>(block.out(token(index), row)) =
-            round_to_pair<Value>(outputs[0], outputs[1]);
+        const u32 to =
+            start + (i / 2 * 8 + i % 2) * Spec::kTokenBytes + tile * kTileRows * kStagedBytes;
+        if constexpr (kCombines) {
+          *shared_pointer<Items<float, 2>>(to) = outputs;
+        } else {
+          *shared_pointer<u32>(to) = round_to_pair<Value>(outputs.of[0], outputs.of[1]);
+        }
       }
     }
   }
 
-  template <bool kIsWhole>
-  FPX_INLINE void store_all(const Sums& sums, int last_token) const {
-    static_for<ceil_div(kOwnOctets, kBatchOctets)>([&](auto batch) {
-      constexpr int kFirst = decltype(batch)::value * kBatchOctets;
-      store_batch<kIsWhole, 2 * kFirst, 2 * smaller(+kBatchOctets, kOwnOctets - kFirst)>(
-          sums, last_token);
-    });
+  FPX_INLINE static Words<4> unstage(u32 from, const PieceTerms& others) {
+    if constexpr (!kCombines) return *shared_pointer<Words<4>>(from);
+    float staged[kPieceRows];
+    load_shared(from, staged);
+    load_shared(from + 16, staged + 4);
+    Words<4> outputs;
+    FPX_UNROLL
+    for (int i = 0; i < kPieceRows; i += 2) {
+      outputs.word[i / 2] = round_to_pair<Value>(Block::combine(staged[i], others, i),
+                                                 Block::combine(staged[i + 1], others, i + 1));
+    }
+    return outputs;
   }
 
-  FPX_INLINE void store(const Sums& sums, i64 tokens) const {
+  template <int kFirstOctet, int kOctetCount>
+  FPX_INLINE void store_pass(const Sums& sums, u32 area, int last_token) const {
+    constexpr int kStores = ceil_div(8 * kOctetCount, kTokensAtOnce);
+    const int column = thread_index() % kPieces * kPieceRows;
+    const int row = first_row / kGroupRows * kGroupRows + column;
+    const int last_piece = block.rows - block.first_row - kPieceRows;
+    const auto staged_token = [](int store) {
+      return store * kTokensAtOnce + thread_index() % kWarpgroupThreads / kPieces;
+    };
+    // These are on their way while the sums are staged.
+    PieceTerms others[kStores];
+    FPX_UNROLL
+    for (int i = 0; i < kStores; ++i) {
+      others[i] = block.template load_token_terms<kPieceRows>(
+          smaller(token(8 * kFirstOctet + staged_token(i)), last_token), smaller(row, last_piece));
+    }
+    sync_warpgroup();
+    stage<kFirstOctet, kOctetCount>(sums, area, last_token);
+    sync_warpgroup();
+    FPX_UNROLL
+    for (int i = 0; i < kStores; ++i) {
+      if (8 * kOctetCount % kTokensAtOnce != 0 && staged_token(i) >= 8 * kOctetCount) break;
+      const Words<4> outputs =
+          unstage(area + staged_token(i) * Spec::kTokenBytes + column * kStagedBytes, others[i]);
+      const int own = token(8 * kFirstOctet + staged_token(i));
+      if (own <= last_token && row <= last_piece)
+        *reinterpret_cast<Words<4>*>(block.out(own, row)) = outputs;
+    }
+  }
+
+  FPX_INLINE void store(const Sums& sums, u32 area, i64 tokens) const {
+    constexpr int kPassOctets = Spec::kPassTokens / 8;
     const int last_token = smaller<i64>(tokens - block.first_token, Spec::kTokens) - 1;
-    if (kOctets % Spec::kSplits == 0 && last_token == Spec::kTokens - 1 &&
-        block.first_row + Block::kRows <= block.rows) {
-      store_all<true>(sums, last_token);
-    } else {
-      store_all<false>(sums, last_token);
-    }
+    area += first_row / kGroupRows * Spec::kPassTokens * Spec::kTokenBytes;
+    static_for<ceil_div(kOwnOctets, kPassOctets)>([&](auto pass) {
+      constexpr int kFirst = decltype(pass)::value * kPassOctets;
+      store_pass<kFirst, smaller(+kPassOctets, kOwnOctets - kFirst)>(sums, area, last_token);
+    });
   }
 };
 

@@ -81,7 +81,7 @@ def test_a_kernel_with_too_many_accumulators_is_seen_to_spill(toolchain):
     [("sm_75", "fp6_e3m2", "float16"), ("sm_80", "nvfp4", "bfloat16"), ("sm_90", "fp6", "float16")],
 )
 def test_each_kind_of_kernel_compiles_under_nvrtc(nvrtc, target, format, dtype):
-    sources = core.emit_all(core.Problem(format, dtype, 1000, [(78, True)]), core.Target(target))
+    sources = core.emit_all(core.Problem(format, dtype, 1000, [(72, True)]), core.Target(target))
     kinds = {dict(source.properties)["kernel"]: source for source in reversed(sources)}
     assert kinds.keys() == {"small_m", "warpgroup" if target == "sm_90" else "tiled", "dequantize"}
     for source in kinds.values():

@@ -39,13 +39,13 @@ def verify(request, gpu):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("format", [*MAIN_FORMATS, "fp3_e1m1", "fp7_e4m2", *OTHER_FORMATS])
 def test_formats(format, dtype, verify):
-    verify(LinearCase(format, dtype, 261, [302], 1064))
+    verify(LinearCase(format, dtype, 261, [312], 1064))
 
 
 @pytest.mark.parametrize("sizes", [(128, 2, 8, 1), (64, 1, 4, 1), (32, 1, 12, 1), (16, 1, 16, 1)])
 @pytest.mark.parametrize("depth", [8, 392])
 def test_a_block_goes_through_many_outputs(depth, sizes, verify):
-    verify(LinearCase("fp6_e3m2", "float16", 2500, [4500, 130], depth), *sizes)
+    verify(LinearCase("fp6_e3m2", "float16", 2500, [4504, 136], depth), *sizes)
 
 
 @pytest.mark.parametrize("splits", [2, 3, 4])
@@ -65,4 +65,4 @@ def test_epilogues(epilogue, verify):
     [(f, "float8_e4m3fn") for f in FP8_FORMATS] + [(f, "int8") for f in INT8_FORMATS[:5]],
 )
 def test_8_bit_activations(format, input, verify):
-    verify(LinearCase(format, "float16", 300, [270], 5136, input=input, residual=True))
+    verify(LinearCase(format, "float16", 300, [280], 5136, input=input, residual=True))

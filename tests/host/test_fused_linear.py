@@ -67,7 +67,7 @@ def test_epilogues(tokens, rows, epilogue, dtype, device):
 
 @pytest.mark.parametrize("tokens", [1, 154])
 def test_the_most_weights(tokens, device):
-    rows = [2 + 14 * i for i in range(core.MAX_SEGMENTS)]
+    rows = [8 + 16 * i for i in range(core.MAX_SEGMENTS)]
     verify(LinearCase("fp6_e3m2", "float16", tokens, rows, 136), device)
 
 

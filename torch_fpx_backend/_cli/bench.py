@@ -27,8 +27,7 @@ SDXL_SHAPES = (
     Shape(8192, 640, 2560),
 )
 _GPU_SUITES = {
-    "decode, M=1": [Shape(1, *layer) for layer in DECODE_LAYERS],
-    "decode, M=16": [Shape(16, *layer) for layer in DECODE_LAYERS],
+    **{f"decode, M={m}": [Shape(m, *layer) for layer in DECODE_LAYERS] for m in (1, 16, 64, 256)},
     "SDXL": [*SDXL_SHAPES],
 }
 _CPU_SUITES = {"CPU": [Shape(1, 4096, 14336), Shape(512, 4096, 14336)]}
