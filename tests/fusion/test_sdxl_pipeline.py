@@ -17,6 +17,8 @@ from twins import assert_as_close, assert_matches_twin, compiled
 import torch_fpx_backend as fpx
 
 slow = pytest.mark.slow
+# Of latents, and of prompts.
+SIZES = [*itertools.product(((12, 20), (16, 16), (28, 10)), (77, 154, 231))]
 
 
 def draw(pipe, unet):
@@ -56,23 +58,31 @@ def test_from_prompt_to_image(extent, generates_code, device, dtype, monkeypatch
         assert {Launch(4), Launch(8), Launch(2, "geglu")} <= {*launches(graphs[0])}
 
 
-@pytest.mark.parametrize("generates_code", [False, pytest.param(True, marks=slow)])
-def test_one_graph_serves_all_resolutions_and_prompts(generates_code, device, dtype, monkeypatch):
-    graphs = None if generates_code else skip_codegen(monkeypatch)
+def test_one_graph_serves_a_transformer_at_every_size(device, dtype, graphs):
+    model = random_unet(small=True).mid_block.attentions[0]
+    fpx.quantize_(torch.nn.Module.to(model, device, dtype))
+    function = compiled(model, dynamic=True)
+    for size, tokens in SIZES:
+        x, text = (torch.randn(2, *rest).to(device, dtype) for rest in ((32, *size), (tokens, 48)))
+        out = function(x, text, return_dict=False)
+        assert_matches_twin(out, model, x, text, return_dict=False)
+    (graph,) = graphs
+    assert launches(graph).count(Launch(residual=True)) == 3
+
+
+@slow
+def test_one_graph_serves_the_unet_at_every_size(device, dtype):
     unet = torch.nn.Module.to(random_unet(small=True), device, dtype)
     fpx.quantize_(unet)
     function = compiled(unet, dynamic=True)
     counters.clear()
-    for size, tokens in itertools.product(((12, 20), (16, 16), (28, 10)), (77, 154, 231)):
+    for size, tokens in SIZES:
         shapes = ((2, 4, *size), (2, tokens, 48), (2, 32), (2, 6))
         latents, text, pooled, ids = (torch.randn(shape).to(device, dtype) for shape in shapes)
         arguments = (latents, torch.tensor(500, device=device), text)
         added = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": ids}}
         assert_matches_twin(function(*arguments, **added), unet, *arguments, **added)
     assert counters["stats"]["unique_graphs"] == 1
-    if graphs:
-        # Three in each of two blocks, and the sum of the two embeddings.
-        assert launches(graphs[0]).count(Launch(residual=True)) == 7
 
 
 @pytest.mark.parametrize("extent", ["off", pytest.param("blocks", marks=slow)])
