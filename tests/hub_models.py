@@ -76,6 +76,18 @@ def mixtral():
     return transformers.MixtralForCausalLM(config).eval()
 
 
+def nomic():
+    """Its files have q, k and v in one weight, which transformers cuts in three."""
+    config = transformers.NomicBertConfig(
+        vocab_size=72,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+    )
+    return transformers.NomicBertModel(config).eval()
+
+
 def unet():
     return diffusers.UNet2DConditionModel(
         block_out_channels=(16,),

@@ -169,7 +169,12 @@ class FpxLinear(nn.Linear):
                 return fn(tensor)
             return tensor.to(probe.device)
 
-        super()._apply(keep_integers, recurse)
+        def keep_mode(tensor: Tensor) -> Tensor:
+            # Offload hooks move layers in inference mode, which would spoil them for use outside.
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                return keep_integers(tensor)
+
+        super()._apply(keep_mode, recurse)
         self._dtype = probe.dtype
         return self
 

@@ -83,22 +83,28 @@ def _check_arguments(model: nn.Module, filter_fn: Filter | None, search: bool) -
 
 def choose_layers(model: nn.Module, veto: Veto) -> tuple[dict[str, Any], list[SkippedLayer]]:
     ties = _find_ties(model)
-    attention_outputs = {
-        module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)
-    }
+    claims = _claims_of_parents(model)
     chosen, skipped = {}, []
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear) and not is_conv1d(layer):
             continue
-        reason = veto(layer, name)
-        if reason is None and layer in attention_outputs:
-            reason = "nn.MultiheadAttention reads its weight directly"
-        reason = reason or _obstacle(layer) or ties.get(layer)
+        reason = veto(layer, name) or claims.get(layer) or _obstacle(layer) or ties.get(layer)
         if reason is None:
             chosen[name] = layer
         else:
             skipped.append(SkippedLayer(name, reason))
     return chosen, skipped
+
+
+def _claims_of_parents(model: nn.Module) -> dict[nn.Module, str]:
+    claims: dict[nn.Module, str] = {}
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            claims[module.out_proj] = "nn.MultiheadAttention reads its weight directly"
+        for name in getattr(type(module), "adapter_layer_names", ()):
+            if isinstance(adapters := getattr(module, name, None), nn.Module):
+                claims |= dict.fromkeys(adapters.modules(), "it is part of a PEFT adapter")
+    return claims
 
 
 def _obstacle(layer: Any) -> str | None:

@@ -165,3 +165,22 @@ def test_a_meta_layer_gives_shapes_and_can_be_filled():
     assert layer(torch.ones(2, 131, device="meta")).shape == (2, 21)
     layer.to_empty(device="cpu").load_state_dict(source.state_dict())
     assert torch.equal(layer.dequantize(), source.dequantize())
+
+
+@pytest.mark.parametrize("bias_inside", [False, True])
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_a_move_in_or_out_of_inference_mode(made_inside, bias_inside, device):
+    with torch.inference_mode(made_inside):
+        case = random_case("fp6_e3m2", 21, 131, torch.float32, device)
+    with torch.inference_mode(bias_inside):
+        case.layer.bias = nn.Parameter(torch.randn(21, device=device))
+    with torch.inference_mode(not made_inside):
+        # With one device, a copy stands in for the move.
+        case.layer.cpu().to(device)._apply(torch.clone)
+    for inside in (False, True):
+        with torch.inference_mode(inside):
+            case.check(torch.randn(40, 131, device=device))
+    if not made_inside and not bias_inside:
+        x = torch.randn(3, 131, device=device, requires_grad=True)
+        case.layer(x).sum().backward()
+        torch.testing.assert_close(x.grad[0], case.weight.sum(0).float())

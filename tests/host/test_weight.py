@@ -111,6 +111,8 @@ def test_the_layer_refuses_a_new_weight(layer):
     with pytest.raises(RuntimeError, match="read-only"):
         layer.weight = nn.Parameter(layer.dequantize())
     with pytest.raises(RuntimeError, match="read-only"):
+        layer.weight = copy.deepcopy(layer).weight
+    with pytest.raises(RuntimeError, match="read-only"):
         layer.reset_parameters()
 
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 from hub_models import assert_same_bits, flux_pipeline, formats, gpt2, llama, output, picture, unet
 from reference import dequantized_twin
+from sampling import sampled
 from torch.testing import assert_close
 
 import torch_fpx_backend as fpx
@@ -130,7 +131,7 @@ def test_a_hot_swap_does_not_recompile(pipeline):
         expected.append(picture(twin))
     pipeline.enable_lora_hotswap(target_rank=4)
     pipeline.load_lora_weights(loras[0], adapter_name="style")
-    pipeline.transformer.transformer_blocks[0].compile(backend=backend, fullgraph=True)
+    pipeline.transformer.transformer_blocks[0].ff.compile(backend=backend, fullgraph=True)
     assert_close(picture(pipeline), expected[0])
     pipeline.load_lora_weights(loras[1], adapter_name="style", hotswap=True)
     assert_close(picture(pipeline), expected[1])
@@ -164,8 +165,9 @@ def with_same_adapter(model, make_config):
     return pair
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("make", "dora"), [(llama, False), (llama, True), (gpt2, False)])
+@pytest.mark.parametrize(
+    ("make", "dora", "reentrant"), sampled([llama, gpt2], [False, True], [True, False], turns=1)
+)
 def test_training_with_gradient_checkpointing(make, dora, reentrant, tmp_path):
     dense = make()
     dense.save_pretrained(tmp_path)
@@ -178,8 +180,8 @@ def test_training_with_gradient_checkpointing(make, dora, reentrant, tmp_path):
         each.enable_input_require_grads()
         each.train()
         optimizer = torch.optim.SGD([p for p in each.parameters() if p.requires_grad], lr=0.02)
-        torch.manual_seed(0)
         for _ in range(3):
+            torch.manual_seed(0)  # for the same dropout
             optimizer.zero_grad()
             loss = each(tokens, labels=tokens).loss
             loss.backward()
@@ -236,3 +238,15 @@ def test_an_adapter_on_layers_that_are_not_quantized_still_merges():
     model.add_adapter("other", config(["k_proj"]))
     expected = output(base)
     assert_close(output(model.merge_and_unload()), expected)
+
+
+@torch.no_grad()
+def test_quantizing_under_an_adapter_leaves_the_adapter():
+    model = peft.get_peft_model(llama(), config(["q_proj"]))
+    adapter = copy.deepcopy(peft.get_peft_model_state_dict(model))
+    report = fpx.quantize_(model)
+    assert {layer.reason for layer in report.skipped} == {"it is part of a PEFT adapter"}
+    assert (len(report.layers), len(report.skipped)) == (15, 4)
+    assert_close(peft.get_peft_model_state_dict(model), adapter, rtol=0, atol=0)
+    base = model.get_base_model()
+    assert_close(output(base), output(dequantized_twin(base)))

@@ -40,19 +40,18 @@ STREAMED_OFFLOADS = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("make", "name"),
     [*((flux, name) for name in OFFLOADS), (llama, "sequential"), (gpt2, "disk")],
 )
-def test_an_offloaded_model_matches_its_twin(make, name, mode, tmp_path):
+def test_an_offloaded_model_matches_its_twin(make, name, tmp_path):
     model = make()
     fpx.quantize_(model, "nvfp4")
     with torch.no_grad():
         expected = output(dequantized_twin(model))
     OFFLOADS[name](model, torch.device("cpu"), tmp_path)
-    for each in (mode, torch.no_grad):
-        with each():
+    for mode in reversed(MODES):
+        with mode():
             assert_close(output(model), expected)
     if name in ("sequential", "disk"):
         assert all(parameter.is_meta for parameter in model.parameters())
@@ -88,9 +87,10 @@ def test_loading_in_one_mode_and_using_in_another(first, second, device, tmp_pat
     with first():
         model = type(dense).from_pretrained(tmp_path / "dense", quantization_config=fpx.FpxConfig())
         expected = output(dequantized_twin(model))
+        model.to(device)
     with second():
-        model.to(device).save_pretrained(tmp_path / "fpx")
-        loaded = type(dense).from_pretrained(tmp_path / "fpx").to(device)
+        model.save_pretrained(tmp_path / "fpx")
+        loaded = type(dense).from_pretrained(tmp_path / "fpx", device_map=device.type)
         copied = copy.deepcopy(model)
     with first():
         for each in (model, loaded, copied):

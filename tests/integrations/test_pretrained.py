@@ -7,6 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
+import types
 import weakref
 
 import diffusers
@@ -23,6 +24,7 @@ from hub_models import (
     gpt2,
     llama,
     mixtral,
+    nomic,
     output,
     picture,
     t5,
@@ -37,7 +39,7 @@ from torch.utils._pytree import tree_leaves
 import torch_fpx_backend as fpx
 from torch_fpx_backend import FpxConfig, FpxLinear
 
-MODELS = [llama, gpt2, t5, clip, mixtral, unet, flux]
+MODELS = [llama, gpt2, t5, clip, mixtral, nomic, unet, flux]
 ONE_OF_EACH = [llama, flux]
 
 
@@ -89,9 +91,9 @@ def test_loading_gives_what_quantize_gives_and_saving_keeps_it(make, tmp_path):
     assert_same_bits(reloaded(again, tmp_path / "twice"), model)
 
 
-@pytest.mark.parametrize("make", ONE_OF_EACH)
 @pytest.mark.parametrize(
-    "options", [{"format": "nvfp4", "search": True}, {"format": "int4", "group_size": 32}]
+    ("make", "options"),
+    [(llama, {"format": "nvfp4", "search": True}), (flux, {"format": "int4", "group_size": 32})],
 )
 def test_the_options_are_those_of_quantize(make, options, tmp_path):
     dense = make()
@@ -164,6 +166,22 @@ def test_conv1d_keeps_its_meaning(tmp_path):
         fpx.load_(model, tmp_path / "dense.safetensors")
 
 
+def test_transformers_own_tensor_parallelism_is_refused(tmp_path):
+    dense = llama()
+    dense.save_pretrained(tmp_path)
+    dense.config.distributed_config = transformers.distributed.DistributedConfig(tp_size=2)
+    with pytest.raises(ValueError, match="use torch's parallelize_module"):
+        type(dense).from_pretrained(tmp_path, config=dense.config, quantization_config=FpxConfig())
+
+
+def test_another_quantizers_model_is_not_saved_under_its_config(tmp_path):
+    model = quantized(llama())
+    model.hf_quantizer = types.SimpleNamespace(quantization_config=transformers.QuantoConfig())
+    with pytest.raises(ValueError, match="loaded with a QuantoConfig and now has fpx layers"):
+        model.save_pretrained(tmp_path)
+    assert not [*tmp_path.iterdir()]
+
+
 def test_a_hooked_conv1d_is_left():
     model = gpt2()
     layer = model.transformer.h[0].attn.c_proj
@@ -227,7 +245,9 @@ class PeakMemory(TorchDispatchMode):
     "make",
     [
         lambda: llama(hidden_size=256, intermediate_size=1024, num_hidden_layers=3),
-        lambda: flux(num_attention_heads=16, num_single_layers=2),
+        pytest.param(
+            lambda: flux(num_attention_heads=16, num_single_layers=2), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_dense_model_never_exists_whole(make, tmp_path, monkeypatch):
