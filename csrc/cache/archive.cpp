@@ -5,8 +5,8 @@
 namespace fpx {
 namespace {
 
-constexpr std::string_view kMagic = "fpxa";
-constexpr std::uint32_t kVersion = 1;
+constexpr std::string_view kArchiveMagic = "fpxa";
+constexpr std::uint32_t kArchiveVersion = 1;
 // Each becomes a file, however small it is.
 constexpr std::size_t kMostRecords = 100'000;
 
@@ -20,21 +20,21 @@ void require_few_enough(std::size_t count) {
 
 std::string archive_header(std::size_t count) {
   require_few_enough(count);
-  std::string bytes(kMagic);
-  put_integer(bytes, kVersion);
+  std::string bytes(kArchiveMagic);
+  put_integer(bytes, kArchiveVersion);
   put_integer(bytes, count);
   return bytes;
 }
 
 void read_archive(Input input, const std::function<void(const Record&)>& take) {
   constexpr const char* kOtherRelease = "it comes from another release of torch-fpx-backend";
-  const bool has_magic = input.take(kMagic.size()) == kMagic;
+  const bool has_magic = input.take(kArchiveMagic.size()) == kArchiveMagic;
   const std::uint32_t version = input.take_integer();
   const std::size_t count = input.take_integer();
   if (!has_magic || input.ran_short()) {
     throw std::runtime_error("it is no archive of `fpx cache export`");
   }
-  if (version != kVersion) throw std::runtime_error(kOtherRelease);
+  if (version != kArchiveVersion) throw std::runtime_error(kOtherRelease);
   require_few_enough(count);
 
   for (std::size_t index = 0; index < count; ++index) {

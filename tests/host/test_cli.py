@@ -1,12 +1,14 @@
 """The `fpx` command, as far as it goes with no GPU compiler."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
+from command import run_fpx
 
 import torch_fpx_backend
-from torch_fpx_backend import FpxLinear, _cli, _timing
+from torch_fpx_backend import FpxLinear, _timing
 
 COMPILE = ("compile", "--arch", "gfx1100", "--format", "fp6_e3m2", "--shape", "1,32,256")
 BENCH = ("bench", "--device", "cpu", "--shape", "2,32,128")
@@ -14,18 +16,9 @@ BENCH = ("bench", "--device", "cpu", "--shape", "2,32,128")
 
 @pytest.fixture
 def fpx(capsys, monkeypatch, tmp_path):
-    """Runs the command in this process, and returns its exit status, output and errors."""
     monkeypatch.setenv("FPX_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(_timing, "_CPU_SECONDS", 0)
-
-    def run(*arguments):
-        try:
-            status = _cli.main(arguments)
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
+    return partial(run_fpx, capsys)
 
 
 def test_version(fpx):
@@ -41,7 +34,14 @@ def test_version(fpx):
         (("cache", "list", "--yaml"), "--yaml"),
         (("cache", "show"), "KEY"),
         (("cache", "show", "0", "--source", "--isa"), "not allowed with"),
+        (("cache", "list", "--format", "fp9"), "fp9"),
+        (("cache", "list", "--target", "gfx"), "unknown target"),
+        (("cache", "list", "--shape", "32"), "neither N,K nor M,N,K"),
+        (("cache", "prune", "--older-than", "soon"), "not an age"),
+        (("cache", "prune", "--max-size", "5 bananas"), "not a size"),
+        (("cache", "import"), "FILE"),
         (COMPILE[:-2], "--shape"),
+        ((*COMPILE, "--checkpoint", "model.safetensors"), "omit --format and --shape"),
         ((*COMPILE, "--shape", "32,256"), "'32,256' is not M,N,K"),
         ((*COMPILE, "--shape", "1,0,256"), "'1,0,256' is not M,N,K"),
         ((*COMPILE, "--shape", "1,-32,256"), "is not M,N,K"),

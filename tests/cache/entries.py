@@ -1,0 +1,53 @@
+"""Cheap kernels and entries. Child processes import this too, so it leaves torch alone."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from torch_fpx_backend._native import core
+
+GPU = "Radeon Test"
+NOTE = "00000000000000aa"
+# As the first release wrote them.
+OLD_ENTRY = b"fpxk\x01\0\0\0" + bytes(range(8)) + (3).to_bytes(8, "little") + b"\x06" * 90
+OLD_NOTE = b"passed\n"
+
+
+def tiny(number=0, target="gfx1100", format="fp6_e3m2", rows=32, depth=256):
+    """It has a real kernel's properties, and a text that is quick to compile."""
+    problem = core.Problem(format, "float32", depth, [(rows, False)])
+    source = core.emit_all(problem, core.Target(target))[-1]
+    source.text = f'extern "C" __global__ void k(int* p) {{ *p = {number}; }}  // {source}'
+    return source
+
+
+def store(source, binary=b"binary", recipe=None):
+    """Makes an entry without compiling, and returns its file."""
+    built = core.keep(source, recipe or core.recipe(core.target_of(source)), binary, 0.5)
+    return core.cache_directory() / f"{built.key}.fpxk"
+
+
+def note(key, text, source):
+    core.write_note(key, text, source, GPU)
+    return core.cache_directory() / f"{key}.fpxn"
+
+
+def digest(built):
+    return hashlib.sha256(built.entry.binary).hexdigest()
+
+
+def child_command(code, *arguments):
+    tests = str(Path(__file__).parents[1])
+    prelude = f"import sys; sys.path.insert(0, {tests!r}); from cache.entries import *"
+    return [sys.executable, "-c", f"{prelude}\n{code}", *map(str, arguments)]
+
+
+def run_child(code, *arguments, wrapper=(), **variables):
+    """Returns its output and its lines of errors. A variable that is None is unset."""
+    environment = {k: str(v) for k, v in (os.environ | variables).items() if v is not None}
+    command = [*wrapper, *child_command(code, *arguments)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip(), result.stderr.splitlines()

@@ -1,0 +1,59 @@
+// A libFuzzer target for the readers of entries, notes and archives.
+#include <cstdint>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "csrc/cache/archive.h"
+#include "csrc/cache/digest.h"
+#include "csrc/runtime/elf.h"
+
+namespace {
+
+using namespace fpx;
+
+// A file's author can give it right checksums, so the fuzzer must get past them too.
+std::string zeros(std::string_view) { return std::string(kDigestBytes, '\0'); }
+
+void require(bool condition) {
+  if (!condition) std::abort();
+}
+
+void read_as_record(std::string_view bytes) {
+  Input head_input(bytes);
+  Input whole_input(bytes);
+  const Reading head = take_record(head_input, Extent::head);
+  const Reading whole = take_record(whole_input, Extent::whole);
+  if (whole.condition != Condition::sound) return;
+  require(head.condition == Condition::sound && head.record.properties == whole.record.properties);
+  require(whole.record.key.find_first_of(std::string_view("./\0", 3)) == std::string::npos);
+  require(bytes.starts_with(serialize(whole.record)));
+  try {
+    const std::string code(elf_section(whole.record.binary, ".text"));
+    require(code.size() <= whole.record.binary.size());
+  } catch (const std::runtime_error&) {
+  }
+}
+
+void read_as_archive(std::string_view bytes) {
+  std::string records;
+  std::size_t count = 0;
+  try {
+    read_archive(Input(bytes), [&](const Record& record) {
+      records += serialize(record);
+      ++count;
+    });
+  } catch (const std::runtime_error&) {
+    return;
+  }
+  require(bytes == archive_header(count) + records);
+}
+
+}  // namespace
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  set_digest_function(zeros);
+  const std::string_view bytes(reinterpret_cast<const char*>(data), size);
+  read_as_record(bytes);
+  read_as_archive(bytes);
+  return 0;
+}

@@ -1,0 +1,142 @@
+"""`fpx cache export` and `import`."""
+
+import hashlib
+import os
+import struct
+
+import pytest
+from cache.entries import NOTE, note, store, tiny
+
+from torch_fpx_backend._native import core
+
+TIMING = "1" * 16
+
+
+def archive_of(*records, count=None):
+    return b"fpxa" + struct.pack("<II", 1, count or len(records)) + b"".join(records)
+
+
+def with_key(record, key):
+    """With a right checksum, as its author could give it."""
+    head_size = int.from_bytes(record[8:12], "little")
+    head = key + record[64 : 48 + head_size]
+    return (
+        record[:16] + hashlib.sha256(record[:16] + head).digest() + head + record[48 + head_size :]
+    )
+
+
+@pytest.fixture
+def archive(tmp_path):
+    return tmp_path / "kernels.fpxa"
+
+
+@pytest.fixture
+def move(monkeypatch, tmp_path):
+    def to_another_cache():
+        monkeypatch.setenv("FPX_CACHE_DIR", str(tmp_path / "other"))
+        return tmp_path / "other"
+
+    return to_another_cache
+
+
+def refusal(fpx, archive, move):
+    other = move()
+    status, output, errors = fpx("cache", "import", archive)
+    assert (status, output, errors.count("\n"), other.exists()) == (1, "", 1, False)
+    assert str(archive) in errors
+    return errors
+
+
+def test_kernels_and_timings_travel_and_verdicts_do_not(fpx, archive, move):
+    sent = [store(tiny(1)), store(tiny(2)), note(TIMING, "tiled", tiny(1))]
+    note(NOTE, "passed", tiny(1)), note("2" * 16, "failed: NaN", tiny(2))
+    assert "2 kernels and 1 timing" in fpx("cache", "export", archive)[1]
+    assert b"passed" not in archive.read_bytes()
+    other = move()
+    assert "2 kernels and 1 timing" in fpx("cache", "import", archive)[1]
+    assert {f.name: f.read_bytes() for f in other.iterdir()} == {
+        f.name: f.read_bytes() for f in sent
+    }
+    assert core.build(tiny(2)).was_cached
+
+
+def test_a_verdict_that_was_put_into_an_archive_is_dropped(fpx, archive, move):
+    archive.write_bytes(archive_of(note(NOTE, "passed", tiny()).read_bytes()))
+    move()
+    assert (fpx("cache", "import", archive)[0], core.read_note(NOTE)) == (0, "")
+
+
+def test_import_replaces_only_what_is_damaged(fpx, archive, move):
+    store(tiny(1), b"theirs"), store(tiny(2), b"theirs"), note(TIMING, "tiled", tiny(1))
+    fpx("cache", "export", archive)
+    move()
+    store(tiny(1), b"ours"), store(tiny(2)).write_bytes(b""), note(TIMING, "small_m", tiny(1))
+    assert "2 were here already" in fpx("cache", "import", archive)[1]
+    assert [core.build(tiny(n)).entry.binary for n in (1, 2)] == [b"ours", b"theirs"]
+    assert core.read_note(TIMING) == "small_m"
+
+
+def test_export_filters_and_leaves_out_damage(fpx, archive, warnings):
+    wanted, damaged = store(tiny(1, "gfx942")), store(tiny(2, "gfx942"))
+    store(tiny(3))
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+    assert fpx("cache", "export", archive, "--target", "gfx942")[0] == 0
+    assert archive.read_bytes() == archive_of(wanted.read_bytes())
+    assert warnings() == [f"ignoring the damaged file {damaged}"]
+
+
+def test_a_failed_export_leaves_what_was_there(fpx, archive, tmp_path):
+    archive.write_text("earlier")
+    assert "no kernel to export" in fpx("cache", "export", archive)[2]
+    store(tiny())
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", tmp_path, tmp_path / "no" / "folder"):
+        status, _, errors = fpx("cache", "export", path)
+        assert (status, errors.count("\n")) == (1, 1)
+    assert (archive.read_text(), (tmp_path / "pipe").is_fifo()) == ("earlier", True)
+
+
+def test_any_damage_to_an_archive_imports_nothing(cache, archive, move):
+    sound = archive_of(store(tiny(1)).read_bytes(), store(tiny(2)).read_bytes())
+    other = move()
+    flips = [sound[:at] + bytes([sound[at] ^ 4]) + sound[at + 1 :] for at in range(len(sound))]
+    for damaged in [*(sound[:size] for size in range(len(sound))), *flips, sound + b"\0"]:
+        archive.write_bytes(damaged)
+        with pytest.raises(RuntimeError, match="cannot import"):
+            core.import_archive(archive)
+    assert not other.exists()
+
+
+@pytest.mark.parametrize("key", [b"../escaped______", b"a/../../escaped_", b"ABCDEF0123456789"])
+def test_a_key_cannot_be_a_path(fpx, archive, move, tmp_path, key):
+    record = store(tiny()).read_bytes()
+    assert with_key(record, record[48:64]) == record
+    archive.write_bytes(archive_of(with_key(record, key)))
+    assert "damaged" in refusal(fpx, archive, move)
+    assert {path.name for path in tmp_path.iterdir()} == {"cache", archive.name}
+
+
+def test_an_archive_past_the_limit_is_refused_unread(fpx, archive, move):
+    archive.touch()
+    os.truncate(archive, 10**9 + 1)
+    assert "limit of 1000000000" in refusal(fpx, archive, move)
+
+
+def test_an_archive_of_too_many_records_is_refused_unread(fpx, archive, move):
+    archive.write_bytes(archive_of(count=100_001))
+    assert "may hold 100000 records" in refusal(fpx, archive, move)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda path: None, "No such file"),
+        (os.mkfifo, "no regular file"),
+        (os.mkdir, "no regular file"),
+        (lambda path: path.write_bytes(b"PK\3\4" + bytes(100)), "no archive of"),
+        (lambda path: path.write_bytes(b"fpxa\2" + bytes(100)), "another release"),
+    ],
+)
+def test_what_is_no_archive(fpx, archive, move, make, cause):
+    make(archive)
+    assert cause in refusal(fpx, archive, move)
