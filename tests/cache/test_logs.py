@@ -11,6 +11,7 @@ from cache.entries import run_child, store, tiny
 from torch_fpx_backend._logs import LOGGERS
 
 ROOT = Path(__file__).parents[2]
+COMMAND = "from torch_fpx_backend._cli import main; main(['cache', 'prune']); core.build(tiny())"
 # torch comes before any import of ours.
 TORCH_FIRST = """
 import logging, torch
@@ -34,9 +35,10 @@ def test_single_loggers_with_no_import_of_ours(monkeypatch):
     assert [line.rpartition("] ")[2] for line in errors] == ["from backend", "from kernels"]
 
 
-def test_the_whole_package_when_it_is_imported_first(cache):
+@pytest.mark.parametrize("code", [COMMAND, pytest.param(OURS_FIRST, marks=pytest.mark.slow)], ids=["command", "torch"])
+def test_the_whole_package_logs_settings_hits_and_totals(cache, code):
     key = store(tiny()).stem
-    _, errors = run_child(OURS_FIRST, TORCH_LOGS="torch_fpx_backend", FPX_CACHE_MAX_SIZE="2G")
+    _, errors = run_child(code, TORCH_LOGS="torch_fpx_backend", FPX_CACHE_MAX_SIZE="2G")
     for expected in (
         f"FPX_CACHE_DIR={cache} is the cache",
         "FPX_CACHE_MAX_SIZE=2G is the cache's limit",
@@ -56,8 +58,7 @@ def test_the_whole_package_when_it_is_imported_first(cache):
 )
 def test_the_command_line_follows_it_without_torch(cache, setting, lines):
     store(tiny())
-    code = "from torch_fpx_backend._cli import main; main(['cache', 'prune']); core.build(tiny())"
-    _, errors = run_child(code, TORCH_LOGS=setting)
+    _, errors = run_child(COMMAND, TORCH_LOGS=setting)
     assert re.findall("^fpx: (looking|found)", "\n".join(errors), re.MULTILINE) == lines
 
 

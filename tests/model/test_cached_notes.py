@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from model.device_linear import Linear
 from model.linear_case import LinearCase
 from model.mutation import DOUBLED_SUMS
@@ -30,6 +31,7 @@ def test_a_second_process_does_nothing_and_an_importer_only_checks(stand_in, tmp
     assert work(stand_in) == [0, 1, 0]
 
 
+@pytest.mark.slow
 def test_the_warning_of_a_failed_check_names_the_way_to_repeat_it(stand_in, capfd):
     def checks():
         before = len(stand_in.calls("hipFree"))
