@@ -28,8 +28,8 @@ std::string sha256(std::string_view bytes) {
 
 // What a file or a path holds need not be UTF-8.
 py::str lenient(std::string_view bytes) {
-  return py::reinterpret_steal<py::str>(
-      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+  return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(
+      bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "backslashreplace"));
 }
 
 py::list properties_of(const Record& record) {

@@ -11,6 +11,7 @@ from torch import nn
 
 import torch_fpx_backend
 from torch_fpx_backend._cli.checkpoint_layers import Layer, read_layers
+from torch_fpx_backend._integrations.stored import as_stored
 from torch_fpx_backend._native import core
 
 COMPILE = ("compile", "--arch", "gfx1100", "--checkpoint")
@@ -48,8 +49,9 @@ def test_a_saved_model(model, tmp_path):
         assert (len(layers), set(layers), dtype) == (3, LAYERS, "bfloat16")
 
 
-def test_a_state_dict_in_shards(model, tmp_path):
-    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+@pytest.mark.parametrize("rename", [dict, as_stored], ids=["state dict", "save_pretrained"])
+def test_shards(model, tmp_path, rename):
+    tensors = {name: tensor.clone() for name, tensor in rename(model.state_dict()).items()}
     shards = {name: f"{index % 2}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(shards.values()):
         save_file({n: tensors[n] for n in tensors if shards[n] == shard}, tmp_path / shard)

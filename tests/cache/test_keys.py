@@ -54,7 +54,8 @@ def test_each_variable_that_adds_flags(source, monkeypatch):
             store(source)
 
 
-def test_nvrtcs_variable(nvrtc, cache, monkeypatch):
+def test_nvrtcs_variable(nvrtc, monkeypatch, tmp_path):
+    monkeypatch.setenv("FPX_CACHE_DIR", str(tmp_path))
     store(real_source("sm_90"))
     monkeypatch.setenv("NVRTC_APPEND_FLAGS", "-G")
     assert not core.is_cached(real_source("sm_90"))

@@ -35,7 +35,9 @@ def test_single_loggers_with_no_import_of_ours(monkeypatch):
     assert [line.rpartition("] ")[2] for line in errors] == ["from backend", "from kernels"]
 
 
-@pytest.mark.parametrize("code", [COMMAND, pytest.param(OURS_FIRST, marks=pytest.mark.slow)], ids=["command", "torch"])
+@pytest.mark.parametrize(
+    "code", [COMMAND, pytest.param(OURS_FIRST, marks=pytest.mark.slow)], ids=["command", "torch"]
+)
 def test_the_whole_package_logs_settings_hits_and_totals(cache, code):
     key = store(tiny()).stem
     _, errors = run_child(code, TORCH_LOGS="torch_fpx_backend", FPX_CACHE_MAX_SIZE="2G")

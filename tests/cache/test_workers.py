@@ -50,7 +50,8 @@ def test_workers_compile_what_is_missing_at_once_and_without_torch(started, monk
     assert built.entry.binary == core.compile(core.Target("gfx1100"), tiny(1).name, tiny(1).text)
 
 
-def test_nvrtc_runs_in_workers_too(nvrtc, started):
+def test_nvrtc_runs_in_workers_too(nvrtc):
+    assert not core.is_cached(tiny(target="sm_90"))
     compile_ahead([tiny(target="sm_90")])
     assert core.is_cached(tiny(target="sm_90"))
 

@@ -11,7 +11,7 @@ FPX = ("-m", "torch_fpx_backend", "cache")
 TIME_A_LAYER = """
 from torch_fpx_backend._native import core
 problem = core.Problem("fp6_e3m2", "float16", 64, [(16, False)])
-core.Gpu.get(core.Vendor.amd, 0).plan_timed(problem, 40, lambda path: True)
+core.Gpu.get(core.Vendor.amd, 0).plan_timed(problem, 40, lambda *_: True)
 print(*(core.activity().get(name, [0])[0] for name in ("compiled", "checked", "timed")))
 """
 

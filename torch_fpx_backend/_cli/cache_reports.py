@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from .._native import core
 from .cache_survey import Facts, Item, filtered, survey
 from .common import can_write_to, counted, one_line, print_table, printable, readable_size
-from .isa_report import disassemble, isa_report
 
 _log = logging.getLogger("torch_fpx_backend.kernels")
 
@@ -58,6 +57,8 @@ def _warn_of_unsound(items: list[Item]) -> None:
 
 
 def run_show(options: argparse.Namespace) -> None:
+    from .isa_report import disassemble, isa_report  # `list` starts sooner without it
+
     files = core.cache_files()
     item = _find_kernel(files, options.key)
     reading = item.file.read(whole=True)

@@ -27,7 +27,10 @@ def add_parser(commands: Commands) -> None:
         help="tokens, out_features, in_features; may be repeated",
     )
     parser.add_argument(
-        "--checkpoint", type=Path, metavar="PATH", help="a file from fpx.save, or a folder of them"
+        "--checkpoint",
+        type=Path,
+        metavar="PATH",
+        help="from fpx.save, save_pretrained or fpx quantize",
     )
     parser.add_argument(
         "--dtype", choices=DTYPES, help="of the activations; default: the checkpoint's, or float16"

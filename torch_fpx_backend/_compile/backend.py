@@ -12,7 +12,7 @@ from .. import __version__, _torch_private
 from .fix_floats import fix_floats
 from .fusion import eight_bits
 from .fusion.rewrite import identity, rewrite
-from .graphs import all_nodes, dequantized_inputs, example, is_fpx_linear, op_name
+from .graphs import all_nodes, dequantized_inputs, example, is_fpx_linear, is_torch_linear, op_name
 from .kernel_choice import LinearCall
 from .likely_kernels import compile_likely_kernels
 from .lower_foreign import is_foreign_linear, lower_foreign, note_on
@@ -50,7 +50,8 @@ def backend(
     settings = parse_options(mode, options)
     run_passes(module, settings)
     count = sum(is_fpx_linear(node) or is_foreign_linear(node) for node in all_nodes(module))
-    _log.info("a graph has %d fpx linears", count)
+    others = sum(map(is_torch_linear, all_nodes(module)))
+    _log.info("a graph has %d fpx linears, and %d that are left to torch", count, others)
 
     slower_paths = _slower_paths(module, settings)
     inductor_can_run = _inductor_can_run(module)
