@@ -3,9 +3,9 @@
 import diffusers
 import pytest
 import torch
-import transformers
 from aten_graphs import Launch, fused_nodes, launches
 from diffusers.models.attention import BasicTransformerBlock
+from hub_models import llama
 from twins import assert_matches_twin, compiled
 
 import torch_fpx_backend as fpx
@@ -51,16 +51,7 @@ def test_a_dynamic_block_has_a_bounded_number_of_kernels(graphs):
 
 
 def test_llama(device, dtype, graphs):
-    config = transformers.LlamaConfig(
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        initializer_range=0.2,
-    )
-    model = quantized(transformers.LlamaModel(config), device, dtype)
+    model = quantized(llama(num_hidden_layers=1).model, device, dtype)
     tokens = torch.randint(64, (3, 5), device=device)
     out = compiled(model)(tokens, use_cache=False)
     assert_matches_twin(out, model, tokens, use_cache=False)

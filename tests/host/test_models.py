@@ -3,8 +3,8 @@
 import diffusers
 import pytest
 import torch
-import transformers
 from aten_graphs import skip_codegen
+from hub_models import llama
 from reference import dequantized_twin
 from torch._dynamo.utils import counters
 from twins import assert_matches_twin, compiled, sharpest_dtype
@@ -21,17 +21,7 @@ def dtype(device):
 
 @torch.no_grad()
 def test_llama(device, dtype):
-    config = transformers.LlamaConfig(
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=48,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-        initializer_range=0.2,
-    )
-    model = transformers.LlamaForCausalLM(config).to(device, dtype).eval()
+    model = llama(num_hidden_layers=1, tie_word_embeddings=True).to(device, dtype)
     report = fpx.quantize_(model)
     assert (len(report.layers), [layer.name for layer in report.skipped]) == (7, ["lm_head"])
     function = compiled(model, dynamic=True)
