@@ -3,6 +3,7 @@
 import argparse
 import platform
 from collections.abc import Iterator
+from contextlib import suppress
 
 from .. import __version__
 from .._native import core, find_format
@@ -78,8 +79,26 @@ def _kernels(format: core.Format, target: core.Target) -> Iterator[core.KernelSo
                 core.emit_tiled(problem, c, target) for c in core.tiled_configs(problem, target)
             ]
         yield from {source.text: source for source in sources}.values()
+    yield from _fusions(format, target)
     for conversion in (core.Conversion.encode, core.Conversion.decode, core.Conversion.pack):
         yield core.emit_conversion(conversion, format, target)
+
+
+def _fusions(format: core.Format, target: core.Target) -> Iterator[core.KernelSource]:
+    """Of a layer with everything in its epilogue, and each type of activations that it may have."""
+    inputs = [""]
+    for kind in ("fp8", "int8"):
+        with suppress(ValueError):
+            inputs.append(core.activation_type(kind, format.name, target))
+    for input in inputs:
+        halves = [(136, True), (136, True)]
+        problem = core.Problem(format.name, "float16", 1040, halves, "geglu", input, True, True)
+        kinds = {source.name: source for source in core.emit_all(problem, target)}
+        yield from (
+            source
+            for source in kinds.values()
+            if not input or "activations" in dict(source.properties)
+        )
 
 
 def _find_fault(gpu: core.Gpu, source: core.KernelSource) -> str:
