@@ -69,12 +69,13 @@ def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -
     return out
 
 
-def milliseconds(step: Callable[[], object]) -> float:
+def milliseconds(step: Callable[[], object], repeats: int = 1) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    step()
+    for _ in range(repeats):
+        step()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3
+    return (time.perf_counter() - start) * 1e3 / repeats
 
 
 def profile(step: Callable[[], object]) -> list[tuple[str, float, float]]:
@@ -127,8 +128,10 @@ def serve(subject: str, variant: str, gpu_turn: Any, parent: Connection) -> None
             milliseconds(step)
         error = float((tree_leaves(step())[0] - exact).norm() / exact.norm())
     parent.send((sum(parameter.nbytes for parameter in model.parameters()), error))
+    # One block is so short that the wait for the GPU would be much of its time.
+    repeats = 20 if subject in BLOCKS else 1
     while parent.recv() == "time":
-        parent.send([milliseconds(step) for _ in range(STEPS_A_ROUND)])
+        parent.send([milliseconds(step, repeats) for _ in range(STEPS_A_ROUND)])
     parent.send(profile(step))
 
 

@@ -126,6 +126,7 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
     return {Path::vendor_gemm};
   }
   if (reads == 1) return {Path::small_m, Path::vendor_gemm};
+  if (has_warpgroups && reads == 2) return {Path::warpgroup, Path::small_m, Path::vendor_gemm};
   if (has_warpgroups) return {Path::warpgroup, Path::vendor_gemm};
   if (reads == 2) return {Path::small_m, Path::tiled, Path::vendor_gemm};
   if (reads <= 8) return {Path::vendor_gemm, Path::tiled, Path::small_m};

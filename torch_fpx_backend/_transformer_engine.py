@@ -56,7 +56,11 @@ def dequantize_nvfp4(
 
 def _sizes(shape: Sequence[int]) -> list[int]:
     is_sequence = isinstance(shape, tuple | list) and len(shape) > 0
-    if not is_sequence or not all(hasattr(size, "__index__") and size >= 0 for size in shape):
+    # torch 2.11 cannot trace hasattr on a symbolic size.
+    if not is_sequence or not all(
+        (isinstance(size, int | torch.SymInt) or hasattr(size, "__index__")) and size >= 0
+        for size in shape
+    ):
         raise ValueError(f"shape must be one or more sizes, not {shape!r}")
     # A kernel is made for its sizes, so symbolic ones are fixed here.
     return [operator.index(size) for size in shape]

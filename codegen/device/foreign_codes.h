@@ -30,6 +30,10 @@ struct RowMajorCodes : ForeignDefaults {
   static constexpr int kRunDepth = 128 / kBits;
   static constexpr int kRuns = kTileDepth / kQuarters / kRunDepth;
 
+  // Their products with the zeros past K would be NaN.
+  static constexpr bool kHidesInfinities =
+      Spec::kDepth % kTileDepth != 0 && Spec::layout().element.encoding == Encoding::ieee;
+
   Words<4> runs[Matrix::kLaneRows][Matrix::kLaneQuarters][kRuns];
 
   FPX_INLINE void load(const TilePlace& place, int lane) {
@@ -41,10 +45,12 @@ struct RowMajorCodes : ForeignDefaults {
       for (int i = 0; i < Matrix::kLaneQuarters * kRuns; ++i) {
         int run = (place.depth_tile * kRuns + i % kRuns) * kQuarters + i / kRuns +
                   Matrix::first_quarter(lane);
+        const bool is_past = run >= Spec::kDepth / kRunDepth;
         if (Spec::kDepth % kTileDepth != 0) run = smaller(run, Spec::kDepth / kRunDepth - 1);
         // Where a lane has several quarters, each load takes only part of a cache line.
         constexpr Reuse kReuse = Matrix::kLaneQuarters == 1 ? Reuse::none : Reuse::some;
         runs[row][i / kRuns][i % kRuns] = load_words<4, kReuse>(start + u32(16 * run));
+        if (kHidesInfinities && is_past) runs[row][i / kRuns][i % kRuns] = {};
       }
     }
   }

@@ -80,7 +80,9 @@ struct SmallM {
     sync_wave();
     if constexpr (kAfter >= 1) stage.load(depth_tile(round + 1));
     keep_order();
-    multiply(slot);
+    // Past K, an infinite code times zero would be NaN.
+    constexpr bool kMaySkip = kAfter == 0 && Spec::layout().element.encoding == Encoding::ieee;
+    if (!kMaySkip || depth_tile(round) < Block::kDepthTiles) multiply(slot);
     if constexpr (kAfter >= kStages) load_weights(slot, round + kStages);
     sync_wave();
   }

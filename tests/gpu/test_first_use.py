@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from model.mutation import DOUBLED_SUMS, DOUBLED_WEIGHTS, NEGATED_VALUES, mutate
 
-from torch_fpx_backend._compile.kernel_choice import gpu_of
+from torch_fpx_backend._compile.kernel_choice import _PATH_NAMES, gpu_of
 from torch_fpx_backend._native import core
 
 PROGRAM = """
@@ -34,6 +34,7 @@ print(fpx.explain(case.layer, x))
 BUGS = {
     "small_m": DOUBLED_SUMS,
     "tiled": DOUBLED_SUMS,
+    "warpgroup": DOUBLED_SUMS,
     "dequantize": DOUBLED_WEIGHTS,
     "encode": ("return encode_value(Spec", "return 1 ^ encode_value(Spec"),
     "decode": NEGATED_VALUES,
@@ -69,33 +70,36 @@ def run(tokens, deterministic=False, timing="0"):
     return result.stdout, result.stderr
 
 
-@pytest.mark.parametrize(
-    ("kinds", "tokens", "kernel"),
-    [
-        ({"small_m"}, 40, "fused tiled kernel"),
-        (set(BUGS), 40, "torch's ops + vendor GEMM"),
-    ],
-    ids=["one kernel", "every kernel"],
-)
-def test_wrong_kernels_are_caught_and_replaced(kinds, tokens, kernel, gpu):
+@pytest.fixture
+def fused(gpu):
+    """The fused paths for 40 tokens, the usual one first."""
+    return (
+        ["warpgroup", "small_m"] if gpu_of(gpu).target.family == "Hopper" else ["small_m", "tiled"]
+    )
+
+
+@pytest.mark.parametrize("spoils_all", [False, True], ids=["one kernel", "every kernel"])
+def test_wrong_kernels_are_caught_and_replaced(spoils_all, fused, gpu):
+    kinds = {*fused, "dequantize", "encode", "decode", "pack"} if spoils_all else {fused[0]}
+    kernel = "torch's ops + vendor GEMM" if spoils_all else _PATH_NAMES[fused[1]]
     spoil(gpu, kinds)
-    explanation, log = run(tokens)
+    explanation, log = run(40)
     assert set(re.findall(r"WARNING.*wrong results.* fpx_(\w+)_nvfp4", log)) == kinds
     assert kernel in explanation
     assert "failed its check" in explanation
 
 
-def test_paths_are_timed_once_and_the_winner_is_kept(gpu):
+def test_paths_are_timed_once_and_the_winner_is_kept(fused):
     first, first_log = run(40, timing="1")
-    times = {path: float(us) for path, us in re.findall(r":(\w+) takes (\S+) us", first_log)}
-    assert set(times) == {"small_m", "tiled", "vendor_gemm"}
+    times = {path: float(us) for path, us in re.findall(r":(\w+)[^:\n]* takes (\S+) us", first_log)}
+    assert set(times) == {*fused, "vendor_gemm"}
     assert times[re.search(r"runs as (\w+)", first_log)[1]] <= min(times.values()) / 0.9
     second, second_log = run(40, timing="1")
     assert second == first
     assert " takes " not in second_log
 
 
-def test_nothing_is_timed_when_torch_is_deterministic(gpu):
+def test_nothing_is_timed_when_torch_is_deterministic(fused):
     explanation, log = run(40, deterministic=True, timing="1")
-    assert "fused small-M kernel" in explanation
+    assert _PATH_NAMES[fused[0]] in explanation
     assert " takes " not in log

@@ -56,7 +56,7 @@ def to_11_bits(scales):
 def assert_nearest(weight, format, element, choose):
     """`choose(nudge)` gives the scales and what is added, in float64.
 
-    What lies within float32's error of a tie may go either way: a scale, or a weight.
+    What lies within float32's error of a tie may go either way: a scale, an offset or a weight.
     """
     actual, weight = values(weight, format).cpu(), weight.double().cpu()
     is_right = torch.zeros_like(weight, dtype=torch.bool)
@@ -120,7 +120,7 @@ def test_shifted_codes_span_their_group(element, suffix, device, monkeypatch):
         scales = stored((high - low) / (highest - lowest) * nudge)
         if suffix.endswith("zp"):
             return scales, -(lowest - (low / scales).round().clamp(min=lowest - highest)) * scales
-        return scales, stored(low - lowest * scales)
+        return scales, stored(low * nudge - lowest * scales)
 
     assert_nearest(weight, f"{element}_g64{suffix}", element, choose)
 
