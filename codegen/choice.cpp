@@ -87,9 +87,11 @@ double estimate_time(const Problem& problem, const Config& config, const Target&
       static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.waves));
   const double reads =
       config.row_tiles * info(problem.epilogue).operands + config.tokens / kTokensPerTile;
+  // Small blocks come and go so freely that only the last ones' waits show.
+  const double waits =
+      std::min(static_cast<double>(ceil_div(blocks, resident)), config.tokens <= 4 ? 1.6 : kNever);
   return static_cast<double>(blocks) * rounds * config.waves * reads +
-         static_cast<double>(ceil_div(blocks, resident)) *
-             (rounds * kLoadLatency / config.stages + kStartAndFinish);
+         waits * (rounds * kLoadLatency / config.stages + kStartAndFinish);
 }
 
 // When the busiest compute unit finishes, in the time that it takes to multiply one row and token.

@@ -11,8 +11,8 @@
 namespace fpx {
 
 // Every M up to one of these runs the same way, and so does every M past the last.
-constexpr std::array<i64, 12> kTokenClasses{2,   8,   16,   32,   64,   128,
-                                            256, 512, 1024, 2048, 4096, 8192};
+constexpr std::array<i64, 16> kTokenClasses{2,   8,   16,  32,  64,   96,   128,  160,
+                                            192, 256, 384, 512, 1024, 2048, 4096, 8192};
 
 constexpr i64 token_class(i64 tokens) {
   for (const i64 limit : kTokenClasses) {

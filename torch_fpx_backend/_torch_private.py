@@ -1,5 +1,6 @@
 """Every use of torch's private interfaces. Dynamo and Inductor are imported only when needed."""
 
+import copy
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -198,6 +199,24 @@ def has_triton() -> bool:
     from torch.utils._triton import has_triton
 
     return bool(has_triton())
+
+
+def with_persistent_reductions(longest_row: int) -> AbstractContextManager[Any]:
+    """Has Inductor read a row of up to this length once, and keep it for all its passes."""
+    from torch._inductor.runtime.hints import ReductionHint
+    from torch._inductor.virtualized import V
+
+    choices: Any = copy.copy(V.choices)
+    usual = choices.should_use_persistent_reduction
+
+    def is_persistent(features: Any, *args: Any, **kwargs: Any) -> bool:
+        is_row = features.get_reduction_hint() == ReductionHint.INNER
+        is_short = V.graph.sizevars.statically_known_leq(features.reduction_numel, longest_row)
+        return bool((is_row and is_short) or usual(features, *args, **kwargs))
+
+    choices.should_use_persistent_reduction = is_persistent
+    scope: AbstractContextManager[Any] = V.set_choices_handler(choices)
+    return scope
 
 
 def compile_with_inductor(

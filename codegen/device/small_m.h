@@ -22,6 +22,9 @@ struct SmallM {
   static constexpr int kRounds = ceil_div(Block::kDepthTiles, Spec::kWaves);
   static constexpr int kStages = smaller(Spec::kStages, kRounds);
   static constexpr int kPrefetchedRounds = 2;  // more would compete with the previous kernel
+  // Where a round takes so long, or so many registers, that too few loads are in flight.
+  static constexpr bool kPrefetchesAhead =
+      Spec::kTokens >= 16 && (kStages == 1 || Spec::layout().scales_sums());
   static constexpr int kWaveBytes = Spec::kWaveBytes;
   // Whether every wave's every tile lies inside K.
   static constexpr bool kEven = Spec::kDepth % (kTileDepth * Spec::kWaves) == 0;
@@ -57,12 +60,9 @@ struct SmallM {
     }
   }
 
-  FPX_INLINE void prefetch_weights() const {
-    if (lane >= smaller(+kPrefetchedRounds, +kRounds)) return;
+  FPX_INLINE void prefetch_weights(int round) const {
     FPX_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) {
-      PackedTile<Spec>::prefetch(tile_place(tile, lane));
-    }
+    for (int tile = 0; tile < kTiles; ++tile) PackedTile<Spec>::prefetch(tile_place(tile, round));
   }
 
   FPX_INLINE void multiply(int slot) {
@@ -80,6 +80,7 @@ struct SmallM {
     sync_wave();
     if constexpr (kAfter >= 1) stage.load(depth_tile(round + 1));
     keep_order();
+    if (kPrefetchesAhead && kAfter >= kStages && lane == 0) prefetch_weights(round + kStages);
     // Past K, an infinite code times zero would be NaN.
     constexpr bool kMaySkip = kAfter == 0 && Spec::layout().element.encoding == Encoding::ieee;
     if (!kMaySkip || depth_tile(round) < Block::kDepthTiles) multiply(slot);
@@ -119,7 +120,7 @@ struct SmallM {
   }
 
   FPX_INLINE void run() {
-    prefetch_weights();
+    if (lane < smaller(+kPrefetchedRounds, +kRounds)) prefetch_weights(lane);
     wait_for_previous_kernel();
     if constexpr (Spec::kYieldsEarly) let_next_kernel_start();
     if (block.is_spare()) return;

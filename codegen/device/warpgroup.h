@@ -27,6 +27,8 @@ struct Warpgroup {
   static constexpr int kBoxSlices = kBoxBytes / 32;
   static constexpr int kChunkSlices = Spec::kChunkSlices;
   static constexpr int kEarlyTiles = 2;  // more would compete with the previous kernel
+  // A wider block has enough loads of its own in flight, and prefetches only delay its copies.
+  static constexpr bool kPrefetches = Spec::kWaves * kTiles <= 8;
   static_assert(Spec::kThreads == Spec::kWaves * kLanes + kWarpgroupThreads);
   static_assert(Spec::kWaves * kTiles <= kLanes && Block::kDepthTiles >= Spec::kSplits);
 
@@ -69,7 +71,7 @@ struct Warpgroup {
     _Pragma("unroll 1") for (u32 job = first_job; job < jobs; job += block_count()) {
       const Block block = block_of(job);
       _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile) {
-        if (job != first_job || tile >= early_end) prefetch_weights(block, tile);
+        if (kPrefetches && (job != first_job || tile >= early_end)) prefetch_weights(block, tile);
         FPX_UNROLL
         for (int box = 0; box < kTileBoxes; ++box, ring.advance()) {
           ring.emptied(ring.slot).wait(ring.parity ^ 1);

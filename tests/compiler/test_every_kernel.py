@@ -1,9 +1,15 @@
 """The kernels compile under the real compilers, and on AMD they fit in their registers."""
 
 import random
+import re
 
 import pytest
+import torch
 from compiler.amd_builds import TOOLCHAINS, layer
+from in_place import FUSED_KINDS, in_place_case, shape_for
+from model.linear_case import ACTIVATIONS
+from reference import OTHER_FORMATS
+from sampling import sampled
 
 from torch_fpx_backend._native import core
 
@@ -67,6 +73,76 @@ def test_the_conversions_fit(toolchain):
 @pytest.mark.parametrize("toolchain", TOOLCHAINS, indirect=True)
 def test_a_sample_of_other_formats_and_shapes_fits(request, toolchain, formats):
     assert overflows(toolchain, [draw_source(request.node.name, toolchain.target, formats)]) == {}
+
+
+@pytest.mark.parametrize(
+    ("format", "toolchain"), sampled(OTHER_FORMATS, TOOLCHAINS, turns=1), indirect=["toolchain"]
+)
+def test_bytes_and_groups_fit(request, toolchain, format):
+    draw = random.Random(request.node.name)
+    problem = layer(format, draw.choice(DTYPES))
+    kernels = [toolchain.small_m(problem, 32), toolchain.tiled(problem, 4096)]
+    assert overflows(toolchain, [kernel.source for kernel in kernels]) == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "toolchain"), sampled(FUSED_KINDS, TOOLCHAINS, turns=1), indirect=["toolchain"]
+)
+def test_weights_in_place_fit(request, toolchain, kind):
+    draw = random.Random(request.node.name)
+    dtype = getattr(torch, draw.choice(DTYPES))
+    problem = in_place_case(kind, *shape_for(kind, 64, 4096), dtype, "cpu").layer.problem(dtype)
+    assert overflows(toolchain, core.emit_all(problem, toolchain.target)[-2:]) == {}
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "epilogue"), sampled(TOOLCHAINS, [*ACTIVATIONS], turns=1), indirect=["toolchain"]
+)
+def test_epilogues_fit(request, toolchain, epilogue):
+    draw = random.Random(request.node.name)
+    segments = [(5120, True)] * (2 if "glu" in epilogue else 1)
+    problem = core.Problem(
+        "fp6_e3m2", draw.choice(DTYPES), 1280, segments, epilogue, "", True, True
+    )
+    sources = [
+        toolchain.tiled(problem, 8192).source,
+        core.emit_epilogue(problem, 0, toolchain.target),
+    ]
+    assert overflows(toolchain, sources) == {}
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "tokens"), sampled(TOOLCHAINS, [2, 160], turns=1), indirect=["toolchain"]
+)
+def test_the_most_segments_fit(toolchain, tokens):
+    segments = [(640 << i % 2, i % 3 == 0) for i in range(core.MAX_SEGMENTS)]
+    problem = core.Problem("fp6_e3m2", "float16", 2048, segments)
+    kernel = toolchain.small_m(problem, 2) if tokens == 2 else toolchain.tiled(problem, tokens)
+    assert overflow(kernel) == {}
+
+
+EIGHT_BITS = [("fp8", "fp6_e3m2"), ("int8", "fp6_e2m3"), ("int8", "int4_g32_zp")]
+INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith(("1100", "1151", "906"))]
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "kind", "format"),
+    [
+        pytest.param(name, kind, format, marks=[pytest.mark.slow] * (is_repeat or "zp" in format))
+        for name in INT8_TOOLCHAINS
+        for is_repeat in [name.startswith("clang") and not name.endswith("950")]
+        for kind, format in EIGHT_BITS
+        if kind == "int8" or not name.endswith(("1030", "90a"))
+    ],
+    indirect=["toolchain"],
+)
+def test_8_bit_activations_fit(toolchain, kind, format):
+    input = core.activation_type(kind, format, toolchain.target)
+    problem = core.Problem(format, "bfloat16", 1280, [(5120, True)] * 2, "geglu", input)
+    kernel = toolchain.tiled(problem, 8192)
+    assert overflow(kernel) == {}
+    instruction = "_fp8_fp8" if kind == "fp8" else "i32_16x16x|dot4c?_i32_i8"
+    assert re.search(instruction, kernel.compiler.disassemble(kernel.binary, toolchain.target))
 
 
 @pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100"], indirect=True)

@@ -3,11 +3,18 @@ import torch
 from aten_graphs import skip_codegen
 from twins import sharpest_dtype
 
+from torch_fpx_backend._compile.fusion import eight_bits
+
 
 @pytest.fixture(autouse=True)
 def inference(fresh_dynamo):
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def eight_bits_for_small_layers(monkeypatch):
+    monkeypatch.setattr(eight_bits, "FEWEST_OUTPUTS", {})
 
 
 @pytest.fixture

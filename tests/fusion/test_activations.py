@@ -11,7 +11,9 @@ from torch.nn.functional import gelu, linear, silu
 from twins import compiled, run_twin
 
 import torch_fpx_backend as fpx
+from torch_fpx_backend._compile.fusion import eight_bits
 from torch_fpx_backend._compile.fusion.eight_bits import activation_dtype
+from torch_fpx_backend._compile.kernel_choice import gpu_of
 
 FORMAT = "fp6_e2m3"  # exact in both kinds
 both_kinds = pytest.mark.parametrize("kind", ["fp8", "int8"])
@@ -128,3 +130,12 @@ def test_it_is_refused_where_the_pass_would_not_run():
     function = compiled(fpx.FpxLinear(32, 8), activations="fp8", use_post_grad_passes=False)
     with pytest.raises(BackendCompilerFailed, match="refused: it needs Inductor's post-grad"):
         function(torch.ones(64, 32))
+
+
+def test_a_narrow_linear_keeps_16_bits_where_that_is_faster(gpu, monkeypatch):
+    monkeypatch.setattr(eight_bits, "FEWEST_OUTPUTS", {gpu_of(gpu).target.family: 128})
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Linear(128, 64)).to(gpu).half()
+    fpx.quantize_(model, "fp6_e2m3")
+    model = torch.compile(model, backend="fpx", options={"activations": "int8"})
+    explanation = str(fpx.explain(model, torch.randn(256, 64, device=gpu).half()))
+    assert explanation.count("int8 activations") == explanation.count("under 128 outputs") == 1

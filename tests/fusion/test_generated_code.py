@@ -11,8 +11,10 @@ from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
-from torch.nn.functional import gelu, layer_norm
+from torch.nn.functional import gelu
 from twins import assert_matches_twin, compiled
+
+import torch_fpx_backend as fpx
 
 
 def feed_forward(m, x, y, modulation):
@@ -44,13 +46,15 @@ def test_quantizing_joins_the_kernel_of_the_norm(dynamic, monkeypatch):
     monkeypatch.setattr(GraphLowering, "compile_to_module", generate)
     monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "")
     torch.use_deterministic_algorithms(False)
-    model = Layers(lambda m, x: m.a(layer_norm(x, [32], m.a.bias, m.b.bias)), "cpu", torch.float16)
+    model = torch.nn.Sequential(torch.nn.LayerNorm(1280), torch.nn.Linear(1280, 16)).half()
+    fpx.quantize_(model, "fp6")
     function = compiled(model, dynamic, activations="fp8", cpu_backend="triton")
     with pytest.raises(Generated) as generated:
-        function(random_inputs("cpu", torch.float16, 2, 512)[0])
+        function(torch.randn(2, 512, 1280, dtype=torch.float16))
     (kernel,) = str(generated.value).split("@triton.jit")[1:]
     assert "rsqrt" in kernel
     assert "float8e4nv" in kernel
+    assert "for r0_offset in" not in kernel
 
 
 def test_the_cache_tells_options_apart(device, dtype):

@@ -21,13 +21,25 @@ def test_every_default_config_can_be_launched(name):
         problem = core.Problem(format, dtype, depth, [(rows, True)] * count, epilogue)
         sources = core.emit_all(problem, core.Target(name))
         fused = [source for source in sources if "config" in dict(source.properties)]
-        assert {dict(source.properties)["kernel"] for source in fused} == {"small_m", "tiled"}
+        has_wgmma = name == "sm_90" and rows % 8 == depth % 8 == 0
+        kinds = {"small_m", "warpgroup" if has_wgmma else "tiled"}
+        assert {dict(source.properties)["kernel"] for source in fused} == kinds
         for source in fused:
             assert source.shared_bytes <= LIMITS.get(name, 64) * 1024, source
-            is_tiled = dict(source.properties)["kernel"] == "tiled"
-            x, y = source.grid(2**20 if is_tiled else 256)
+            kind = dict(source.properties)["kernel"]
+            x, y = source.grid(2**20 if kind == "tiled" else 256)
             assert x * source.threads < 2**32, source
             assert y <= 65535, source
+
+
+@pytest.mark.parametrize("epilogue", ["identity", "geglu"])
+def test_every_format_has_a_warpgroup_config_at_every_size(epilogue):
+    pick, target = random.Random(epilogue), core.Target("sm_90")
+    for format in core.all_formats():
+        rows, depth, tokens = (8 * int(2 ** pick.uniform(0, 14)) for _ in range(3))
+        segments = [(rows, True)] * (2 if epilogue == "geglu" else 1)
+        problem = core.Problem(format.name, "bfloat16", depth, segments, epilogue, "", True, True)
+        assert core.fused_obstacle(problem) or core.warpgroup_configs(problem, target, tokens)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -68,10 +69,11 @@ def backend(
     if count:
         aten_pass = partial(_rewrite_aten_graph, settings)
         patches = _torch_private.with_aten_pass(patches, aten_pass, identity(settings))
-    # Inductor's cache would not notice that an op's gradient has changed with our version.
-    return _torch_private.compile_with_inductor(
-        module, example_inputs, patches, f"fpx-{__version__}"
-    )
+    with eight_bits.reading_rows_once(settings) if count else nullcontext():
+        # Inductor's cache would not notice that an op's gradient has changed with our version.
+        return _torch_private.compile_with_inductor(
+            module, example_inputs, patches, f"fpx-{__version__}"
+        )
 
 
 backend.reset = _torch_private.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -1,6 +1,8 @@
 """Activations of 8 bits, with one scale a token that is found at run time."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -8,12 +10,16 @@ from torch.fx import Graph, Node
 from ... import _torch_private
 from ..._native import core
 from ..kernel_choice import gpu_of
+from ..options import Options
 from .launch import Launch
 from .nodes import CASTS, aten, call, leading_sizes, value
 
 _STEP = 16  # of K
 # Below this the weight's bytes are the whole cost.
 _FEWEST_TOKENS = 64
+_LONGEST_HELD_ROW = 8192
+# For a lower N, rounding the input takes longer than it saves. Only this family was timed.
+FEWEST_OUTPUTS = {"Hopper": 1536}
 
 
 def activation_dtype(kind: str, format: str, device: torch.device) -> torch.dtype:
@@ -27,12 +33,23 @@ def depth_obstacle(depth: int) -> str | None:
     return f"K={depth} is no multiple of {_STEP}" if depth % _STEP else None
 
 
+def reading_rows_once(options: Options) -> AbstractContextManager[Any]:
+    """Inductor would read a row of over 1024 three times: for a norm, a peak and the codes."""
+    is_allowed = options.inductor.get("triton.persistent_reductions", True)
+    if options.activations and is_allowed:
+        return _torch_private.with_persistent_reductions(_LONGEST_HELD_ROW)
+    return nullcontext()
+
+
 def choose_activations(launch: Launch, kind: str) -> None:
     x = value(launch.x)
+    fewest = FEWEST_OUTPUTS.get(gpu_of(x.device).target.family, 0) if x.is_cuda else 0
     if _torch_private.is_known(math.prod(x.shape[:-1]) < _FEWEST_TOKENS):
         launch.why_not_8_bits = f"under {_FEWEST_TOKENS} tokens gain nothing from 8 bits"
     elif obstacle := depth_obstacle(launch.depth):
         launch.why_not_8_bits = obstacle
+    elif sum(weight.rows for weight in launch.weights) < fewest:
+        launch.why_not_8_bits = f"under {fewest} outputs gain less than the rounding costs here"
     else:
         # Under dynamic=True, K may still be a symbol. This makes it a constant.
         if (depth := int(x.shape[-1])) != launch.depth:
