@@ -85,7 +85,8 @@ def main() -> None:
     decode = Decoder(model, prompt.shape[1] + options.tokens, None if options.eager else "fpx")
     decode(prompt, min(4, options.tokens))  # compiles, and records the graph
     tokens, speed = decode(prompt, options.tokens)
-    print(tokenizer.decode(tokens).split(tokenizer.eos_token)[0])
+    end = tokens.index(tokenizer.eos_token_id) if tokenizer.eos_token_id in tokens else None
+    print(tokenizer.decode(tokens[:end]))
     print(f"{speed:.1f} tokens/s, {speed * decode.bytes_a_token() / 1e9:.1f} GB/s of weights")
 
 

@@ -41,6 +41,13 @@ def test_list_filters(fpx, filters, expected):
     assert {kernel["key"] for kernel in listed} == {files[index].stem for index in expected}
 
 
+def test_a_shape_selects_its_epilogue_which_has_no_k(fpx):
+    problem = core.Problem("fp6_e3m2", "float16", 256, [(32, True)], has_residual=True)
+    key = store(core.emit_epilogue(problem, 0, core.Target("gfx1100"))).stem
+    assert key in fpx("cache", "list", "--shape", "32,256")[1]
+    assert key not in fpx("cache", "list", "--shape", "64,256")[1]
+
+
 def test_list_has_a_column_for_a_property_that_it_does_not_know(fpx):
     key = store(tiny()).stem
     entry = core.read_entry(key)

@@ -19,9 +19,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "llm.py"
 )
 def test_it_generates_what_the_twin_does(was_quantized, flags, tmp_path, monkeypatch, capsys):
     model = llama(eos_token_id=None)
-    words = tokenizer()
-    words.eos_token = "<end>"
-    for part in (model, words):
+    for part in (model, tokenizer()):
         part.save_pretrained(tmp_path)
     fpx.quantize_(model)
     if was_quantized:

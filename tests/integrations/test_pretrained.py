@@ -111,6 +111,23 @@ def test_the_options_are_those_of_quantize(make, options, tmp_path):
     assert torch.equal(output(model), output(expected))
 
 
+def test_fused_experts_are_a_warning(tmp_path, caplog):
+    dense = mixtral()
+    experts = sum(p.numel() for name, p in dense.named_parameters() if ".experts." in name)
+    reloaded(dense, tmp_path, quantization_config=FpxConfig())
+    assert f"{experts / dense.num_parameters():.0%} of the model stays unquantized" in caplog.text
+
+
+def test_a_config_that_is_saved_again_keeps_the_notice(tmp_path):
+    quantized(llama()).save_pretrained(tmp_path)
+    file = tmp_path / "config.json"
+    saved = json.loads(file.read_text())
+    config = transformers.LlamaConfig.from_json_file(file)
+    config.save_pretrained(tmp_path)
+    assert not hasattr(config, "transformers_weights")
+    assert json.loads(file.read_text())["transformers_weights"] == saved["transformers_weights"]
+
+
 def test_a_name_that_matches_no_layer_is_a_warning(tmp_path, caplog):
     config = FpxConfig(modules_to_not_convert=["head", "lm_head"])
     with caplog.at_level(logging.WARNING, "torch_fpx_backend"):
@@ -372,7 +389,7 @@ classes = {"llama": transformers.LlamaForCausalLM, "gpt2": transformers.GPT2LMHe
            "flux": diffusers.FluxTransformer2DModel}
 for name, kind in classes.items():
     try:
-        kind.from_pretrained(f"{folder}/{name}")
+        kind.from_pretrained(f"{folder}/{name}", ignore_mismatched_sizes=True)
     except (RuntimeError, ValueError) as error:
         print(name, "refused:", error)
 
@@ -400,6 +417,7 @@ def test_a_new_process_needs_our_package_and_then_gets_the_same_bits(tmp_path):
         state, out = torch.load(tmp_path / f"{name}.pt")
         assert_close(state, model.state_dict(), rtol=0, atol=0)
         assert torch.equal(out, output(model))
+    assert result.stdout.count("import torch_fpx_backend before loading them") == 2
     assert result.stderr.count("Unknown quantization type, got fpx") == 2
 
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from torch_fpx_backend import _cli, quantize_
 from torch_fpx_backend._cli.checkpoint_layers import read_layers
+from torch_fpx_backend._integrations import quantize_job
 
 
 @pytest.fixture
@@ -77,6 +78,7 @@ def test_a_pipeline(flags, quantized, command, tmp_path):
     for name in ("transformer", "text_encoder", "text_encoder_2", "vae"):
         assert_same_bits(getattr(pipeline, name), getattr(expected, name))
 
+    assert "--overwrite replaces" in command(tmp_path / "dense", tmp_path / "out")[2]
     status, _, error = command(tmp_path / "dense", tmp_path / "other", "--component=unet")
     assert status == 2
     assert "takes one of text_encoder, text_encoder_2, transformer, vae" in error
@@ -103,6 +105,51 @@ def test_it_overwrites_only_when_asked(command, source, tmp_path):
 
     (out / "config.json").unlink()
     assert "is never replaced" in command(source, out, "--overwrite")[2]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("config.json", "thesis.tex"),
+        ("config.json", "model.safetensors", "checkpoint-500/optimizer.pt"),
+        ("model_index.json", ".git/HEAD"),
+    ],
+)
+def test_a_folder_with_more_than_a_checkpoint_stays(names, command, source, tmp_path):
+    for file in (tmp_path / "out" / name for name in names):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("{}")
+    before = files(tmp_path)
+    assert "is never replaced" in command(source, tmp_path / "out", "--overwrite")[2]
+    assert files(tmp_path) == before
+
+
+def test_files_that_appear_meanwhile_stay(command, source, tmp_path, monkeypatch):
+    def copy_side_files(*_):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out/notes").write_text("mine")
+
+    monkeypatch.setattr(quantize_job, "_copy_side_files", copy_side_files)
+    assert command(source, tmp_path / "out", "--overwrite")[0] == 2
+    assert (tmp_path / "out/notes").read_text() == "mine"
+
+
+def test_a_folder_that_cannot_be_replaced_is_refused(command, source, tmp_path, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.chdir(out)
+    assert "choose a new folder inside it" in command(source, ".")[2]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.path.ismount", lambda path: path == out)
+    assert "choose a new folder inside it" in command(source, out)[2]
+
+
+@pytest.mark.parametrize("make", [llama, flux])
+def test_a_folder_with_only_a_variant(make, command, tmp_path):
+    expected = make()
+    expected.save_pretrained(tmp_path / "dense", variant="ema", max_shard_size=20000)
+    assert command(tmp_path / "dense", tmp_path / "out")[0] == 0
+    quantize_(expected)
+    assert_same_bits(type(expected).from_pretrained(tmp_path / "out", variant="ema"), expected)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +189,8 @@ def replace_text(file, old, new):
             2,
             "lacks model.layers.2",
         ),
+        (lambda path: replace_text(path / "config.json", "silu", "wavy"), (), 1, "Error: 'wavy'"),
+        (lambda path: replace_text(path / "config.json", ": 32,", ': "x",'), (), 1, "expected int"),
         (None, ("--format=fp9",), 2, "unknown format"),
         (None, ("--group-size=7",), 2, "group_size must be"),
         (None, ("--skip=*",), 2, "has no layer to quantize"),
@@ -154,4 +203,4 @@ def test_bad_input_is_named(damage, flags, status, cause, command, source, tmp_p
     before = files(tmp_path)
     result = command(source, tmp_path / "out", *flags)
     assert (result[0], files(tmp_path)) == (status, before)
-    assert cause in result[2]
+    assert cause in result[2].splitlines()[-1]

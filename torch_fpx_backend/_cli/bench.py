@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections import defaultdict
-from statistics import geometric_mean
 
 from .._native import find_format
 from .common import DTYPES, Commands, Shape, parse_shape
@@ -55,6 +54,8 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> None:
     format = find_format(options.format).name
+    from statistics import geometric_mean  # the other commands start sooner without it
+
     from .. import _timing
 
     device = _timing.find_device(options.device)

@@ -52,9 +52,13 @@ def filtered(items: list[Item], options: argparse.Namespace) -> list[Item]:
         wanted = set(core.Target(options.target).name.split(":"))
         items = [item for item in items if wanted <= set(item.facts.get("target", "").split(":"))]
     if options.shape is not None:
-        rows, depth = map(str, options.shape)
-        items = [item for item in items if item.facts.get("k") == depth]
-        items = [item for item in items if rows in item.facts.get("n", "").split(",")]
+        items = [item for item in items if _serves(item.facts, *options.shape)]
     if options.dtype is not None:
         items = [item for item in items if item.facts.get("dtype") == options.dtype]
     return items
+
+
+def _serves(facts: Facts, rows: int, depth: int) -> bool:
+    """Some kernels depend on one size alone: an epilogue has no K."""
+    sizes = {name: size for name, size in (("n", rows), ("k", depth)) if name in facts}
+    return bool(sizes) and all(str(size) in facts[name].split(",") for name, size in sizes.items())

@@ -10,7 +10,7 @@ from pathlib import Path
 from .._native import find_format
 from .common import DTYPES, Commands, printable
 
-_CHECKPOINT_FILES = ("config.json", "model_index.json")
+_WEIGHTS = (".safetensors", ".bin")
 
 
 def add_parser(commands: Commands) -> None:
@@ -60,16 +60,34 @@ def _check_out(out: Path, model: Path, overwrite: bool) -> None:
         raise ValueError(f"{out} holds the model to be read; choose another OUT")
     if model.exists() and out.is_relative_to(model.resolve()):
         raise ValueError(f"{out} lies inside the model to be read; choose another OUT")
+    if os.path.ismount(out) or out == Path.cwd():
+        raise ValueError(
+            f"{out} is a mount point or the current folder, which cannot be replaced; "
+            "choose a new folder inside it"
+        )
+    _check_replaceable(out, overwrite)
+
+
+def _check_replaceable(out: Path, overwrite: bool) -> None:
     if not out.exists():
         return
     if not out.is_dir():
         raise ValueError(f"{out} is a file, and OUT must be a folder")
     if not any(out.iterdir()):
         return
-    if not any((out / name).is_file() for name in _CHECKPOINT_FILES):
+    if not _is_checkpoint(out):
         raise ValueError(f"{out} holds other files than a checkpoint, and is never replaced")
     if not overwrite:
         raise ValueError(f"{out} holds a checkpoint; --overwrite replaces the whole folder")
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    """Many a folder has a config.json, and a training run or a clone has more than its model."""
+    inner = {path.name for path in folder.iterdir() if path.is_dir()}
+    if (index := folder / "model_index.json").is_file():
+        return all(f'"{name}"' in index.read_text(errors="replace") for name in inner)
+    has_weights = any(path.suffix in _WEIGHTS for path in folder.iterdir())
+    return has_weights and (folder / "config.json").is_file() and not inner
 
 
 @contextmanager
@@ -85,10 +103,11 @@ def _appearing_whole(out: Path, overwrite: bool) -> Iterator[Path]:
             file.chmod(new.stat().st_mode & 0o666)
             with file.open("rb") as written:
                 os.fsync(written.fileno())
+        _check_replaceable(out, overwrite)  # It may have changed meanwhile.
         try:
             if overwrite and out.exists():
                 out.rename(old)
-            new.rename(out)  # This fails if files have appeared there meanwhile.
+            new.rename(out)
         finally:
             if old.exists() and new.exists():
                 old.rename(out)

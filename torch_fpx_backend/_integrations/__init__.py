@@ -33,12 +33,18 @@ _ADAPTERS = {
     f"{_STYLES}:ColwiseParallel._partition_linear_fn": "parallel.by_columns",
     f"{_STYLES}:RowwiseParallel._partition_linear_fn": "parallel.by_rows",
 }
+# These have work to do before any FpxLinear exists.
+_CONFIG = "transformers.configuration_utils:PreTrainedConfig"
+_CONFIG_ADAPTERS = {
+    f"{_CONFIG}.to_json_file": "import_notice.add",
+    f"{_CONFIG}._dict_from_json_file": "import_notice.remove",
+}
 
 
 def watch_for_libraries() -> None:
     for library, ours in _QUANTIZERS.items():
         when_imported(library, functools.partial(_register, ours))
-    for place, adapter in _ADAPTERS.items():
+    for place, adapter in (_ADAPTERS | _CONFIG_ADAPTERS).items():
         library, _, method = place.partition(":")
         when_imported(library, functools.partial(_adapt, method, adapter))
 
@@ -53,10 +59,11 @@ def _adapt(place: str, adapter: str, library: ModuleType) -> None:
     if (method := vars(owner).get(method_name)) is None:
         return  # A release that lacks the method must still import.
     function = method.__func__ if isinstance(method, classmethod) else method
+    needs_layer = adapter in _ADAPTERS.values()
 
     @functools.wraps(function)
     def adapted(*args: Any, **kwargs: Any) -> Any:
-        if "torch_fpx_backend._linear" not in sys.modules:
+        if needs_layer and "torch_fpx_backend._linear" not in sys.modules:
             return function(*args, **kwargs)
         # Not sooner: the library may be imported while one of our own modules is half made.
         module, _, name = adapter.partition(".")

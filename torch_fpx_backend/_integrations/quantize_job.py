@@ -1,9 +1,11 @@
 """The work of `fpx quantize`: reads a model or a pipeline, and writes it quantized."""
 
 import importlib
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -11,7 +13,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from .._checkpoint.files import Json, field, open_checkpoint, read_object
 from .._checkpoint.messages import some
@@ -22,6 +23,7 @@ from .config import FpxConfig
 _USUAL_COMPONENTS = ("unet*", "*transformer*", "text_encoder*", "prior")
 # Tokenizers, processors, and the terms under which the model may be passed on.
 _SIDE_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.md", "LICENSE*", "NOTICE*")
+_WEIGHTS_FILE = re.compile(r"\w*model(?:\.(\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)")
 
 
 @dataclass(frozen=True)
@@ -71,24 +73,46 @@ class Job:
             source = _download(hub_name, ["config.json", "diffusion_pytorch_model*.safetensors*"])
             hub_name = None
         _need("accelerate")
-        try:
-            model, info = _model_class(config, is_diffusers).from_pretrained(
+        kind = _model_class(config, is_diffusers)
+        # A hub's cache may hold some variants of a model and lack others.
+        variant = None if hub_name else _only_variant(source)
+        with _in_one_line(f"cannot read {hub_name or source}"):
+            model, info = kind.from_pretrained(
                 hub_name or source,
+                variant=variant,
                 quantization_config=self.config,
                 dtype=dtype or (_stored_dtype(source) if is_diffusers else "auto"),
                 device_map={"": self.device},
                 output_loading_info=True,
             )
-            if missing := info["missing_keys"]:
-                raise ValueError(f"{hub_name or source} lacks {some(missing)}")
-            report: Report = model.hf_quantizer.report
-            if not report.layers:
-                raise ValueError(f"{hub_name or source} has no layer to quantize\n{report}")
-            model.save_pretrained(out)
-        except SafetensorError as error:
-            raise OSError(f"cannot read {hub_name or source}, or write it: {error}") from None
+        if missing := info["missing_keys"]:
+            raise ValueError(f"{hub_name or source} lacks {some(missing)}")
+        report: Report = model.hf_quantizer.report
+        if not report.layers:
+            reasons = "".join(dict.fromkeys(f"; {layer.reason}" for layer in report.skipped))
+            raise ValueError(f"{hub_name or source} has no layer to quantize{reasons}")
+        with _in_one_line("cannot write the checkpoint"):
+            # Under the same variant as the components that a pipeline copies.
+            model.save_pretrained(out, variant=variant)
         _copy_side_files(source, out)
         return report
+
+
+@contextmanager
+def _in_one_line(failure: str) -> Iterator[None]:
+    """On a bad file the libraries raise errors of any kind, and of many lines."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        kind = ValueError if isinstance(error, ValueError) else RuntimeError
+        raise kind(f"{failure}: {cause}") from None
+
+
+def _only_variant(folder: Path) -> str | None:
+    """Such as "fp16", where a download has left out the plain weights."""
+    variants = {found[1] for f in folder.iterdir() if (found := _WEIGHTS_FILE.fullmatch(f.name))}
+    return variants.pop() if len(variants) == 1 else None
 
 
 def _need(library: str) -> ModuleType:
@@ -106,16 +130,16 @@ def _find(model: str) -> Path:
         raise ValueError(f"{model} is not a folder")
     folder = _download(model, [*_SIDE_FILES])
     if (folder / "model_index.json").is_file():
-        return Path(_need("diffusers").DiffusionPipeline.download(model))
+        diffusers = _need("diffusers")
+        with _in_one_line(f"cannot download {model}"):
+            return Path(diffusers.DiffusionPipeline.download(model))
     return folder
 
 
 def _download(name: str, patterns: list[str]) -> Path:
     hub = _need("huggingface_hub")
-    try:
+    with _in_one_line(f"{name} is no folder, and cannot be downloaded"):
         return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
-    except OSError as error:
-        raise OSError(f"{name} is no folder, and cannot be downloaded: {error}") from None
 
 
 def _model_class(config: Json, is_diffusers: bool) -> Any:
