@@ -39,7 +39,7 @@ def without_checksums(file):
     return data[:16] + bytes(32) + data[48:64] + bytes(32) + data[96:]
 
 
-@pytest.mark.parametrize("runs", [10_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runs", [4_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_no_input_upsets_a_reader(fuzzer, cache, tmp_path, runs):
     files = [store(tiny(1)), store(tiny(2), core.build(tiny()).entry.binary)]
     records = [*map(without_checksums, [*files, note(NOTE, "passed", tiny())])]

@@ -1,6 +1,7 @@
-"""One rank of test_parallel.py. The argument names the compiler's backend."""
+"""The two ranks of test_parallel.py. It takes the compiler's backend, and a file to meet at."""
 
 import copy
+import importlib
 import sys
 
 import pytest
@@ -96,7 +97,8 @@ def check_refusals(mesh):
         assert type(whole) is fpx.FpxLinear
 
 
-def main():
+def main(rank):
+    dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
     torch.manual_seed(0)
     mesh = init_device_mesh("cpu", (2,))
     for format, hidden in (("nvfp4", 96), ("mxfp4", 512), ("int4_g16_zp", 32)):
@@ -108,8 +110,10 @@ def main():
     check_refusals(mesh)
     check_mlp(mesh, "fp6_e3m2", 200, sys.argv[1])
     dist.destroy_process_group()
-    print("checked")
+    print("checked", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    # Forked, so that the imports, which are most of the time, happen once.
+    importlib.import_module("torch._dynamo")
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")

@@ -30,9 +30,8 @@ def test_shards_hold_the_same_values(format):
             assert torch.equal(shard.dequantize(), expected)
 
 
-def on_two_ranks(script, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    command += ["--local-addr=127.0.0.1", script, *arguments]
+def run_python(*arguments):
+    command = [sys.executable, *arguments]
     changes = {
         "PYTHONPATH": os.pathsep.join(sys.path),
         "CUDA_VISIBLE_DEVICES": "",
@@ -46,10 +45,9 @@ def on_two_ranks(script, *arguments):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("fpx", marks=pytest.mark.slow)])
-def test_two_ranks_match_one_process(backend):
-    assert (
-        on_two_ranks(Path(__file__).with_name("parallel_ranks.py"), backend).count("checked") == 2
-    )
+def test_two_ranks_match_one_process(backend, tmp_path):
+    script = Path(__file__).with_name("parallel_ranks.py")
+    assert run_python(script, backend, tmp_path / "store").count("checked") == 2
 
 
 @pytest.mark.slow
@@ -60,5 +58,7 @@ def test_the_example_generates_what_one_process_does(tmp_path):
     quantize_(model)
     expected = dequantized_twin(model).generate(torch.tensor([[5, 9, 30]]), max_new_tokens=8)
     example = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
-    text = on_two_ranks(example, tmp_path, "--prompt=5 9 30", "--tokens=8")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1"]
+    text = run_python(*torchrun, example, tmp_path, "--prompt=5 9 30", "--tokens=8")
     assert text.splitlines()[-1].split() == [*map(str, expected[0].tolist())]
