@@ -175,8 +175,10 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
   std::vector<TiledConfig> configs;
   for (TiledConfig config : target.family->unit->tiled) {
     if (multiplies_in_float32(problem, target) && config.tokens > 16) continue;
-    // Each further set of accumulators takes the place of some.
-    for (int sets = accumulator_sets(problem); sets > 1; sets = (sets + 1) / 2) {
+    // Each further set of accumulators takes the place of some, and so does a scale a step.
+    const Layout layout = problem.layout();
+    const bool has_many_terms = layout.scales_sums() && layout.groups() == kSteps;
+    for (int sets = accumulator_sets(problem) << has_many_terms; sets > 1; sets = (sets + 1) / 2) {
       const int threads = config.waves * target.family->hardware.lanes;
       const int tokens_a_load = threads * kPieceDepth / (config.stage_steps * kStepDepth);
       if (config.row_tiles > 1) {

@@ -96,6 +96,9 @@ std::string_view warpgroup_obstacle(const Problem& problem, const Target& target
   if (problem.input != InputType::same && problem.layout().has_groups()) {
     return "the warpgroup kernel has no 8-bit activations for a weight in groups";
   }
+  if (!fits({16, 1, 2 * kWarpgroupWaves, 1}, problem, target)) {
+    return "the warpgroup kernel has too few registers for this format's scales";
+  }
   const auto is_ragged = [](const SegmentShape& shape) { return shape.rows % 8 != 0; };
   return problem.depth % 8 != 0 || std::ranges::any_of(problem.segments, is_ragged)
              ? "the warpgroup kernel needs 8 to divide N and K"

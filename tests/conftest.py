@@ -14,8 +14,11 @@ logging.getLogger("torch.__trace").propagate = True
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
+    """The workers of one run share it."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FPX_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("FPX_CACHE_DIR", str(folder / "kernels"))
         yield
 
 

@@ -63,6 +63,12 @@ FPX_INLINE Words<4> keep_whole(const Words<4>& words) {
   return __builtin_bit_cast(Words<4>, whole);
 }
 
+// Stops the optimiser from sinking a sum to its last use, with all that it is made from.
+FPX_INLINE float keep_here(float value) {
+  asm("" : "+v"(value));
+  return value;
+}
+
 // Kernels of one stream never overlap.
 FPX_INLINE void let_next_kernel_start() {}
 FPX_INLINE void wait_for_previous_kernel() {}

@@ -40,7 +40,8 @@ struct ForeignTerms {
   template <int kStep>
   FPX_INLINE u32 factor(int row, int quarter) const {
     const u32 byte = scales[row][2 * quarter + kStep / 4];
-    return e4m3().is_finite(byte) ? PairDecoder<Spec>::template block_factor<0>(byte) : ~0U;
+    const u32 is_nan = ((byte & 0x7F) + 1) >> 7;  // a branch would make AMD's compiler spill
+    return PairDecoder<Spec>::template block_factor<0>(byte) | (0 - is_nan);
   }
 
   template <int kStep>

@@ -51,6 +51,7 @@ struct GroupSums {
       if constexpr (kHasOffsets) {
         sums[i] += partial[kTiles][token_tile][i] * weights.terms.template shift<kStep>(row);
       }
+      sums[i] = keep_here(sums[i]);
     }
   }
 

@@ -25,6 +25,7 @@ FPX_INLINE void sync_block() { __syncthreads(); }
 FPX_INLINE void sync_wave() { __syncwarp(); }
 FPX_INLINE void keep_order() {}
 FPX_INLINE void keep_as_offset(u32&) {}
+FPX_INLINE float keep_here(float value) { return value; }
 FPX_INLINE Words<4> keep_whole(const Words<4>& words) { return words; }
 
 // From sm_90 a kernel may start while the previous one of its stream still runs. Until it has

@@ -18,6 +18,8 @@ TOOLCHAINS = [
     *(f"hiprtc-{target}" for target in HIPRTC_TARGETS),
     *(f"clang-{target}" for target in CLANG_TARGETS),
 ]
+# One compiler for each source. The others get a few kernels, and the rest with -m slow.
+MAIN_TOOLCHAINS = [*(f"hiprtc-{t}" for t in HIPRTC_TARGETS if t != "gfx1151"), "clang-gfx950"]
 CLANG_FLAGS = "-x hip --cuda-device-only -nogpulib -nogpuinc --no-gpu-bundle-output -std=c++20 -O3"
 
 

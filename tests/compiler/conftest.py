@@ -1,5 +1,11 @@
 import pytest
-from compiler.amd_builds import Clang, HipRtc, Toolchain
+from compiler.amd_builds import MAIN_TOOLCHAINS, Clang, HipRtc, Toolchain
+
+
+def pytest_itemcollected(item):
+    name = getattr(item, "callspec", None) and item.callspec.params.get("toolchain")
+    if name and name not in MAIN_TOOLCHAINS and "every_compiler" not in item.name:
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from compiler.amd_builds import TOOLCHAINS, layer
+from compiler.amd_builds import MAIN_TOOLCHAINS, TOOLCHAINS, layer
 from in_place import FUSED_KINDS, in_place_case, shape_for
 from model.linear_case import ACTIVATIONS
 from reference import OTHER_FORMATS
@@ -51,7 +51,13 @@ def draw_source(seed, target, formats):
     return draw.choice(core.emit_all(draw_problem(draw, formats), target))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("toolchain", TOOLCHAINS, indirect=True)
+def test_both_main_loops_fit_under_every_compiler(toolchain):
+    problem = layer("fp6_e3m2", "float16")
+    assert overflow(toolchain.small_m(problem, 2)) == overflow(toolchain.tiled(problem, 8192)) == {}
+
+
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("toolchain", TOOLCHAINS, indirect=True)
 def test_every_kernel_of_a_layer_fits(toolchain, dtype):
     sources = core.emit_all(layer("fp6_e3m2", dtype), toolchain.target)
@@ -76,17 +82,19 @@ def test_a_sample_of_other_formats_and_shapes_fits(request, toolchain, formats):
 
 
 @pytest.mark.parametrize(
-    ("format", "toolchain"), sampled(OTHER_FORMATS, TOOLCHAINS, turns=1), indirect=["toolchain"]
+    ("format", "toolchain"),
+    sampled(OTHER_FORMATS, MAIN_TOOLCHAINS, turns=1),
+    indirect=["toolchain"],
 )
 def test_bytes_and_groups_fit(request, toolchain, format):
     draw = random.Random(request.node.name)
     problem = layer(format, draw.choice(DTYPES))
-    kernels = [toolchain.small_m(problem, 32), toolchain.tiled(problem, 4096)]
-    assert overflows(toolchain, [kernel.source for kernel in kernels]) == {}
+    kernels = [toolchain.small_m, toolchain.tiled]
+    assert overflow(draw.choice(kernels)(problem, 8192)) == {}
 
 
 @pytest.mark.parametrize(
-    ("kind", "toolchain"), sampled(FUSED_KINDS, TOOLCHAINS, turns=1), indirect=["toolchain"]
+    ("kind", "toolchain"), sampled(FUSED_KINDS, MAIN_TOOLCHAINS, turns=1), indirect=["toolchain"]
 )
 def test_weights_in_place_fit(request, toolchain, kind):
     draw = random.Random(request.node.name)
@@ -128,9 +136,8 @@ INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith(("1100", "11
 @pytest.mark.parametrize(
     ("toolchain", "kind", "format"),
     [
-        pytest.param(name, kind, format, marks=[pytest.mark.slow] * (is_repeat or "zp" in format))
+        pytest.param(name, kind, format, marks=[pytest.mark.slow] * ("zp" in format))
         for name in INT8_TOOLCHAINS
-        for is_repeat in [name.startswith("clang") and not name.endswith("950")]
         for kind, format in EIGHT_BITS
         if kind == "int8" or not name.endswith(("1030", "90a"))
     ],

@@ -33,13 +33,14 @@ def test_every_default_config_can_be_launched(name):
 
 
 @pytest.mark.parametrize("epilogue", ["identity", "geglu"])
-def test_every_format_has_a_warpgroup_config_at_every_size(epilogue):
+def test_every_format_has_a_fused_kernel_on_hopper_at_every_size(epilogue):
     pick, target = random.Random(epilogue), core.Target("sm_90")
     for format in core.all_formats():
         rows, depth, tokens = (8 * int(2 ** pick.uniform(0, 14)) for _ in range(3))
         segments = [(rows, True)] * (2 if epilogue == "geglu" else 1)
         problem = core.Problem(format.name, "bfloat16", depth, segments, epilogue, "", True, True)
-        assert core.fused_obstacle(problem) or core.warpgroup_configs(problem, target, tokens)
+        if not core.fused_obstacle(problem):
+            assert core.emit_likely(problem, target, tokens), format.name
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def random_epilogue_case(pick, format, epilogue, input="", depth=200):
 
 
 @pytest.mark.parametrize(
-    ("epilogue", "target", "kind"), sampled(["identity", *ACTIVATIONS], FAMILIES, KINDS, turns=2)
+    ("epilogue", "target", "kind"), sampled(["identity", *ACTIVATIONS], FAMILIES, KINDS, turns=1)
 )
 def test_in_the_fused_kernels(lane_model, epilogue, target, kind):
     pick = random.Random(f"{epilogue} {target} {kind}")

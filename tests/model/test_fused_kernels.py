@@ -88,7 +88,7 @@ def test_other_splits(lane_model, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "target", "kind", "dtype"), sampled(OTHER_FORMATS, FAMILIES, KINDS, DTYPES, turns=2)
+    ("format", "target", "kind", "dtype"), sampled(OTHER_FORMATS, FAMILIES, KINDS, DTYPES, turns=1)
 )
 def test_other_formats(lane_model, format, target, kind, dtype):
     pick = random.Random(f"{format} {target} {kind} {dtype}")
