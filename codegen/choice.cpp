@@ -88,8 +88,9 @@ double estimate_time(const Problem& problem, const Config& config, const Target&
   const double reads =
       config.row_tiles * info(problem.epilogue).operands + config.tokens / kTokensPerTile;
   // Small blocks come and go so freely that only the last ones' waits show.
+  const bool is_small = config.tokens <= 4 && !problem.storage.is_foreign();
   const double waits =
-      std::min(static_cast<double>(ceil_div(blocks, resident)), config.tokens <= 4 ? 1.6 : kNever);
+      std::min(static_cast<double>(ceil_div(blocks, resident)), is_small ? 1.6 : kNever);
   return static_cast<double>(blocks) * rounds * config.waves * reads +
          waits * (rounds * kLoadLatency / config.stages + kStartAndFinish);
 }

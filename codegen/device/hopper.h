@@ -122,6 +122,17 @@ FPX_INLINE void load_shared(u32 address, float* four) {
 }
 
 template <class T>
+FPX_INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 sum;
+  if constexpr (kSame<T, Float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  }
+  return sum;
+}
+
+template <class T>
 FPX_INLINE u32 round_to_pair(float low, float high) {
   u32 pair;
   if constexpr (kSame<T, Float16>) {

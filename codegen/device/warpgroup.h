@@ -7,7 +7,7 @@
 #pragma once
 
 #include "box_ring.h"
-#include "lane_tile.h"
+#include "scaled_pairs.h"
 #include "warpgroup_output.h"
 
 namespace fpx {
@@ -95,29 +95,6 @@ struct Warpgroup {
     }
   }
 
-  // Sums that are in flight cannot take a group's scale. The weights take all their scales instead,
-  // and are rounded as the dequantize kernel's are.
-  template <int kStep>
-  FPX_INLINE static void scale_weights(Pairs& pairs, const UnpackedTile<Spec>& weights,
-                                       const Output& output, int tile) {
-    FPX_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      const float row_scale =
-          output.terms[tile % Spec::kRowTiles][row].scale[tile / Spec::kRowTiles];
-      const float scale = weights.terms.template scale<kStep>(row) * row_scale *
-                          power_of_two(-decoded_exponent<Spec>());
-      float offset = 0;
-      if constexpr (Spec::layout().shift == Shift::offset) {
-        offset = weights.terms.template shift<kStep>(row) * row_scale;
-      }
-      FPX_UNROLL
-      for (u32& pair : pairs[row]) {
-        pair = round_to_pair<Value>(to_float(Value{u16(pair)}) * scale + offset,
-                                    to_float(Value{u16(pair >> 16)}) * scale + offset);
-      }
-    }
-  }
-
   // Returns once the chunk before this one is done.
   template <int kFirstSlice>
   FPX_INLINE void multiply_chunk(const UnpackedTile<Spec> (&weights)[kTiles], const Output& output,
@@ -128,7 +105,14 @@ struct Warpgroup {
       constexpr int kSlice = kFirstSlice + decltype(index)::value / kTiles;
       Pairs& own = pairs[kSlice - kFirstSlice][kTile];
       weights[kTile].template decode<kSlice>(own);
-      if constexpr (Spec::kRoundsWeights) scale_weights<kSlice>(own, weights[kTile], output, kTile);
+      if constexpr (Spec::kRoundsWeights) {
+        FPX_UNROLL
+        for (int row = 0; row < 2; ++row) {
+          scale_row<Spec, kSlice>(
+              own[row], weights[kTile], row,
+              output.terms[kTile % Spec::kRowTiles][row].scale[kTile / Spec::kRowTiles]);
+        }
+      }
       FPX_UNROLL
       for (int i = 0; i < 4; ++i) pin(own[i / 2][i % 2]);
     });

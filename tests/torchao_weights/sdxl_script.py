@@ -86,6 +86,8 @@ def check(device, dtype, size):
     pipe = small_pipeline(device, dtype, size)
     unquantized = generate(pipe, dtype)
     quantize_(pipe.unet, fpx_weight_only(3, 2))
+    # quantize_ turns this on, and a GPU then spends minutes on tuning Inductor's own kernels.
+    torch._inductor.config.coordinate_descent_tuning = False
     unet = pipe.unet
     # In 16 bits the twin is no exact answer, so both are held against its float32 form.
     theirs = generate(with_dense_weights(pipe, dtype, dtype), dtype)
