@@ -69,13 +69,12 @@ std::vector<KernelSource> emit_likely(const Problem& problem, const Target& targ
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target) {
   validate(problem);
   std::vector<KernelSource> sources;
-  for (const i64 tokens : kTokenClasses) {
-    for (const Path path : paths(problem, target, tokens)) {
-      if (path != Path::vendor_gemm)
-        add_new(sources, emit_fused(path, problem, target, tokens, false));
+  for (const Path path : {Path::small_m, Path::tiled, Path::warpgroup}) {
+    for (const i64 tokens : kTokenClasses) {
+      if (std::ranges::count(paths(problem, target, tokens), path) == 0) continue;
+      add_new(sources, emit_fused(path, problem, target, tokens, false));
     }
   }
-  std::ranges::stable_sort(sources, {}, &KernelSource::kind);
   add_new(sources, emit_around_vendor_gemm(problem, target));
   return sources;
 }

@@ -29,15 +29,16 @@ int code_registers(const Problem& problem, const MatrixUnit& unit) {
     return 8 * std::popcount(bits) * unit.lane_quarters;
   }
   // Narrower codes take as many once they are unpacked.
-  return std::max<int>(bits, 6) * unit.lane_rows * unit.lane_quarters;
+  return static_cast<int>(std::max(bits, 6U)) * unit.lane_rows * unit.lane_quarters;
 }
 
 // And for its block scales and shifts.
 int term_registers(const Problem& problem, const MatrixUnit& unit) {
   const Layout layout = problem.layout();
   if (!problem.storage.is_foreign()) {
-    return static_cast<int>(ceil_div(
-        i64{unit.lane_rows} * (layout.tile_bytes() - layout.block_scale_offset(0)), 4 * kTileRows));
+    return static_cast<int>(
+        ceil_div(i64{unit.lane_rows} * (layout.tile_bytes() - layout.block_scale_offset(0)),
+                 i64{4} * kTileRows));
   }
   const int numbers = layout.scales_weights() ? 2 * unit.lane_quarters : layout.groups();
   return unit.lane_rows * numbers *
@@ -150,8 +151,8 @@ std::vector<Config> small_m_configs(const Problem& problem, const Target& target
   const auto time = [&](const Config& config) { return estimate_time(problem, config, target); };
   std::vector<Config> configs;
   const auto consider = [&](const Config& config) {
-    if (time(config) < kNever && std::ranges::count(configs, config) == 0)
-      configs.push_back(config);
+    if (time(config) == kNever || std::ranges::count(configs, config) > 0) return;
+    configs.insert(std::ranges::upper_bound(configs, time(config), {}, time), config);
   };
   consider({block_tokens, 1, 2, 2, yields_early});
   for (int row_tiles = std::max(most_tiles, 1); row_tiles >= 1; --row_tiles) {
@@ -162,7 +163,6 @@ std::vector<Config> small_m_configs(const Problem& problem, const Target& target
       }
     }
   }
-  std::ranges::stable_sort(configs, {}, time);
   if (!configs.empty()) return configs;
   if (block_tokens > 8) return small_m_configs(problem, target, block_tokens / 2);
   return {{block_tokens, 1, 2, 1, yields_early}};

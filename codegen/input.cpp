@@ -73,7 +73,7 @@ void validate(InputType input, const Target& target) {
 
 InputType choose_input(std::string_view kind, const Format& format, const Target* target) {
   if (kind != "fp8" && kind != "int8") {
-    throw std::invalid_argument(fmt::format("activations are \"fp8\" or \"int8\", not {:?}", kind));
+    throw std::invalid_argument(fmt::format(R"(activations are "fp8" or "int8", not {:?})", kind));
   }
   InputType input = kind == "fp8" ? InputType::e4m3 : InputType::int8;
   if (target != nullptr) {

@@ -21,13 +21,13 @@ std::vector<u8> to_bytes(const std::vector<float>& values, Dtype dtype) {
   return bytes;
 }
 
-// Random rows that repeat after kTokenPeriod.
+// Random values for each token, which repeat after kTokenPeriod.
 class Rows {
  public:
   Rows(i64 width, Random& random)
       : width_(width), values_(random_values(kTokenPeriod * width, random)) {}
 
-  double at(i64 row, i64 column) const { return values_[row % kTokenPeriod * width_ + column]; }
+  double at(i64 token, i64 row) const { return values_[token % kTokenPeriod * width_ + row]; }
   const u8* upload(Trial& trial, Dtype dtype, i64 count) const {
     return trial.input(to_bytes(values_, dtype), count * width_ * info(dtype).bytes);
   }

@@ -14,7 +14,7 @@ namespace {
 constexpr Element kFloat16{5, 10, Encoding::ieee};
 constexpr i64 kPeriodTiles = 7;  // no block of rows is a multiple of it
 constexpr int kScalePeriod = 5;
-constexpr i64 kForeignSampleRows = 2 * cpu::kBlockRows;  // at each end
+constexpr i64 kForeignSampleRows = i64{2} * cpu::kBlockRows;  // at each end
 constexpr std::size_t kPatternItems = 65521;  // a prime, so no stride is a multiple of it
 
 // Between 0.25 and 2, with so few bits that products with codes are exact.
@@ -28,7 +28,7 @@ u32 random_shift(Shift kind, Number type, Element element, Random& random) {
   if (kind == Shift::offset && type != Number::int8)
     return bits_of(type, random_values(1, random)[0]);
   const Element range = element.is_integer() ? element : Element{0, 3, Encoding::integer};
-  return bits_of(type, decode_code(range, random() % (2 * range.sign_bit())));
+  return bits_of(type, decode_code(range, random() % (1U << range.bits())));
 }
 
 template <class Draw>

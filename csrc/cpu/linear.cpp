@@ -39,8 +39,7 @@ void multiply_block(const Weight& weight, i64 first_row, i64 k, i64 tokens, Scra
 Linear::Linear(const Weight& weight, const Operands& operands, int threads)
     : weight_(weight),
       operands_(operands),
-      job_tokens_(ceil_div(operands.tokens, ceil_div(operands.tokens, kMaxJobTokens))),
-      job_rows_(kBlockRows) {
+      job_tokens_(ceil_div(operands.tokens, ceil_div(operands.tokens, kMaxJobTokens))) {
   // More rows share a copy of the activations, but fewer read the weight in longer runs.
   while (job_rows_ < std::min(kMaxJobRows, 4 * job_tokens_) && jobs() >= i64{8} * threads) {
     job_rows_ *= 2;

@@ -84,17 +84,20 @@ Floats decode_float(Bits quads) {
   const Bits placed = shift_up<kShift>(quads) & kMask;
   const auto normal = __builtin_bit_cast(Floats, placed + kRebias);
   const Floats subnormal = 2 * normal - kSmallestNormal;
-  auto magnitude = __builtin_bit_cast(Bits, subnormal < normal ? subnormal : normal);
+  const auto magnitude = __builtin_bit_cast(Bits, subnormal < normal ? subnormal : normal);
   const Bits sign = shift_up<24 - 8 * kByte>(quads) & 0x80000000U;
   if constexpr (kElement.encoding == Encoding::unsigned_zero) {
-    magnitude = (placed | sign) == 0x80000000U ? kNanBits : magnitude;
+    const Bits or_nan = (placed | sign) == 0x80000000U ? kNanBits : magnitude;
+    return __builtin_bit_cast(Floats, or_nan | sign);
   } else if constexpr (kElement.has_nan()) {
     constexpr u32 kFirstSpecial = (kElement.largest_code() + 1) << kPosition;
     constexpr u32 kItsBits = kElement.encoding == Encoding::ieee ? kInfinityBits : kNanBits;
-    magnitude =
-        placed > kFirstSpecial ? kNanBits : (placed == kFirstSpecial ? kItsBits : magnitude);
+    const Bits or_first = placed == kFirstSpecial ? kItsBits : magnitude;
+    const Bits or_nan = placed > kFirstSpecial ? kNanBits : or_first;
+    return __builtin_bit_cast(Floats, or_nan | sign);
+  } else {
+    return __builtin_bit_cast(Floats, magnitude | sign);
   }
-  return __builtin_bit_cast(Floats, magnitude | sign);
 }
 
 template <Element kElement>

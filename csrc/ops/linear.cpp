@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <limits>
 #include <stdexcept>
+#include <utility>
 
 namespace fpx::ops {
 namespace {
@@ -59,8 +59,7 @@ void validate_extras(const Products& products) {
   const i64 runs = products.gate->sizes().empty() ? 1 : products.gate->sizes().front();
   require(*products.gate, "the gate", products.dtype, dims(runs, products.weights.front().rows()));
   const i64 tokens = products.tokens();
-  if ((tokens > 0 && (runs == 0 || tokens % runs != 0)) ||
-      tokens > std::numeric_limits<u32>::max()) {
+  if ((tokens > 0 && (runs == 0 || tokens % runs != 0)) || !std::in_range<u32>(tokens)) {
     throw std::invalid_argument(
         fmt::format("the gate's {} rows must divide M={}, which must be under 2^32", runs, tokens));
   }

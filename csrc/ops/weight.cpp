@@ -26,7 +26,7 @@ TensorShape shape_of(const Tensor& tensor) {
 Tensor dequantize_on_cpu(const cpu::Weight& weight, Dtype dtype) {
   Tensor out =
       Tensor::empty(dims(weight.rows, weight.depth), aoti_torch_dtype_float32(), Device::cpu());
-  float* const to = out.data<float>();
+  auto* const to = out.data<float>();
   parallel_for(ceil_div(weight.rows, cpu::kBlockRows), 1, [&](i64 first_block, i64 end_block) {
     const i64 first = first_block * cpu::kBlockRows;
     cpu::dequantize(weight, first, std::min(end_block * cpu::kBlockRows, weight.rows),
