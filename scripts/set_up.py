@@ -7,6 +7,7 @@ test ARG...     runs pytest likewise, with torchao 0.15 in a folder of its own
 """
 
 import ast
+import importlib
 import os
 import platform
 import re
@@ -15,6 +16,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -81,6 +83,14 @@ def pip_install(*arguments: str) -> None:
         sys.exit(f"set-up: pip failed to install {' '.join(arguments)}")
 
 
+def requirements_of(extra: str) -> list[str]:
+    importlib.invalidate_caches()
+    # On Python 3.10, tomli has come with scikit-build-core.
+    toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
+    project = toml.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return [*project["dependencies"], *project["optional-dependencies"][extra]]
+
+
 def install(extra: str) -> None:
     say(f"building the package, and installing what `make {extra}` needs")
     # Python 3.10 has no tomllib.
@@ -88,7 +98,11 @@ def install(extra: str) -> None:
     pip_install("cmake", "ninja", *ast.literal_eval(requires[: requires.index("]") + 1]))
     # Build tools and a build folder that stay in place let the next build redo only what changed.
     os.environ["SKBUILD_BUILD_DIR"] = str(ROOT / "build")
-    pip_install("--no-build-isolation", "--editable", f".[{extra}]")
+    # Downloading and unpacking torch takes as long as the build, which does not need it.
+    with ThreadPoolExecutor() as pool:
+        requirements = pool.submit(pip_install, *requirements_of(extra))
+        pip_install("--no-build-isolation", "--no-deps", "--editable", ".")
+        requirements.result()
 
 
 def has_hiprtc() -> bool:

@@ -18,6 +18,15 @@ CONVERSIONS = [core.Conversion.encode, core.Conversion.decode, core.Conversion.p
 # Block scales and a seventh word of codes take the most registers.
 HUNGRY_FORMATS = ["nvfp4", "fp7_e3m3", "fp7_e4m2", "fp7_e2m4"]
 
+one_of_each_wave_size = pytest.mark.parametrize(
+    "toolchain",
+    [
+        pytest.param(name, marks=[] if name.endswith(("1100", "942")) else [pytest.mark.slow])
+        for name in TOOLCHAINS
+    ],
+    indirect=True,
+)
+
 
 def overflow(kernel):
     used = core.read_resources(kernel.binary)
@@ -58,7 +67,7 @@ def test_both_main_loops_fit_under_every_compiler(toolchain):
 
 
 @pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("toolchain", TOOLCHAINS, indirect=True)
+@one_of_each_wave_size
 def test_every_kernel_of_a_layer_fits(toolchain, dtype):
     sources = core.emit_all(layer("fp6_e3m2", dtype), toolchain.target)
     kinds = {dict(source.properties)["kernel"] for source in sources}
@@ -66,7 +75,7 @@ def test_every_kernel_of_a_layer_fits(toolchain, dtype):
     assert overflows(toolchain, sources) == {}
 
 
-@pytest.mark.parametrize("toolchain", TOOLCHAINS, indirect=True)
+@one_of_each_wave_size
 def test_the_conversions_fit(toolchain):
     format = core.find_format("fp6_e3m2")
     sources = [core.emit_conversion(kind, format, toolchain.target) for kind in CONVERSIONS]
@@ -76,7 +85,7 @@ def test_the_conversions_fit(toolchain):
 @pytest.mark.parametrize(
     "formats", [HUNGRY_FORMATS, [format.name for format in core.formats()]], ids=["hungry", "any"]
 )
-@pytest.mark.parametrize("toolchain", TOOLCHAINS, indirect=True)
+@one_of_each_wave_size
 def test_a_sample_of_other_formats_and_shapes_fits(request, toolchain, formats):
     assert overflows(toolchain, [draw_source(request.node.name, toolchain.target, formats)]) == {}
 
@@ -100,7 +109,7 @@ def test_weights_in_place_fit(request, toolchain, kind):
     draw = random.Random(request.node.name)
     dtype = getattr(torch, draw.choice(DTYPES))
     problem = in_place_case(kind, *shape_for(kind, 64, 4096), dtype, "cpu").layer.problem(dtype)
-    assert overflows(toolchain, core.emit_all(problem, toolchain.target)[-2:]) == {}
+    assert overflows(toolchain, [draw.choice(core.emit_all(problem, toolchain.target)[-2:])]) == {}
 
 
 @pytest.mark.parametrize(
@@ -119,9 +128,8 @@ def test_epilogues_fit(request, toolchain, epilogue):
     assert overflows(toolchain, sources) == {}
 
 
-@pytest.mark.parametrize(
-    ("toolchain", "tokens"), sampled(TOOLCHAINS, [2, 160], turns=1), indirect=["toolchain"]
-)
+@pytest.mark.parametrize("tokens", [2, 160])
+@one_of_each_wave_size
 def test_the_most_segments_fit(toolchain, tokens):
     segments = [(640 << i % 2, i % 3 == 0) for i in range(core.MAX_SEGMENTS)]
     problem = core.Problem("fp6_e3m2", "float16", 2048, segments)

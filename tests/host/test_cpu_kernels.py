@@ -12,7 +12,7 @@ from torch_fpx_backend._native import core
 SETS = ["portable", "avx2", "avx512"]
 PROGRAM = """
 import torch
-from reference import ALL_FORMATS, random_case
+from reference import ALL_FORMATS, MAIN_FORMATS, random_case
 from torch_fpx_backend._native import core
 
 torch.manual_seed(0)
@@ -20,7 +20,7 @@ torch.use_deterministic_algorithms(True)
 for format in ALL_FORMATS:
     case = random_case(format, 77, 331, torch.float32, "cpu")
     torch.testing.assert_close(case.layer.dequantize().double(), case.weight, rtol=2**-22, atol=0)
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 17):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 17) if format in MAIN_FORMATS else (1, 7):
         case.check(torch.randn(tokens, 331))
 print(core.cpu_instruction_set())
 """

@@ -36,6 +36,7 @@ def test_llama(device, dtype):
     assert torch.equal(model.generate(tokens[:1], **options), twin.generate(tokens[:1], **options))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_unet(device, dtype, monkeypatch):
     skip_codegen(monkeypatch)

@@ -73,7 +73,7 @@ def test_a_wrong_kernel_is_never_used_and_the_next_path_runs(stand_in, capfd):
         ("gfx90a", "fp6_e3m2", "float16", "small_m", FLUSHED_WEIGHTS, "outputs are wrong"),
         ("gfx90a", "nvfp4", "float16", "tiled", FLUSHED_WEIGHTS, "outputs are wrong"),
         ("gfx1100", "fp6_e2m3", "bfloat16", "tiled", ONE_WRONG_ROW, r"\[0, 33\]"),
-        ("gfx1030", "fp6_e3m2", "float16", "small_m", NO_LAST_TOKEN, "is nan"),
+        ("gfx1030", "fp6_e3m2", "float16", "small_m", NO_LAST_TOKEN, "is -?nan"),
         ("gfx942", "nvfp4", "bfloat16", "small_m", UNMASKED_DEPTH, "outputs are wrong"),
         ("gfx1201", "fp6_e3m2", "float16", "tiled", STORES_PAST_M, "past the end"),
     ],
@@ -123,6 +123,7 @@ def test_timing_can_be_turned_off(stand_in, monkeypatch):
     assert timed_path(stand_in, small_m=9, tiled=3, vendor_gemm=5) == ("small_m", "", 0)
 
 
+@pytest.mark.slow
 def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
     stand_in.targets = ["gfx1201"]
     stand_in.mutate(*NEGATED_VALUES, kernel="decode")
@@ -132,7 +133,7 @@ def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
     assert re.match(r"fpx: 2 of \d+ kernels failed", result.stderr)
     assert re.findall(r"FAILED  fpx_([a-z]+)_", result.stdout) == ["dequantize", "decode"]
     passed = set(re.findall(r"ok  fpx_(\w+)_fp6_e3m2", result.stdout))
-    assert passed == {"small_m", "tiled", "dequantize", "encode", "pack"}
+    assert passed == {"small_m", "tiled", "dequantize", "epilogue", "encode", "pack"}
     assert "gfx1201 (RDNA4)" in result.stdout
     assert f"FPX_HIP={stand_in.library}" in result.stdout
 
@@ -140,7 +141,7 @@ def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
 def test_fpx_check_passes_a_good_gpu_without_torch(stand_in):
     result = stand_in.run("-X", "importtime", *FPX, "check", "--format", "fp6_e5m0")
     assert result.returncode == 0
-    assert result.stdout.endswith("All 6 kernels are right.\n")
+    assert result.stdout.endswith("All 8 kernels are right.\n")
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 

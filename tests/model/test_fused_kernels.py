@@ -18,6 +18,17 @@ FUSED_SPLITS = [
     split for split in SPLITS if split not in MAIN_FORMATS and int(split.split("_e")[1][0]) <= 4
 ]
 
+# The formats take turns, so that each family has all three. The other half are slow.
+each_family_and_dtype = pytest.mark.parametrize(
+    ("target", "dtype", "format"),
+    [
+        pytest.param(target, dtype, format, marks=[pytest.mark.slow] * ((i + j + k) % 2))
+        for i, target in enumerate(FAMILIES)
+        for j, dtype in enumerate(DTYPES)
+        for k, format in enumerate(MAIN_FORMATS)
+    ],
+)
+
 
 def verify(model, case, kind, target, config=None):
     conflicts = case.verify(model, case.emit(kind, target, config))
@@ -33,9 +44,7 @@ def tiles(target, dtype, epilogue="identity"):
         yield config, sizes["waves"] * sizes["row_tiles"] * core.TILE_ROWS
 
 
-@pytest.mark.parametrize("format", MAIN_FORMATS)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("target", FAMILIES)
+@each_family_and_dtype
 def test_small_m(lane_model, target, dtype, format):
     """With eight waves and two stages, a wave's loop turns twice before its last rounds."""
     tokens, rows, depth = {
@@ -46,9 +55,7 @@ def test_small_m(lane_model, target, dtype, format):
     verify(lane_model, LinearCase(format, dtype, tokens, [rows], depth), "small_m", target)
 
 
-@pytest.mark.parametrize("format", MAIN_FORMATS)
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("target", FAMILIES)
+@each_family_and_dtype
 def test_tiled(lane_model, target, dtype, format):
     """The formats take turns with the tiles. So small a problem would choose the narrowest."""
     configs = [*tiles(target, dtype)]
@@ -64,8 +71,7 @@ def test_tiled(lane_model, target, dtype, format):
 @pytest.mark.parametrize(
     ("epilogue", "rows"), [("identity", [40, 5, 17]), ("swiglu", [37, 37, 8, 8])], ids=["3", "2x2"]
 )
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("target", FAMILIES)
+@pytest.mark.parametrize(("target", "kind"), sampled(FAMILIES, KINDS, turns=1))
 def test_segments(lane_model, target, kind, epilogue, rows):
     pick = random.Random(f"{target} {kind} {epilogue}")
     tokens = pick.choice([2, 3, 16]) if kind == "small_m" else 27

@@ -116,8 +116,8 @@ def test_events_measure_the_modelled_time(stand_in):
 
 
 def test_a_mutation_changes_only_the_chosen_kind(stand_in):
-    stand_in.mutate("= decode_code(Spec", "= 2 * decode_code(Spec", kernel="decode")
-    stand_in.mutate("= 2 * decode_code(Spec", "= 3 * decode_code(Spec", kernel="encode")
+    stand_in.mutate("return decode_code(Spec", "return 2 * decode_code(Spec", kernel="decode")
+    stand_in.mutate("2 * decode_code(Spec", "3 * decode_code(Spec", kernel="encode")
     kernel = Decoding(stand_in)
     kernel.launch()
     assert kernel.result() == tuple(2 * value for value in VALUES)
