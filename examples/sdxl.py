@@ -63,6 +63,17 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     return arguments
 
 
+@torch.no_grad()
+def check_activations(kind: str, format: str, device: str, dtype: torch.dtype) -> None:
+    """Asks the backend now, because the UNet reaches it only after minutes of compiling."""
+    layer = fpx.FpxLinear(128, 128, device=device, dtype=dtype, format=format)
+    layer.compile(backend="fpx", options={"activations": kind})
+    try:
+        fpx.explain(layer, torch.empty(0, 128, device=device, dtype=dtype))
+    except RuntimeError as error:
+        sys.exit(str(getattr(error, "inner_exception", error)))
+
+
 def load(name: str, dtype: torch.dtype) -> Any:
     if name.startswith(("/", ".")) and not Path(name).is_dir():
         sys.exit(f"Cannot load {name}: there is no such folder")
@@ -110,6 +121,8 @@ def main(words: list[str] | None = None) -> None:
     arguments = parse_arguments(words)
     on_gpu = torch.cuda.is_available()
     device, dtype = ("cuda", torch.float16) if on_gpu else ("cpu", torch.float32)
+    if arguments.activations:
+        check_activations(arguments.activations, arguments.format, device, dtype)
     if arguments.random_weights:
         torch.manual_seed(0)
         pipe = random_pipeline(device, dtype, small=arguments.random_weights == "small")

@@ -106,6 +106,21 @@ def test_layers_that_are_left_say_why(graphs, caplog):
         compiled(model, activations="fp8")(x)
 
 
+def test_a_weight_with_a_symbolic_n_says_why(graphs):
+    layer, x = fpx.FpxLinear(32, 48), torch.randn(64, 32)
+
+    def product(x, weight):
+        return linear(x, weight)
+
+    function = compiled(product, dynamic=True, activations="fp8", strict=False)
+    (row,) = fpx.explain(function, x, layer.weight).linears
+    assert row.reason.startswith("no 8-bit activations: N is symbolic")
+    with pytest.raises(BackendCompilerFailed, match=r"strict is set, and .*N is symbolic"):
+        compiled(product, dynamic=True, activations="fp8")(x, layer.weight)
+    compiled(lambda x, layer: product(x, layer.weight), dynamic=True, activations="fp8")(x, layer)
+    assert launches(graphs[-1]) == [Launch(activations=torch.float8_e4m3fn)]
+
+
 @pytest.mark.parametrize(
     ("kind", "format"), [("int8", "fp6_e3m2"), ("fp8", "nvfp4"), ("fp8", "int8")]
 )

@@ -110,7 +110,7 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
         if call := _linear_call(node):
             if obstacle := call.fallback():
                 reasons.append(f"linears dequantize their weight at every M: {obstacle}")
-            elif settings.activations and (obstacle := _depth_obstacle(node)):
+            elif settings.activations and (obstacle := shape_obstacle(node)):
                 reasons.append(f"linears keep their activations as they are: {obstacle}")
         elif (note := note_on(node)) and note.is_weight:
             reasons.append(f"a product with a quantized weight is not lowered: {note.obstacle}")
@@ -119,8 +119,15 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
     return [*dict.fromkeys(reasons)]
 
 
-def _depth_obstacle(node: Node) -> str | None:
-    return eight_bits.depth_obstacle(int(example(node.args[4])))
+def shape_obstacle(linear: Node) -> str | None:
+    """Why the weight of an fpx linear cannot take 8-bit activations, if it cannot."""
+    _, _, scales, _, depth, _ = map(example, linear.args)
+    # K becomes a constant first, as N may have the same symbol.
+    if obstacle := eight_bits.depth_obstacle(int(depth)):
+        return obstacle
+    if _torch_private.is_known(scales.shape[0] == len(_torch_private.without_symbols(scales))):
+        return None
+    return "N is symbolic; pass the layer and not its weight, or compile with dynamic=False"
 
 
 def _linear_call(node: Node) -> LinearCall | None:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from .. import _torch_private
 from .._fused import fused_linear_op
-from .backend import reaches_aten_passes
+from .backend import reaches_aten_passes, shape_obstacle
 from .fusion.rewrite import rewrite
 from .graphs import all_nodes, graph_modules, is_fpx_linear
 from .kernel_choice import LinearCall
@@ -52,6 +52,10 @@ def _zeros_for(arguments: tuple[Any, ...], tokens: int, device: torch.device) ->
     return [rows(x, tokens), *weights, *operands, dtype, autotune]
 
 
+def _without_8_bits(cause: str | None) -> str | None:
+    return cause and f"no 8-bit activations: {cause}"
+
+
 def find_fusions(module: GraphModule, inputs: Sequence[Any], options: Options) -> dict[Node, Fused]:
     if not reaches_aten_passes(module, options):
         return {}
@@ -59,15 +63,19 @@ def find_fusions(module: GraphModule, inputs: Sequence[Any], options: Options) -
     for index, node in enumerate(linears):
         # Tracing copies this entry to the ATen nodes.
         node.meta["custom"] = {**node.meta.get("custom", {}), _TAG: index}
-    found = {}
+    # A linear with a symbolic N is in no launch.
+    found = {
+        node: Fused(reason=_without_8_bits(shape_obstacle(node)))
+        for node in linears
+        if options.activations
+    }
 
     def visit(root: GraphModule, is_backward: bool) -> None:
         for part in [] if is_backward else graph_modules(root):
             for launch, op in rewrite(part.graph, options).items():
                 arguments = layouts_of(op) if op else None
-                reason = launch.why_not_8_bits and f"no 8-bit activations: {launch.why_not_8_bits}"
                 tags = (linear.meta.get("custom", {}).get(_TAG) for linear in launch.linears)
-                fused = Fused(launch.fusions, reason, arguments)
+                fused = Fused(launch.fusions, _without_8_bits(launch.why_not_8_bits), arguments)
                 found.update({linears[tag]: fused for tag in tags if tag is not None})
 
     _torch_private.trace_as_inductor(module, inputs, options.inductor, visit)
