@@ -210,7 +210,10 @@ def with_persistent_reductions(longest_row: int) -> AbstractContextManager[Any]:
     usual = choices.should_use_persistent_reduction
 
     def is_persistent(features: Any, *args: Any, **kwargs: Any) -> bool:
-        is_row = features.get_reduction_hint() == ReductionHint.INNER
+        hints = {features.get_reduction_hint()}
+        if torch.__version__ < "2.11":  # where a scatter hides the hint of the whole kernel
+            hints = {*map(features.reduction_hint, features.reduction_nodes())}
+        is_row = hints == {ReductionHint.INNER}
         is_short = V.graph.sizevars.statically_known_leq(features.reduction_numel, longest_row)
         return bool((is_row and is_short) or usual(features, *args, **kwargs))
 
