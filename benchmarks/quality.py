@@ -14,7 +14,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_fpx_backend as fpx
 
-FORMATS = ("fp8_e4m3", "fp6_e2m3", "mxfp6_e2m3", "fp6_e3m2", "fp5_e2m2", "nvfp4", "mxfp4", "int4")
+FORMATS = (
+    *("int8", "mxfp8_e4m3", "fp8_e4m3", "fp6_e2m3", "mxfp6_e2m3", "mxfp6_e3m2", "fp6_e3m2"),
+    *("fp5_e2m2", "nvfp4", "int4_zp", "mxfp4", "int4", "fp4_e2m1"),
+)
 
 
 def parse_arguments() -> argparse.Namespace:
