@@ -1,22 +1,19 @@
 """Quantizes the linear layers of a model, in place."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ._groups import with_group_size
-from ._linear import FpxLinear, is_conv1d, weight_matrix
+from ._layer_choice import check_model, choose_layers
+from ._linear import FpxLinear, weight_matrix
 from ._native import core
-from ._ops import DTYPE_NAMES
-from ._report import QuantizedLayer, Report, SkippedLayer
+from ._report import QuantizedLayer, Report
 from ._rounding import RoundedWeight, largest_magnitude, round_weight
 
 Filter = Callable[[nn.Module, str], bool]
-Veto = Callable[[nn.Module, str], str | None]  # the reason to leave a layer
 
 
 def quantize_(
@@ -64,87 +61,11 @@ def quantize_(
 
 
 def _check_arguments(model: nn.Module, filter_fn: Filter | None, search: bool) -> None:
-    if not isinstance(model, nn.Module):
-        raise ValueError(
-            f"quantize_ takes an nn.Module, not {type(model).__name__}. "
-            "Of a pipeline, pass one part, such as pipe.unet"
-        )
+    check_model(model, "quantize")
     if filter_fn is not None and not callable(filter_fn):
         raise ValueError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
     if not isinstance(search, bool):
         raise ValueError(f"search is True or False, not {search!r}")
-    for module in model.modules():
-        hooks = getattr(module, "_diffusers_hook", None)
-        if hooks is not None and hooks.get_hook("group_offloading") is not None:
-            raise ValueError(
-                "group offloading holds on to the old weights; quantize before offloading"
-            )
-
-
-def choose_layers(model: nn.Module, veto: Veto) -> tuple[dict[str, Any], list[SkippedLayer]]:
-    ties = _find_ties(model)
-    claims = _claims_of_parents(model)
-    chosen, skipped = {}, []
-    for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear) and not is_conv1d(layer):
-            continue
-        reason = veto(layer, name) or claims.get(layer) or _obstacle(layer) or ties.get(layer)
-        if reason is None:
-            chosen[name] = layer
-        else:
-            skipped.append(SkippedLayer(name, reason))
-    return chosen, skipped
-
-
-def _claims_of_parents(model: nn.Module) -> dict[nn.Module, str]:
-    claims: dict[nn.Module, str] = {}
-    for module in model.modules():
-        if isinstance(module, nn.MultiheadAttention):
-            claims[module.out_proj] = "nn.MultiheadAttention reads its weight directly"
-        for name in getattr(type(module), "adapter_layer_names", ()):
-            if isinstance(adapters := getattr(module, name, None), nn.Module):
-                claims |= dict.fromkeys(adapters.modules(), "it is part of a PEFT adapter")
-    return claims
-
-
-def _obstacle(layer: Any) -> str | None:
-    if isinstance(layer, FpxLinear):
-        return f"it is already {layer.format}"
-    if is_conv1d(layer) and "forward" in vars(layer):
-        return "a hook holds Conv1D's forward, which needs a [K, N] weight"
-    if type(layer) is not nn.Linear and not is_conv1d(layer):
-        return f"{type(layer).__name__} is a subclass of nn.Linear, and may compute something else"
-    if not _is_plain_parameter(getattr(layer, "weight", None)):
-        return "its weight is not a plain, dense parameter"
-    if layer.weight.dim() != 2:
-        return f"its weight has shape {[*layer.weight.shape]}"
-    if layer.weight.dtype not in DTYPE_NAMES:
-        return f"its weight is {layer.weight.dtype}"
-    if layer.weight.numel() == 0:
-        return "its weight is empty"
-    taken = [name for name in ("codes", "scales", "format") if hasattr(layer, name)]
-    return f"it has an attribute {taken[0]!r} of its own" if taken else None
-
-
-def _is_plain_parameter(value: object) -> bool:
-    return type(value) is nn.Parameter and value.layout == torch.strided
-
-
-def _find_ties(model: nn.Module) -> dict[nn.Module, str]:
-    """For each module whose weight has another owner, the reason to leave it alone."""
-    owners = defaultdict(list)
-    for module_name, module in model.named_modules():
-        for name, tensor in module.named_parameters(module_name, False, remove_duplicate=False):
-            has_memory = _is_plain_parameter(tensor) and not tensor.is_meta
-            identity = (tensor.device, tensor.data_ptr()) if has_memory else id(tensor)
-            owners[identity].append((name, module))
-    return {
-        module: f"its weight is tied to {next(other for other, _ in group if other != name)}"
-        for group in owners.values()
-        if len(group) > 1
-        for name, module in group
-        if name.rpartition(".")[2] == "weight"
-    }
 
 
 def _disable_encoder_fast_paths(model: nn.Module) -> None:

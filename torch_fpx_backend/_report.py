@@ -1,7 +1,8 @@
-"""What quantize_ did."""
+"""What quantize_ and convert_ did."""
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 _NAMES_SHOWN = 4
@@ -23,15 +24,23 @@ class QuantizedLayer:
 
 
 @dataclass(frozen=True)
+class ConvertedLayer:
+    name: str
+    shape: tuple[int, int]
+    source: str  # the class of torchao's tensor, or "layerwise casting"
+    format: str
+    bytes_before: int
+    bytes_after: int
+
+
+@dataclass(frozen=True)
 class SkippedLayer:
     name: str
     reason: str
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    format: str
-    layers: tuple[QuantizedLayer, ...]
+class _Totals:
+    layers: Sequence[QuantizedLayer | ConvertedLayer]
     skipped: tuple[SkippedLayer, ...]
 
     @property
@@ -42,27 +51,43 @@ class Report:
     def bytes_after(self) -> int:
         return sum(layer.bytes_after for layer in self.layers)
 
+    def _text(self, heading: str, details: list[str]) -> str:
+        """The heading has a place for the count of layers."""
+        count = f"{len(self.layers)} of {len(self.layers) + len(self.skipped)} linear layers"
+        lines = [heading.format(count)]
+        if self.layers:
+            lines += [f"weights: {_size(self.bytes_before)} -> {_size(self.bytes_after)}", *details]
+        lines += _grouped("skipped", ((layer.name, layer.reason) for layer in self.skipped))
+        return "\n  ".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class Report(_Totals):
+    format: str
+    layers: tuple[QuantizedLayer, ...]
+    skipped: tuple[SkippedLayer, ...]
+
     @property
     def error(self) -> float:
         """QuantizedLayer.error, of all quantized weights taken together."""
         return _relative_error([*self.layers])
 
     def __repr__(self) -> str:
-        total = len(self.layers) + len(self.skipped)
-        lines = [f"Quantized {len(self.layers)} of {total} linear layers to {self.format}"]
-        if self.layers:
-            worst = max(self.layers, key=lambda layer: layer.error)
-            lines += [
-                f"  weights: {_size(self.bytes_before)} -> {_size(self.bytes_after)}",
-                f"  error:   {self.error:.2%}, at most {worst.error:.2%} ({_name(worst.name)})",
-            ]
-        names_by_reason = defaultdict(list)
-        for skipped in self.skipped:
-            names_by_reason[skipped.reason].append(_name(skipped.name))
-        for reason, names in names_by_reason.items():
-            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-            lines.append(f"  skipped: {', '.join(names[:_NAMES_SHOWN])}{more}: {reason}")
-        return "\n".join(lines)
+        details = []
+        if worst := max(self.layers, key=lambda layer: layer.error, default=None):
+            at_most = f"{worst.error:.2%} ({shown_name(worst.name)})"
+            details.append(f"error:   {self.error:.2%}, at most {at_most}")
+        return self._text(f"Quantized {{}} to {self.format}", details)
+
+
+@dataclass(frozen=True, repr=False)
+class ConversionReport(_Totals):
+    layers: tuple[ConvertedLayer, ...]
+    skipped: tuple[SkippedLayer, ...]
+
+    def __repr__(self) -> str:
+        changes = ((layer.name, f"{layer.source} -> {layer.format}") for layer in self.layers)
+        return self._text("Converted {}", _grouped("converted", changes))
 
 
 def _relative_error(layers: list[QuantizedLayer]) -> float:
@@ -70,7 +95,20 @@ def _relative_error(layers: list[QuantizedLayer]) -> float:
     return math.sqrt(sum(layer._squared_error for layer in layers) / norm) if norm else 0.0
 
 
-def _name(name: str) -> str:
+def _grouped(verdict: str, names_and_details: Iterable[tuple[str, str]]) -> list[str]:
+    """A line for each different detail."""
+    groups = defaultdict(list)
+    for name, detail in names_and_details:
+        groups[detail].append(name)
+    return [f"{verdict}: {first_names(names)}: {detail}" for detail, names in groups.items()]
+
+
+def first_names(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(map(shown_name, names[:_NAMES_SHOWN])) + more
+
+
+def shown_name(name: str) -> str:
     return name or "the layer"
 
 

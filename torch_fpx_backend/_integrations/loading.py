@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from .._checkpoint.messages import some
 from .._groups import with_group_size
+from .._layer_choice import choose_layers
 from .._linear import FpxLinear, weight_matrix
 from .._ops import packed_shape
-from .._quantize import check_weight, choose_layers, describe_rounding
+from .._quantize import check_weight, describe_rounding
 from .._report import QuantizedLayer, Report, SkippedLayer
 from .._rounding import round_weight
 from .config import FpxConfig
@@ -42,7 +43,6 @@ class Arrivals:
             return "it is in modules_to_not_convert" if is_named else reason_to_leave(name)
 
         layers, self._skipped = choose_layers(model, veto)
-        _warn_of_fused_experts(model)
         # By the name of the weight that each is waiting for.
         self.waiting = {f"{name}.weight": layer for name, layer in layers.items()}
         self._shapes = {key: layer.weight.shape for key, layer in self.waiting.items()}
@@ -93,23 +93,6 @@ def make_empty(layer: nn.Module, format: str) -> None:
     rows, depth = weight_matrix(layer).shape
     codes = torch.empty(packed_shape(format, rows, depth), dtype=torch.uint8, device="meta")
     FpxLinear._take_over(layer, codes, codes.new_empty(rows, dtype=torch.float32), format)
-
-
-def _warn_of_fused_experts(model: nn.Module) -> None:
-    """They are most of such a model, and the report counts only linear layers."""
-    sizes = {name: weight.numel() for name, weight in model.named_parameters()}
-    experts = [
-        name
-        for name, weight in model.named_parameters()
-        if weight.dim() == 3 and _matches(name, "experts")
-    ]
-    if experts:
-        share = sum(sizes[name] for name in experts) / sum(sizes.values())
-        _log.warning(
-            "%.0f%% of the model stays unquantized, as fused experts are not linear layers: %s",
-            100 * share,
-            some(experts),
-        )
 
 
 def _matches(name: str, pattern: str) -> bool:
