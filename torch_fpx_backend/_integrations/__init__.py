@@ -35,7 +35,9 @@ _ADAPTERS = {
 }
 # These have work to do before any FpxLinear exists.
 _CONFIG = "transformers.configuration_utils:PreTrainedConfig"
-_CONFIG_ADAPTERS = {
+_EARLY_ADAPTERS = {
+    "transformers.modeling_utils:PreTrainedModel.from_pretrained": "hidden_config.refuse",
+    "diffusers.models.modeling_utils:ModelMixin.from_pretrained": "hidden_config.refuse",
     f"{_CONFIG}.to_json_file": "import_notice.add",
     f"{_CONFIG}._dict_from_json_file": "import_notice.remove",
 }
@@ -44,7 +46,7 @@ _CONFIG_ADAPTERS = {
 def watch_for_libraries() -> None:
     for library, ours in _QUANTIZERS.items():
         when_imported(library, functools.partial(_register, ours))
-    for place, adapter in (_ADAPTERS | _CONFIG_ADAPTERS).items():
+    for place, adapter in (_ADAPTERS | _EARLY_ADAPTERS).items():
         library, _, method = place.partition(":")
         when_imported(library, functools.partial(_adapt, method, adapter))
 

@@ -1,0 +1,48 @@
+"""No argument of from_pretrained turns our checkpoint into random weights."""
+
+import pytest
+import transformers
+from hub_models import assert_same_bits, flux, llama
+
+import torch_fpx_backend as fpx
+
+REFUSAL = r"opened without its quantization_config, so \d+ weights would be random"
+
+
+def saved(model, folder):
+    fpx.quantize_(model)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("kind", [transformers.AutoModel, transformers.AutoModelForCausalLM])
+@pytest.mark.parametrize("hiding", ["none", "dense config"])
+def test_transformers(kind, hiding, tmp_path):
+    config = saved(llama(), tmp_path).config
+    options = {"quantization_config": None} if hiding == "none" else {"config": config}
+    with pytest.raises(ValueError, match=REFUSAL):
+        kind.from_pretrained(tmp_path, ignore_mismatched_sizes=True, **options)
+
+
+def test_diffusers(tmp_path):
+    model = saved(flux(), tmp_path)
+    options = {"quantization_config": None, "ignore_mismatched_sizes": True}
+    assert_same_bits(type(model).from_pretrained(tmp_path, **options), model)
+    model.save_config(tmp_path)  # It has no quantization_config.
+    with pytest.raises(ValueError, match=REFUSAL):
+        type(model).from_pretrained(tmp_path, **options)
+
+
+def test_other_mismatches_are_still_ignored(tmp_path):
+    options = {"ignore_mismatched_sizes": True, "vocab_size": 80}
+    llama().save_pretrained(tmp_path / "dense")
+    model, info = transformers.AutoModel.from_pretrained(
+        tmp_path / "dense", output_loading_info=True, **options
+    )
+    assert model.embed_tokens.weight.shape == (80, 32)
+    assert [name for name, *_ in info["mismatched_keys"]] == ["embed_tokens.weight"]
+
+    # The head's codes are left over here, and no weight is lost.
+    expected = saved(llama(), tmp_path / "fpx")
+    model = transformers.AutoModel.from_pretrained(tmp_path / "fpx", **options)
+    assert_same_bits(model.layers, expected.model.layers)
