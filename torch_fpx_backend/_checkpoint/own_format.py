@@ -11,11 +11,10 @@ from torch import Tensor
 from .._casts import describe
 from .._native import core, find_format
 from .._ops import packed_shape
-from .files import Checkpoint, Json, field
+from .._versions import VERSION, check_config_versions, check_version
+from .files import Checkpoint, Json, field, read_object
 from .messages import blaming
 from .places import join, owner_of
-
-VERSION = 1
 
 
 class PackedWeight(NamedTuple):
@@ -45,12 +44,9 @@ def read_contents(checkpoint: Checkpoint) -> Contents | None:
     """None for a file of another tool."""
     versions = {header["fpx_version"] for header in checkpoint.headers if "fpx_version" in header}
     if not versions:
-        return _contents_of_state_dict(checkpoint.tensors)
-    for version in versions - {str(VERSION)}:
-        raise ValueError(
-            f"the file has format version {version}, and this release reads version {VERSION}. "
-            "A newer file needs a newer torch-fpx-backend"
-        )
+        return _contents_of_state_dict(checkpoint)
+    for version in versions:
+        check_version("the file has format", "version", version, str(VERSION))
     descriptions = checkpoint.header_objects("fpx_contents")
     if len(descriptions) != 1:
         raise ValueError(f"the metadata must have one fpx_contents, not {len(descriptions)}")
@@ -75,8 +71,15 @@ def _parse_contents(description: Json, tensors: dict[str, Tensor]) -> Contents:
     return Contents(layers, aliases, non_persistent)
 
 
-def _contents_of_state_dict(tensors: dict[str, Tensor]) -> Contents | None:
-    layers = take_descriptions(tensors)
+def _contents_of_state_dict(checkpoint: Checkpoint) -> Contents | None:
+    names = {*checkpoint.tensors}
+    layers = take_descriptions(checkpoint.tensors)
+    # Of what save_pretrained writes, only the config has the version.
+    config = checkpoint.folder / "config.json"
+    if any(join(layer, "weight") in names for layer in layers) and config.is_file():
+        stored = field(read_object(config), "quantization_config", dict, {})
+        if stored.get("quant_method") == "fpx":
+            check_config_versions(stored)
     return Contents(layers, {}, []) if layers else None
 
 
@@ -97,11 +100,7 @@ def take_descriptions(tensors: dict[str, Tensor]) -> dict[str, StoredLayer]:
 
 def read_weight(layer: StoredLayer, parts: dict[str, Tensor], shape: torch.Size) -> PackedWeight:
     """Takes the layer's codes and scales out of `parts`."""
-    if layer.layout != core.LAYOUT_VERSION:
-        raise ValueError(
-            f"it was saved with layout {layer.layout}, "
-            f"and this release reads layout {core.LAYOUT_VERSION}"
-        )
+    check_version("it was saved with", "layout", layer.layout, core.LAYOUT_VERSION)
     format = find_format(layer.format).name
     rows, depth = shape
     if layer.in_features != depth:

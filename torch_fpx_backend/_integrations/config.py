@@ -6,9 +6,7 @@ from enum import Enum
 from typing import Any, ClassVar
 
 from .._groups import with_group_size
-from .._native import core
-
-VERSION = 1
+from .._versions import CONFIG_VERSIONS, check_config_versions
 
 
 class _Method(str, Enum):
@@ -46,18 +44,13 @@ class FpxConfig:
             self.modules_to_not_convert = names
 
     def to_dict(self) -> dict[str, Any]:
-        versions = {"version": VERSION, "layout": core.LAYOUT_VERSION}
-        return {"quant_method": self.quant_method.value, **versions, **asdict(self)}
+        return {"quant_method": self.quant_method.value, **CONFIG_VERSIONS, **asdict(self)}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "FpxConfig":
-        arguments = {key: value for key, value in stored.items() if key != "quant_method"}
-        for key, ours in (("version", VERSION), ("layout", core.LAYOUT_VERSION)):
-            if (theirs := arguments.pop(key, ours)) != ours:
-                raise ValueError(
-                    f"the checkpoint has fpx {key} {theirs!r}, and this release reads "
-                    f"{key} {ours}. A newer checkpoint needs a newer torch-fpx-backend"
-                )
+        check_config_versions(stored)
+        marks = ("quant_method", *CONFIG_VERSIONS)
+        arguments = {key: value for key, value in stored.items() if key not in marks}
         if unknown := arguments.keys() - {field.name for field in fields(cls)}:
             raise ValueError(f"an fpx quantization_config has no {', '.join(sorted(unknown))}")
         return cls(**arguments)

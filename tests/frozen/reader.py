@@ -1,0 +1,144 @@
+"""Reads our checkpoints by docs/checkpoints.md, layout.md and formats.md alone.
+
+It uses neither the package nor torch nor safetensors. If it needs a change, so do those pages.
+"""
+
+import json
+import re
+
+import numpy as np
+
+DTYPES = {"U8": "u1", "I32": "<i4", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
+BLOCK_FORMATS = {"nvfp4": ("fp4_e2m1", 16, "e4m3"), "mxfp4": ("fp4_e2m1", 32, "e8m0")}
+NUMBER_BYTES = {None: 0, "e4m3": 1, "e8m0": 1, "float16": 2, "float32": 4}
+
+
+def read_safetensors(file):
+    """The tensors and the metadata."""
+    data = file.read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:start])
+    metadata, tensors = header.pop("__metadata__", {}), {}
+    for name, entry in header.items():
+        first, end = entry["data_offsets"]
+        values = np.frombuffer(data[start + first : start + end], DTYPES[entry["dtype"]])
+        if entry["dtype"] == "BF16":
+            values = (values.astype("<u4") << 16).view("<f4")
+        tensors[name] = values.reshape(entry["shape"])
+    return tensors, metadata
+
+
+def read_checkpoint(path):
+    """A dense state dict, with each quantized weight as [N, K] in float64."""
+    tensors, layers = {}, {}
+    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+        found, metadata = read_safetensors(file)
+        tensors |= found
+    if path.is_dir():
+        config = json.loads((path / "config.json").read_text())["quantization_config"]
+        assert (config["quant_method"], config["version"], config["layout"]) == ("fpx", 1, 1)
+    if "fpx_version" in metadata:
+        assert metadata["fpx_version"] == "1"
+        contents = json.loads(metadata["fpx_contents"])
+        tensors |= {alias: tensors[name] for alias, name in contents["aliases"].items()}
+        for name, layer in contents["layers"].items():
+            assert layer["layout"] == 1
+            layers[name] = layer["format"], layer["in_features"]
+    else:
+        for name in [key.removesuffix(".codes") for key in tensors if key.endswith(".codes")]:
+            text = tensors.pop(f"{name}.weight" if path.is_dir() else f"{name}._extra_state")
+            format, depth = re.fullmatch(r"(\w+) K=(\d+) layout=1", bytes(text).decode()).groups()
+            layers[name] = format, int(depth)
+    for name, (format, depth) in layers.items():
+        codes, scales = tensors.pop(f"{name}.codes"), tensors.pop(f"{name}.scales")
+        tensors[f"{name}.weight"] = read_weight(codes, scales, format, depth)
+    return tensors
+
+
+def parse_format(format):
+    """The element, the size of a group, and the types of its scale and its shift."""
+    if format.startswith(("nv", "mx")):
+        return *BLOCK_FORMATS.get(format, (format[2:], 32, "e8m0")), None
+    element, size, wide, shift = re.fullmatch(
+        r"(.+?)(?:_g(\d+)(_f32)?(_zp|_offset)?)?", format
+    ).groups()
+    scale = size and ("float32" if wide else "float16")
+    return element, int(size or 128), scale, {None: None, "_zp": "float16", "_offset": scale}[shift]
+
+
+def read_weight(codes, scales, format, depth):
+    element, size, scale_type, shift_type = parse_format(format)
+    bits, groups = int(re.search(r"\d", element)[0]), 128 // size
+    shifts_start = 256 * bits + 16 * groups * NUMBER_BYTES[scale_type]
+    tile_bytes = shifts_start + 16 * groups * NUMBER_BYTES[shift_type]
+    assert codes.shape == (-(-len(scales) // 16), -(-depth // 128), tile_bytes)
+    n, k = np.indices((len(scales), depth))
+
+    def tile_byte(offset):
+        return codes[n // 16, k // 128, offset].astype(np.int64)
+
+    def number(start, kind):
+        first = start + (n % 16 * groups + k % 128 // size) * NUMBER_BYTES[kind]
+        stored = sum(tile_byte(first + i) << 8 * i for i in range(NUMBER_BYTES[kind]))
+        return number_value(stored, kind)
+
+    values = code_value(read_codes(tile_byte, n % 16, k % 128, element), element)
+    if format.endswith("_zp"):
+        values -= number(shifts_start, shift_type)
+    if scale_type:
+        values *= number(256 * bits, scale_type)
+    if format.endswith("_offset"):
+        values += number(shifts_start, shift_type)
+    return values * scales.view("<f4")[:, None]
+
+
+def split_of(element):
+    return tuple(map(int, re.search(r"e(\d)m(\d)", element).groups()))
+
+
+def read_codes(tile_byte, row, k, element):
+    bits, is_integer = int(re.search(r"\d", element)[0]), element.startswith("int")
+    low = 0 if is_integer else min(max(2 - split_of(element)[1], 0), 8 - bits)
+    home = [*range(bits)] if is_integer else [*range(low, low + bits - 1), 7]
+    spare = [position for position in range(8) if position not in home]
+    order = [*range(bits)] if is_integer else [bits - 1, *range(bits - 1)]
+
+    # For each step and each bit of the code: the word, the bit in the byte, and the turn.
+    places = np.zeros((8, bits, 3), np.int64)
+    for step in range(8):
+        for i, bit in enumerate(order):
+            if step < bits:
+                places[step, bit] = step, home[bit], 0
+                continue
+            word, index = divmod((step - bits) * bits + i, 8 - bits)
+            turned = not is_integer and i == 1 and index > 0
+            turned = turned and spare[index] - spare[index - 1] == low + 1
+            places[step, bit] = word, spare[index], turned
+
+    chunk, byte = 16 * (k % 8 // 2) + row, 2 * (k % 2) + k % 16 // 8
+    code = 0
+    for bit in range(bits):
+        word, position, turn = np.moveaxis(places[k // 16, bit], -1, 0)
+        alone = (word == bits - 1) & (bits % 2 == 1)
+        start = 512 * (word // 2) + np.where(alone, 4 * chunk, 8 * chunk + 4 * (word % 2))
+        code |= (tile_byte(start + (byte - turn) % 4) >> position & 1) << bit
+    return code
+
+
+def code_value(code, element):
+    """Of a code that is a number."""
+    if element.startswith("int"):
+        return code - 2.0 ** (int(element[3]) - 1)
+    e, m = split_of(element)
+    bias = 2 ** (e - 1) - 1 + element.endswith("fnuz")
+    exponent, fraction = code >> m & 2**e - 1, code % 2**m / 2**m
+    magnitude = (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.where(code >> e + m, -magnitude, magnitude)
+
+
+def number_value(stored, kind):
+    if kind == "e4m3":
+        return code_value(stored, "fp8_e4m3")
+    if kind == "e8m0":
+        return 2.0 ** (stored - 127)
+    return stored.astype(f"u{NUMBER_BYTES[kind]}").view(kind).astype(np.float64)

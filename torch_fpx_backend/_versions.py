@@ -1,0 +1,22 @@
+"""The versions of what we store. docs/checkpoints.md promises that version 1 always opens."""
+
+from collections.abc import Mapping
+
+from ._native import core
+
+VERSION = 1
+CONFIG_VERSIONS = {"version": VERSION, "layout": core.LAYOUT_VERSION}
+
+
+def check_version(subject: str, kind: str, theirs: object, ours: object) -> None:
+    if theirs != ours:
+        shown = theirs if type(theirs) is type(ours) else repr(theirs)
+        raise ValueError(
+            f"{subject} {kind} {shown}, and this release reads {kind} {ours}. "
+            "A newer checkpoint needs a newer torch-fpx-backend"
+        )
+
+
+def check_config_versions(quantization_config: Mapping[str, object]) -> None:
+    for kind, ours in CONFIG_VERSIONS.items():
+        check_version("the checkpoint has fpx", kind, quantization_config.get(kind, ours), ours)
