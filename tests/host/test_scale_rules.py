@@ -144,9 +144,13 @@ def test_zeros_stay_zero_beside_outliers(format, search, device):
     weight = torch.randn(16, 384, device=device, dtype=torch.bfloat16)
     weight[1], weight[2], weight[3, :128] = 0.0, -0.0, 0.0
     weight[4, 100], weight[5, 200], weight[6, :128] = -1e30, 1e4, 1e-39
+    weight[4:, 7::61] = 0.0
     actual = values(weight, format, search=search)
     assert actual.isfinite().all()
-    assert not actual[weight == 0].any()
+    zeros = weight == 0
+    if "offset" in format:  # whose grid holds 0 only if the whole group is 0
+        zeros = zeros.view(16, -1, 32).all(-1).repeat_interleave(32, 1)
+    assert not actual[zeros].any()
     errors = (actual - weight).norm(dim=1) / weight.double().norm(dim=1)
     # A power of two may put an outlier at 5, between E2M1's 4 and 6. Other scales fit it closely.
     assert errors[4:6].max() <= (0.2 if format == "mxfp4" else 0.1)
