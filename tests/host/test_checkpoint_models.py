@@ -2,7 +2,9 @@
 
 import copy
 import json
+from functools import partial
 
+import accelerate
 import pytest
 import torch
 from checkpoint_files import (
@@ -17,6 +19,7 @@ from checkpoint_files import (
     write,
     write_shards,
 )
+from hub_models import llama
 from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -149,7 +152,6 @@ def test_a_meta_buffer_that_nothing_can_fill(tmp_path):
 
 
 def test_an_offloaded_model(tmp_path):
-    accelerate = pytest.importorskip("accelerate")
     stored = nvfp4()
     accelerate.cpu_offload(model := stored.model(), "cpu")
     with refused(model, "offloaded"):
@@ -195,20 +197,9 @@ def test_an_encoders_fast_path_is_turned_off_as_by_quantize_(tmp_path):
 
 @pytest.mark.parametrize("start", ["meta", "init_empty_weights"])
 def test_a_sharded_llama(start, device, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    empty = torch.device("meta")
-    if start != "meta":
-        empty = pytest.importorskip("accelerate").init_empty_weights()
-    config = transformers.LlamaConfig(
-        vocab_size=99,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-    )
-    twin = transformers.LlamaForCausalLM(config).eval()
+    empty = torch.device("meta") if start == "meta" else accelerate.init_empty_weights()
+    tied_llama = partial(llama, initializer_range=0.02, tie_word_embeddings=True)
+    twin = tied_llama()
     tensors = {name: tensor.clone() for name, tensor in twin.state_dict().items()}
     del tensors["lm_head.weight"]
     for name, layer in twin.model.named_modules(prefix="model"):
@@ -221,17 +212,17 @@ def test_a_sharded_llama(start, device, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": stored.config}))
 
     with empty:
-        model = transformers.LlamaForCausalLM(config).eval()
+        model = tied_llama()
     fpx.load_(model, tmp_path)
     assert sum(isinstance(layer, fpx.FpxLinear) for layer in model.modules()) == 14
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    tokens = torch.randint(99, (2, 7))
+    tokens = torch.randint(twin.config.vocab_size, (2, 7))
     with torch.no_grad():
         logits = model.to(device)(tokens.to(device)).logits
         torch.testing.assert_close(logits.cpu(), twin.double()(tokens).logits.float())
 
     fpx.save(model, tmp_path / "ours.safetensors")
     with torch.device("meta"):
-        again = transformers.LlamaForCausalLM(config)
+        again = tied_llama()
     fpx.load_(again, tmp_path / "ours.safetensors")
     assert contents(again) == contents(model)

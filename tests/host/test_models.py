@@ -1,10 +1,9 @@
 """Small random models of real architectures, against the same weights in nn.Linear."""
 
-import diffusers
 import pytest
 import torch
 from aten_graphs import skip_codegen
-from hub_models import llama
+from hub_models import llama, unet
 from reference import dequantized_twin
 from torch._dynamo.utils import counters
 from twins import assert_matches_twin, compiled, sharpest_dtype
@@ -40,17 +39,7 @@ def test_llama(device, dtype):
 @torch.no_grad()
 def test_unet(device, dtype, monkeypatch):
     skip_codegen(monkeypatch)
-    model = diffusers.UNet2DConditionModel(
-        block_out_channels=(16,),
-        down_block_types=("DownBlock2D",),
-        up_block_types=("UpBlock2D",),
-        layers_per_block=1,
-        norm_num_groups=4,
-        cross_attention_dim=24,
-        attention_head_dim=2,
-        use_linear_projection=True,
-    )
-    model = model.to(device, dtype).eval()
+    model = unet().to(device, dtype)
     assert fpx.quantize_(model, "nvfp4").skipped == ()
     assert model.dtype == dtype
     step = torch.tensor(10, device=device)
