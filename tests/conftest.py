@@ -1,15 +1,26 @@
+import gc
 import logging
 import os
 import zlib
 
 import pytest
 import torch
+import torch._dynamo.guards
 
 from torch_fpx_backend._native import core
 
 # pytest gives a handler to each logger that does not propagate. With one on this logger, torch
 # prints every graph that it compiles, which is a quarter of the time of such a test.
 logging.getLogger("torch.__trace").propagate = True
+# After each compile torch flushes the CPU's caches to time its guards, for a figure in its log.
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+# By default the collector walks the millions of objects of torch and transformers again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first. At the end they would keep the other workers waiting."""
+    items.sort(key=lambda item: "python_015" not in item.fixturenames)
 
 
 @pytest.fixture(scope="session", autouse=True)

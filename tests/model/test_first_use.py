@@ -1,6 +1,7 @@
 """The check of a new kernel, `fpx check` and `fpx doctor`, on the stand-in HIP runtime."""
 
 import re
+import shutil
 
 import pytest
 from model.device_linear import Linear
@@ -13,6 +14,20 @@ NO_LAST_TOKEN = ("token <= stage.last_token;", "token < stage.last_token;")
 FLUSHED_WEIGHTS = ("kFlushesSubnormals = true", "kFlushesSubnormals = false")
 UNMASKED_DEPTH = ("if constexpr (!kInsideDepth)", "if constexpr (false)")
 STORES_PAST_M = ("stage.last_token + 1 - kFirst", "stage.last_token + 2 - kFirst")
+
+
+@pytest.fixture(scope="module")
+def earlier_kernels(tmp_path_factory):
+    return tmp_path_factory.mktemp("earlier_kernels")
+
+
+@pytest.fixture
+def stand_in(stand_in, earlier_kernels):
+    """Its cache starts with what earlier tests compiled, and with no verdict or timing."""
+    cache = shutil.copytree(earlier_kernels, stand_in.cache)
+    yield stand_in
+    for kernel in cache.glob("*.fpxk"):
+        shutil.copy(kernel, earlier_kernels)
 
 
 def launches(stand_in):
@@ -152,7 +167,8 @@ def test_fpx_check_with_no_gpu_fails(stand_in):
     assert re.fullmatch("fpx: there is no GPU to check.*no ROCm-capable device.*\n", result.stderr)
 
 
-def test_fpx_doctor_describes_the_machine_and_what_it_lacks(stand_in):
+def test_fpx_doctor_describes_the_machine_and_what_it_lacks(stand_in, tmp_path):
+    stand_in.cache = tmp_path / "empty"
     stand_in.targets = ["gfx1030", "gfx950"]
     result = stand_in.run(*FPX, "doctor", HSA_OVERRIDE_GFX_VERSION="10.3.0")
     assert (result.returncode, result.stderr) == (1, "fpx: there is an error under hipRTC\n")
