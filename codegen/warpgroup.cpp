@@ -43,12 +43,12 @@ int needed_registers(const WarpgroupConfig& config, const Problem& problem, int 
   const Layout layout = problem.layout();
   const int packed = layout.tile_bytes() / (4 * kLanes) +
                      3 * (layout.tile_bytes() - layout.block_scale_offset(0)) / (4 * kLanes);
-  const int held = packed + std::max(packed, 12);
+  const int held = std::max(packed, 12);
   return 34 + tiles_of(config, problem) * (config.tokens / 2 + held + 8 * chunk_slices);
 }
 
 bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
-  const bool is_regular = config.tokens >= 16 && config.tokens <= 256 && config.tokens % 16 == 0 &&
+  const bool is_regular = config.tokens >= 8 && config.tokens <= 256 && config.tokens % 8 == 0 &&
                           config.row_tiles >= 1 && config.row_tiles <= 2 && config.waves >= 1 &&
                           config.waves <= 4 * kWarpgroupWaves &&
                           config.waves % kWarpgroupWaves == 0 && config.splits >= 1 &&
@@ -110,7 +110,6 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   // By the warpgroups that multiply. The sums are those that a block has when it starts.
   constexpr std::array kRegisters{216, 232, 160, 112};
   constexpr std::array kCopyRegisters{40, 40, 32, 32};
-  constexpr int kMostRingBytes = 160 * 1024;
   const int index = config.waves / kWarpgroupWaves - 1;
   WarpgroupResources has{};
   has.resident_blocks = resident_blocks(config);
@@ -124,7 +123,7 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   // A pass holds its gates and residuals in registers. The padding spreads tokens over the banks.
   const int extras = problem.has_gate + problem.has_residual;
   has.token_bytes = kWarpgroupWaves * config.row_tiles * kTileRows * (extras > 0 ? 4 : 2) + 16;
-  int most_tokens = block_bytes * 2 / 5 / (index + 1) / has.token_bytes;
+  int most_tokens = block_bytes * 3 / 10 / (index + 1) / has.token_bytes;
   if (extras > 0) {
     const int spare_registers =
         has.registers - tiles_of(config, problem) * (config.tokens / 2 + 16) - 40;
@@ -137,8 +136,11 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
 
   const int other_bytes =
       kRingExtraBytes + (config.splits == 1 ? staged_bytes : split_bytes(config, problem));
-  const int box_bytes = config.tokens * kBoxBytes;
-  has.stages = std::min(std::min(block_bytes - other_bytes, kMostRingBytes) / box_bytes, 16);
+  const int boxes = problem.input_bytes();  // of a tile of K
+  const auto weight_bytes = static_cast<int>(ceil_div(problem.layout().tile_bytes(), kBoxBytes)) *
+                            kBoxBytes * config.waves * tiles_of(config, problem);
+  const int box_bytes = config.tokens * kBoxBytes + weight_bytes / boxes;
+  has.stages = std::min((block_bytes - other_bytes) / box_bytes, 16) / boxes * boxes;
   if (config.splits > 1 && has.stages * box_bytes < staged_bytes) has.stages = 0;
   has.shared_bytes = has.stages * box_bytes + other_bytes;
   if (needed_registers(config, problem, 2) > has.registers) has.chunk_slices = 1;

@@ -33,6 +33,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Once this thread's copies of pieces are done.
+  FPX_INLINE void arrive_after_pieces() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Until the phase of that parity is over. At first, parity 1 counts as over.
   FPX_INLINE void wait(u32 parity) const {
     asm volatile(
@@ -58,6 +63,14 @@ FPX_INLINE void start_box_copy(u32 to, const TensorMap& map, int byte, int token
       : "memory");
 }
 
+// 16 bytes. Left to add the offsets itself, the compiler keeps each sum in registers.
+template <int kToOffset, int kFromOffset>
+FPX_INLINE void start_piece_copy(u32 to, const u8* from, bool condition) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %4, 0; @p cp.async.cg.shared.global [%0+%2], [%1+%3], 16;}" ::"r"(to), "l"(from), "n"(kToOffset), "n"(kFromOffset), "r"(u32{condition}) : "memory");
+}
+
+FPX_INLINE void wait_for_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // wgmma's operand B, for the 32 bytes of each token that start at this address in a box.
 FPX_INLINE i64 describe_operand(u32 address) {
   constexpr i64 kSwizzle128 = i64{1} << 62;
@@ -76,6 +89,7 @@ FPX_INLINE void wait_for_products() {
 // The compiler does not know that a wait changes the sums, and would move their uses across it.
 FPX_INLINE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 FPX_INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
+FPX_INLINE void pin(const u8*& address) { asm volatile("" : "+l"(address)::"memory"); }
 FPX_INLINE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
 template <int kCount>
@@ -98,14 +112,24 @@ FPX_INLINE void sync_warpgroup() {
 FPX_INLINE void give_turn() { asm volatile("bar.arrive 1, 256;" ::: "memory"); }
 FPX_INLINE void wait_for_turn() { asm volatile("bar.sync 1, 256;" ::: "memory"); }
 
-FPX_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// It orders only the start of barriers, which costs much less than ordering all memory.
+FPX_INLINE void arrive_at_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 FPX_INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-FPX_INLINE void store_in_block(int rank, u32 address, const float* four) {
+// The same place in another block of the cluster.
+FPX_INLINE u32 in_block(int rank, u32 address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Both addresses are in_block's. The barrier counts the bytes.
+FPX_INLINE void send(u32 to, const float* four, u32 barrier) {
   asm volatile(
-      "{.reg .u32 to; mapa.shared::cluster.u32 to, %0, %1; st.shared::cluster.v4.f32 [to], {%2, "
-      "%3, %4, %5};}" ::"r"(address),
-      "r"(rank), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+      "[%1];" ::"r"(to),
+      "r"(barrier), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
       : "memory");
 }
 
@@ -119,6 +143,13 @@ FPX_INLINE void load_shared(u32 address, float* four) {
                : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
                : "r"(address)
                : "memory");
+}
+
+template <int kCount>
+FPX_INLINE void load_shared(u32 address, u32* words) {
+  const Words<kCount> loaded = *shared_pointer<const Words<kCount>>(address);
+  FPX_UNROLL
+  for (int i = 0; i < kCount; ++i) words[i] = loaded.word[i];
 }
 
 template <class T>

@@ -40,8 +40,9 @@ struct UnpackedTile {
   u32 quads[kSteps][Matrix::kLaneRows][Matrix::kLaneQuarters];
   decltype(PackedTile<Spec>::terms) terms;
 
-  FPX_INLINE void unpack(const PackedTile<Spec>& loaded) {
-    const PackedTile<Spec>& packed = loaded.arrived();
+  FPX_INLINE void unpack(const PackedTile<Spec>& loaded) { unpack_arrived(loaded.arrived()); }
+
+  FPX_INLINE void unpack_arrived(const PackedTile<Spec>& packed) {
     if constexpr (Spec::layout().has_groups()) terms = packed.terms;
     static_for<kSteps>([&](auto step) {
       constexpr int kStep = decltype(step)::value;

@@ -154,9 +154,13 @@ FPX_INLINE u32 to_bfloat16_pair(Float16, u32 pair) {
                      as_bits(to_float(Float16{static_cast<u16>(pair >> 16)})), 0x7632);
 }
 
+// Written so, it becomes a modifier of the instruction that uses it.
 template <int kHalf>
 FPX_INLINE u32 repeat_half(u32 pair) {
-  return __byte_perm(pair, 0, kHalf == 0 ? 0x1010 : 0x3232);
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[kHalf]));
+  return pair;
 }
 
 }  // namespace fpx

@@ -110,9 +110,8 @@ struct OutputBlock {
     FPX_UNROLL
     for (int i = 0; i < kOperands; ++i) {
       float sum = sums[i];
-      float scale = 1;
+      float scale = row.scale[i];
       if constexpr (!Spec::kRoundsWeights) {
-        scale = row.scale[i];
         // Once a row is cheaper, but a scale that suits bfloat16 may have no room for it.
         (kSame<Value, Float16> ? scale : sum) *= power_of_two(-decoded_exponent<Spec>());
       }

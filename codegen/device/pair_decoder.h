@@ -110,9 +110,14 @@ struct PairDecoder {
   // `decode`'s operand for codes with an E4M3 block scale, which is byte kByte of the word.
   template <int kByte>
   FPX_INLINE static u32 block_factor(u32 scales) {
-    const u32 placed = place_pair<Working, 4, 3, kByte % 2>(scales);
-    constexpr int kPlaced = e4m3().bias() - Working::kBias;
-    return repeat_half<kByte / 2>(times_power_of_two<Working, kRaise - kPlaced>(placed));
+    if constexpr (Matrix::kWidensE4m3 && !kWorksInBFloat16) {
+      const u32 widened = Matrix::template widen_bytes<Working, 3, kByte % 2>(scales);
+      return repeat_half<kByte / 2>(times_power_of_two<Working, kRaise>(widened));
+    } else {
+      const u32 placed = place_pair<Working, 4, 3, kByte % 2>(scales);
+      constexpr int kPlaced = e4m3().bias() - Working::kBias;
+      return repeat_half<kByte / 2>(times_power_of_two<Working, kRaise - kPlaced>(placed));
+    }
   }
 
   // And for integers. The zero point is one of the codes' own values.

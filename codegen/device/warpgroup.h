@@ -1,13 +1,12 @@
 // Hopper's fused kernel for all but the fewest tokens.
 //
-// The last warpgroup only starts copies: of activations to a ring in shared memory, and of weights
-// to L2. The others split the block's rows. Each decodes its weights in registers, as wgmma's
+// The last warpgroup only starts copies: of activations and weights, to a ring in shared
+// memory. The others split the block's rows. Each decodes its weights in registers, as wgmma's
 // operand A, while its previous products run. A block goes through many outputs, unless a cluster
 // of blocks splits K for one.
 #pragma once
 
 #include "box_ring.h"
-#include "scaled_pairs.h"
 #include "warpgroup_output.h"
 
 namespace fpx {
@@ -27,10 +26,9 @@ struct Warpgroup {
   static constexpr int kBoxSlices = kBoxBytes / 32;
   static constexpr int kChunkSlices = Spec::kChunkSlices;
   static constexpr int kEarlyTiles = 2;  // more would compete with the previous kernel
-  // A wider block has enough loads of its own in flight, and prefetches only delay its copies.
-  static constexpr bool kPrefetches = Spec::kWaves * kTiles <= 8;
+  static constexpr int kCopiedTiles = Spec::kWaves * kTiles * kLanes / kWarpgroupThreads;
   static_assert(Spec::kThreads == Spec::kWaves * kLanes + kWarpgroupThreads);
-  static_assert(Spec::kWaves * kTiles <= kLanes && Block::kDepthTiles >= Spec::kSplits);
+  static_assert(Block::kDepthTiles >= Spec::kSplits);
 
   const Arguments& args;
   const int lane = thread_index() % kLanes;
@@ -41,7 +39,7 @@ struct Warpgroup {
   const u32 token_blocks = (u32(args.tokens) + Spec::kTokens - 1) / Spec::kTokens;
   const u32 jobs = token_blocks * Spec::kRowBlocks;
   const u32 first_job = block_x() / Spec::kSplits;
-  BoxRing<Spec> ring;
+  BoxRing<Spec, Spec::kWaves * kTiles> ring;
 
   FPX_INLINE explicit Warpgroup(const Arguments& arguments) : args(arguments) {}
 
@@ -53,46 +51,56 @@ struct Warpgroup {
     return Block(args, first + inside % width, inside / width);
   }
 
-  FPX_INLINE void prefetch_weights(const Block& block, int depth_tile) const {
-    FPX_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) {
-      if (lane >= Spec::kWaves) break;
-      PackedTile<Spec>::prefetch(block.tile_place(lane * kWaveRows, tile, depth_tile));
-    }
+  // Each copying wave serves its share of the waves that multiply.
+  FPX_INLINE static TilePlace copied_place(const Block& block, int helper, int index, int depth_tile) {
+    const int served = helper * (kCopiedTiles / kTiles) + index / kTiles;
+    return block.tile_place(served * kWaveRows, index % kTiles, depth_tile);
   }
 
   FPX_INLINE void copy(const TensorMap& map) {
-    const int early_end = smaller(first_tile + kEarlyTiles, end_tile);
-    if (lane == 0) prefetch_map(map);
-    _Pragma("unroll 1") for (int tile = first_tile; tile < early_end; ++tile) {
-      prefetch_weights(block_of(first_job), tile);
+    const int helper = wave - Spec::kWaves;
+    const bool leads = helper == 0 && lane == 0;
+    if (leads) prefetch_map(map);
+    if (lane < smaller(+kEarlyTiles, end_tile - first_tile)) {
+      const Block block = block_of(first_job);
+      FPX_UNROLL
+      for (int i = 0; i < kCopiedTiles; ++i) {
+        PackedTile<Spec>::prefetch(copied_place(block, helper, i, first_tile + lane));
+      }
     }
     wait_for_previous_kernel();
     _Pragma("unroll 1") for (u32 job = first_job; job < jobs; job += block_count()) {
       const Block block = block_of(job);
-      _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile) {
-        if (kPrefetches && (job != first_job || tile >= early_end)) prefetch_weights(block, tile);
+      const u8* pieces[kCopiedTiles];
+      FPX_UNROLL
+      for (int i = 0; i < kCopiedTiles; ++i) {
+        pieces[i] = PackedTile<Spec>::address(copied_place(block, helper, i, first_tile)).plus(16 * lane);
+      }
+      _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile, ring.advance()) {
         FPX_UNROLL
-        for (int box = 0; box < kTileBoxes; ++box, ring.advance()) {
-          ring.emptied(ring.slot).wait(ring.parity ^ 1);
-          if (lane != 0) continue;
-          ring.filled(ring.slot).arrive_and_expect(ring.kBytes);
-          start_box_copy(ring.box(), map, (tile * kTileBoxes + box) * kBoxBytes, block.first_token,
-                         ring.filled(ring.slot));
+        for (int box = 0; box < kTileBoxes; ++box) {
+          const Barrier filled = ring.filled(ring.slot + box);
+          if (box == 0 || helper == 0) ring.emptied(ring.slot + box).wait(ring.parity ^ 1);
+          if (leads) {
+            filled.arrive_and_expect(ring.kBytes);
+            start_box_copy(ring.box(box), map, (tile * kTileBoxes + box) * kBoxBytes,
+                           block.first_token, filled);
+          }
+          sync_wave();
+          if (box != 0) continue;
+          static_for<kCopiedTiles>([&](auto index) {
+            constexpr int kIndex = decltype(index)::value;
+            StagedTile<Spec>::template start_copy<kIndex * StagedTile<Spec>::kBytes>(
+                ring.weights(helper * kCopiedTiles), pieces[kIndex], lane);
+            pieces[kIndex] += Spec::layout().tile_bytes();
+            pin(pieces[kIndex]);
+          });
+          filled.arrive_after_pieces();
         }
-        sync_wave();
       }
       if constexpr (Spec::kSplits > 1) break;
     }
-  }
-
-  FPX_INLINE void load_weights(PackedTile<Spec> (&weights)[kTiles], const Block& block,
-                               int depth_tile) const {
-    FPX_UNROLL
-    for (int tile = 0; tile < kTiles; ++tile) {
-      weights[tile].template load<Reuse::some>(block.tile_place(wave * kWaveRows, tile, depth_tile),
-                                               lane);
-    }
+    wait_for_pieces();
   }
 
   // Returns once the chunk before this one is done.
@@ -108,16 +116,15 @@ struct Warpgroup {
       if constexpr (Spec::kRoundsWeights) {
         FPX_UNROLL
         for (int row = 0; row < 2; ++row) {
-          scale_row<Spec, kSlice>(
-              own[row], weights[kTile], row,
-              output.terms[kTile % Spec::kRowTiles][row].scale[kTile / Spec::kRowTiles]);
+          ScaledPairs<Spec>::template scale<kSlice>(own[row], weights[kTile], row,
+                                                    output.weight_scales[kTile][row]);
         }
       }
       FPX_UNROLL
       for (int i = 0; i < 4; ++i) pin(own[i / 2][i % 2]);
     });
-    if constexpr (kFirstSlice % kBoxSlices == 0) ring.filled(ring.slot).wait(ring.parity);
-    const i64 operand = describe_operand(ring.box());
+    if constexpr (kFirstSlice == kBoxSlices) ring.filled(ring.slot + 1).wait(ring.parity);
+    const i64 operand = describe_operand(ring.box(kFirstSlice / kBoxSlices));
     begin_products();
     FPX_UNROLL
     for (int i = 0; i < kChunkSlices * kTiles; ++i) {
@@ -128,8 +135,8 @@ struct Warpgroup {
     wait_for_products<1>();
   }
 
-  FPX_INLINE void release_previous_box(bool exists) const {
-    ring.emptied(ring.previous_slot()).arrive_if(exists && lane == 0);
+  FPX_INLINE void release(u32 slot, bool exists = true) const {
+    ring.emptied(slot).arrive_if(exists && lane == 0);
   }
 
   FPX_INLINE static void pin_all(Sums& sums) {
@@ -137,58 +144,55 @@ struct Warpgroup {
     for (int i = 0; i < kTiles * Spec::kTokens / 2; ++i) pin(sums[i % kTiles][i / kTiles]);
   }
 
-  // `next` holds the first weights of this job, and then those of the next.
-  FPX_INLINE void run_job(u32 job, PackedTile<Spec> (&next)[kTiles], int turn_tile) {
+  FPX_INLINE void run_job(u32 job, int turn_tile) {
     const Block block = block_of(job);
     const Output output(block, wave, rank);
     Sums sums = {};
     pin_all(sums);
-    _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile) {
+    _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile, ring.advance()) {
+      ring.filled(ring.slot).wait(ring.parity);
       UnpackedTile<Spec> weights[kTiles];
       FPX_UNROLL
-      for (int i = 0; i < kTiles; ++i) weights[i].unpack(next[i]);
-      load_weights(next, block, smaller(tile + 1, end_tile - 1));
+      for (int i = 0; i < kTiles; ++i) {
+        weights[i].unpack_arrived(StagedTile<Spec>::read(ring.weights(wave * kTiles + i), lane));
+      }
       if (Spec::kLagTiles > 0 && tile == turn_tile) give_turn();
       static_for<kTileBoxes * kBoxSlices / kChunkSlices>([&](auto chunk) {
         constexpr int kSlice = decltype(chunk)::value * kChunkSlices;
         multiply_chunk<kSlice>(weights, output, sums);
-        if constexpr (kSlice % kBoxSlices == 0)
-          release_previous_box(kSlice > 0 || tile > first_tile);
-        if constexpr ((kSlice + kChunkSlices) % kBoxSlices == 0) ring.advance();
+        if constexpr (kSlice == 0) release(ring.previous_slot(), tile > first_tile);
+        if constexpr (kSlice == kBoxSlices) release(ring.slot);
       });
-    }
-    if constexpr (Spec::kSplits == 1) {
-      if (job + block_count() < jobs) load_weights(next, block_of(job + block_count()), first_tile);
     }
     wait_for_products<0>();
     pin_all(sums);
-    release_previous_box(true);
+    release(ring.previous_slot());
     typename Output::Sums totals;
     FPX_UNROLL
     for (int i = 0; i < kTiles * Spec::kTokens / 2; ++i) {
       totals[i % kTiles][i / kTiles] = static_cast<float>(sums[i % kTiles][i / kTiles]);
     }
-    if constexpr (Spec::kSplits > 1) output.add_splits(totals, ring.end());
-    // A cluster is done with its rings by now.
+    if constexpr (Spec::kSplits > 1) output.add_splits(totals, ring.end(), ring.spare_barrier());
+    if (Spec::kSplits > Output::kOctets && rank >= Output::kOctets) return;
+    // A block that has all its waves' sums is done with its ring.
     output.store(totals, Spec::kSplits > 1 ? ring.start : ring.end(), args.tokens);
   }
 
   FPX_INLINE void multiply() {
     wait_for_previous_kernel();
     let_next_kernel_start();
-    PackedTile<Spec> next[kTiles];
-    load_weights(next, block_of(first_job), first_tile);
-    if constexpr (Spec::kSplits > 1) return run_job(first_job, next, -1);
+    if constexpr (Spec::kSplits > 1) return run_job(first_job, -1);
     // The second warpgroup starts late, so that one multiplies while the other stores.
     const bool lags = Spec::kLagTiles > 0 && first_job + block_count() < jobs;
     if (lags && wave >= 4) wait_for_turn();
     _Pragma("unroll 1") for (u32 job = first_job; job < jobs; job += block_count()) {
-      run_job(job, next, lags && wave < 4 && job == first_job ? Spec::kLagTiles : -1);
+      run_job(job, lags && wave < 4 && job == first_job ? Spec::kLagTiles : -1);
     }
   }
 
   FPX_INLINE void run(const TensorMap& map) {
     ring.start_barriers();
+    if (Spec::kSplits > 1 && thread_index() == 0) Output::expect_splits(ring.spare_barrier(), rank);
     sync_block();
     if constexpr (Spec::kSplits > 1) arrive_at_cluster();
     if (wave < Spec::kWaves) {
@@ -196,12 +200,8 @@ struct Warpgroup {
       multiply();
     } else {
       keep_registers<Spec::kCopyRegisters>();
-      if (wave == Spec::kWaves) copy(map);
-      if constexpr (Spec::kSplits > 1) {
-        wait_for_cluster();
-        arrive_at_cluster();
-        wait_for_cluster();
-      }
+      copy(map);
+      if constexpr (Spec::kSplits > 1) wait_for_cluster();
     }
   }
 };

@@ -2,8 +2,8 @@
 // rows. A warpgroup stages them in shared memory, so that they leave in whole cache lines.
 #pragma once
 
-#include "hopper.h"
 #include "output_block.h"
+#include "scaled_pairs.h"
 
 namespace fpx {
 
@@ -31,6 +31,7 @@ struct WarpgroupOutput {
   int first_row;  // of the lane, in the block
   int rank;
   typename Block::RowTerms terms[kRowTiles][2];
+  float weight_scales[kTiles][2];  // the part of each row's scale that its weights take
 
   FPX_INLINE WarpgroupOutput(const Block& of, int wave, int cluster_rank)
       : block(of),
@@ -40,10 +41,23 @@ struct WarpgroupOutput {
     for (int i = 0; i < 2 * kRowTiles; ++i) {
       terms[i / 2][i % 2] = block.load_terms(first_row + i / 2 * kTileRows + i % 2);
     }
+    if constexpr (Spec::kRoundsWeights) {
+      FPX_UNROLL
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        weight_scales[i / 2][i % 2] = ScaledPairs<Spec>::take_part(
+            terms[i / 2 % kRowTiles][i % 2].scale[i / 2 / kRowTiles]);
+      }
+    }
+  }
+
+  FPX_INLINE static void expect_splits(Barrier arrived, int rank) {
+    const int octets = (kOctets - rank + Spec::kSplits - 1) / Spec::kSplits;
+    arrived.start(1);
+    arrived.arrive_and_expect(Spec::kSplits * octets * kTiles * Spec::kWaves * kLanes * 16);
   }
 
   // Leaves the block's own octets first in `sums`, added in the order of the ranks.
-  FPX_INLINE void add_splits(Sums& sums, u32 area) const {
+  FPX_INLINE void add_splits(Sums& sums, u32 area, Barrier arrived) const {
     const auto address = [&](int from, int octet, int tile) {
       const int part = (from * kOwnOctets + octet) * kTiles + tile;
       return area + 16 * (part * Spec::kWaves * kLanes + thread_index());
@@ -52,11 +66,12 @@ struct WarpgroupOutput {
     FPX_UNROLL
     for (int i = 0; i < kOctets * kTiles; ++i) {
       const int octet = i / kTiles;
-      store_in_block(octet % Spec::kSplits, address(rank, octet / Spec::kSplits, i % kTiles),
-                     sums[i % kTiles] + 4 * octet);
+      const int owner = octet % Spec::kSplits;
+      send(in_block(owner, address(rank, 0, 0)) +
+               (address(0, octet / Spec::kSplits, i % kTiles) - address(0, 0, 0)),
+           sums[i % kTiles] + 4 * octet, in_block(owner, arrived.address));
     }
-    arrive_at_cluster();
-    wait_for_cluster();
+    arrived.wait(0);
     FPX_UNROLL
     for (int i = 0; i < kOwnOctets * kTiles; ++i) {
       float* const totals = sums[i % kTiles] + 4 * (i / kTiles);
