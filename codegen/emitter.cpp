@@ -109,6 +109,7 @@ struct Template {
   const MatrixUnit* unit = nullptr;
   int resident_blocks = 0;  // of the warpgroup kernel
   int cluster_blocks = 1;
+  bool rounds_weights = false;
 };
 
 std::string spell(const Layout& layout) {
@@ -173,7 +174,8 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
                       .properties = {{"kernel", std::string(kernel.function)},
                                      {"target", target.name},
                                      {"format", std::string(format)}},
-                      .launch = {.threads = threads}};
+                      .launch = {.threads = threads},
+.rounds_weights = kernel.rounds_weights};
   if (problem.storage.is_foreign()) {
     source.properties.emplace_back("packing", name_of(problem.storage.packing));
   }
@@ -216,7 +218,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   kernel.members.insert(
       0, output_members(problem) +
              fmt::format(kLinearMembers, arg("input", info(problem.input).device_type),
-                         arg("rounds_weights", rounds_weights(kernel.kind, problem)),
+                         arg("rounds_weights", kernel.rounds_weights),
                          arg("depth", problem.depth), arg("segments", rows.size()),
                          arg("bias_mask", bias_mask), arg("rows", row_list), arg("group", group),
                          arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
@@ -278,7 +280,7 @@ KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& confi
       arg("lag_tiles", has.lag_tiles), arg("registers", has.registers),
       arg("copy_registers", has.copy_registers), arg("wgmma", spell_wgmma(problem, config.tokens)));
   KernelSource source = emit_linear({Kind::warpgroup, "warpgroup.h", "warpgroup", "", members,
-                                     target.family->unit, has.resident_blocks, config.splits},
+                                     target.family->unit, has.resident_blocks, config.splits, problem.layout().scales_sums() && !has.sums_groups},
                                     problem, config, target, blocks, 16, has.shared_bytes);
   source.launch.blocks = blocks * config.splits;
   source.launch.groups = 1;

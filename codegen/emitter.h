@@ -52,11 +52,6 @@ enum class Kind : std::uint8_t {
   pack
 };
 
-// Whether it rounds scaled weights to the dtype, as the dequantize kernel does.
-inline bool rounds_weights(Kind kind, const Problem& problem) {
-  return kind == Kind::warpgroup && problem.layout().scales_sums();
-}
-
 struct KernelSource {
   Kind kind;
   Problem problem;   // a conversion has only a format and a dtype
@@ -65,6 +60,7 @@ struct KernelSource {
   std::string text;  // complete: it includes nothing
   Properties properties;
   Launch launch;
+  bool rounds_weights = false;  // to the dtype, once scaled, as the dequantize kernel does
 };
 
 KernelSource emit_small_m(const Problem& problem, const Config& config, const Target& target);

@@ -17,16 +17,22 @@ constexpr int kRingExtraBytes = 1024 + 512;  // its alignment and its barriers
 
 constexpr std::string_view kMultiply = R"spec(
   using Sum = {sum};
+  template <bool kAdds>
   FPX_INLINE static void multiply(const u32 (&pairs)[2][2], i64 tokens, Sum (&sums)[{count}]) {{
     asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}{types} "
-                 "{{{sums}}}, {{%{a0}, %{a1}, %{a2}, %{a3}}}, %{b}, 1{modifiers};"
+                 "{{{sums}}}, {{%{a0}, %{a1}, %{a2}, %{a3}}}, %{b}, %{adds}{modifiers};"
                  : {outputs}
                  : "r"(pairs[0][0]), "r"(pairs[1][0]), "r"(pairs[0][1]), "r"(pairs[1][1]),
-                   "l"(tokens));
+                   "l"(tokens), "n"(int{{kAdds}}));
   }})spec";
 
 int tiles_of(const WarpgroupConfig& config, const Problem& problem) {
   return config.row_tiles * info(problem.epilogue).operands;
+}
+
+// Whether scaling each group's sums takes no more instructions than scaling its weights.
+bool can_sum_groups(const Layout& layout, int block_tokens) {
+  return layout.scales_sums() && layout.shift != Shift::offset && block_tokens * std::max(layout.groups(), 2) <= 128;
 }
 
 int resident_blocks(const WarpgroupConfig& config) {
@@ -39,12 +45,14 @@ int split_bytes(const WarpgroupConfig& config, const Problem& problem) {
   return octets * tiles_of(config, problem) * config.waves * kLanes * 16;
 }
 
-int needed_registers(const WarpgroupConfig& config, const Problem& problem, int chunk_slices) {
+int needed_registers(const WarpgroupConfig& config, const Problem& problem,
+                     const WarpgroupResources& has) {
   const Layout layout = problem.layout();
   const int packed = layout.tile_bytes() / (4 * kLanes) +
                      3 * (layout.tile_bytes() - layout.block_scale_offset(0)) / (4 * kLanes);
-  const int held = std::max(packed, 12);
-  return 34 + tiles_of(config, problem) * (config.tokens / 2 + held + 8 * chunk_slices);
+  const int pending = has.sums_groups ? std::min(layout.groups(), 2) * config.tokens / 2 + 2 : 0;
+  const int sums = config.tokens / 2 + pending;
+  return 34 + tiles_of(config, problem) * (sums + std::max(packed, 12) + 8 * has.chunk_slices);
 }
 
 bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
@@ -55,7 +63,7 @@ bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& t
                           config.splits <= std::min<i64>(8, ceil_div(problem.depth, kTileDepth));
   if (!is_regular) return false;
   const WarpgroupResources has = resources(config, problem, target);
-  return has.stages >= 4 && needed_registers(config, problem, has.chunk_slices) <= has.registers;
+  return has.stages >= 4 && needed_registers(config, problem, has) <= has.registers;
 }
 
 // When the busiest compute unit finishes, in nanoseconds. The constants were fitted to
@@ -143,7 +151,12 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   has.stages = std::min((block_bytes - other_bytes) / box_bytes, 16) / boxes * boxes;
   if (config.splits > 1 && has.stages * box_bytes < staged_bytes) has.stages = 0;
   has.shared_bytes = has.stages * box_bytes + other_bytes;
-  if (needed_registers(config, problem, 2) > has.registers) has.chunk_slices = 1;
+  const auto is_short_of_registers = [&] { return needed_registers(config, problem, has) > has.registers; };
+  has.sums_groups = can_sum_groups(problem.layout(), config.tokens);
+  if (config.tokens > kMostExactTokens && is_short_of_registers()) has.sums_groups = false;
+  if (is_short_of_registers() || (has.sums_groups && problem.layout().group_depth == kStepDepth)) {
+    has.chunk_slices = 1;
+  }
   // It pays only where each warpgroup has much to store.
   if (index == 1 && tiles_of(config, problem) > 1) {
     has.lag_tiles = static_cast<int>(std::min<i64>(has.stages / problem.input_bytes() / 2,
@@ -214,7 +227,7 @@ std::string spell_wgmma(const Problem& problem, int tokens) {
   return fmt::format(kMultiply, arg("sum", is_integer ? "int" : "float"), arg("count", count),
                      arg("tokens", tokens), arg("types", types), arg("sums", sums),
                      arg("a0", count), arg("a1", count + 1), arg("a2", count + 2),
-                     arg("a3", count + 3), arg("b", count + 4), arg("modifiers", modifiers),
+                     arg("a3", count + 3), arg("b", count + 4), arg("adds", count + 5), arg("modifiers", modifiers),
                      arg("outputs", outputs));
 }
 

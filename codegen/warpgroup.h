@@ -12,6 +12,8 @@
 namespace fpx {
 
 constexpr int kWarpgroupWaves = 4;
+// Up to here no path rounds a weight that the small-M kernel would not.
+constexpr int kMostExactTokens = 32;
 
 struct WarpgroupConfig {
   int tokens;     // rows of x
@@ -32,6 +34,7 @@ struct WarpgroupResources {
   int shared_bytes;
   int chunk_slices;  // that are decoded at one time
   int lag_tiles;     // by which the second warpgroup starts late
+  bool sums_groups;  // else a group's scale goes to its weights, which are rounded
 };
 
 // Why the problem cannot use this kernel. Empty if it can.

@@ -59,6 +59,8 @@ struct ForeignTerms {
 
 template <class Spec>
 struct PackedTile : ForeignCodes<Spec> {
+  static constexpr bool kSharesBytes = false;
+
   ForeignTerms<Spec> terms;
 
   FPX_INLINE static float row_scale(const WeightData& weight, int row) {

@@ -92,6 +92,12 @@ FPX_INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 FPX_INLINE void pin(const u8*& address) { asm volatile("" : "+l"(address)::"memory"); }
 FPX_INLINE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
+template <class Sum, int kTiles, int kCount>
+FPX_INLINE void pin_all(Sum (&sums)[kTiles][kCount]) {
+  FPX_UNROLL
+  for (int i = 0; i < kTiles * kCount; ++i) pin(sums[i % kTiles][i / kTiles]);
+}
+
 template <int kCount>
 FPX_INLINE void keep_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));

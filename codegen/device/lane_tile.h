@@ -10,6 +10,7 @@
 //   row_scale(weight, row)
 //   weight_row(row)               which of the tile's 16 rows stands in for this one
 //   kRunDepth                     0, or the adjacent k that a quarter has, in place of the layout's
+//   kSharesBytes                  whether quad s + 4 is the high nibbles of quad s
 #pragma once
 
 #include "byte_decoder.h"
@@ -71,8 +72,12 @@ struct UnpackedTile {
       return Decoder::template decode<kHalf>(quads[kStep][row][quarter],
                                              terms.template factor<kStep>(row, quarter));
     } else {
-      return Decoder::template decode<kHalf>(quads[kStep][row][quarter],
-                                             Decoder::integer_addend(zero_point<kStep>(row)));
+      // Float16 has room for a high nibble where it lies, which saves its shift.
+      constexpr bool kIsHigh = kStep >= 4 && PackedTile<Spec>::kSharesBytes && !Decoder::kWorksInBFloat16;
+      constexpr int kPlace = kIsHigh ? 4 : 0;
+      return Decoder::template decode<kHalf, kPlace>(
+          quads[kStep - kPlace][row][quarter],
+          Decoder::template integer_addend<kPlace>(zero_point<kStep>(row)));
     }
   }
 

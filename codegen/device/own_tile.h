@@ -10,6 +10,8 @@ namespace fpx {
 template <class Spec>
 struct PackedTile {
   static constexpr int kRunDepth = 0;
+  static constexpr bool kSharesBytes =
+      Spec::layout().element.is_integer() && Spec::layout().element.bits() == 4;
   // With narrower codes, instructions are scarcer than requests to memory.
   static constexpr bool kHandsOver = Spec::layout().element.bits() > 4;
 

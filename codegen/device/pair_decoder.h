@@ -103,9 +103,10 @@ struct PairDecoder {
       kWidensBytes ? Spec::layout().element.bias() - (kByteMantissaBits == 3 ? 7 : 15)
                    : kPlacedExponent + kRaise + kLift;
 
-  // Floats from this one on are whole numbers, which count up in its low bits.
-  static constexpr u32 kWholeNumbers = (Working::kBias + Working::kMantissaBits)
-                                       << Working::kMantissaBits;
+  // From this float on, whole numbers count up from bit `place`.
+  FPX_INLINE static constexpr u32 counter(int place) {
+    return (Working::kBias + Working::kMantissaBits - place) << Working::kMantissaBits;
+  }
 
   // `decode`'s operand for codes with an E4M3 block scale, which is byte kByte of the word.
   template <int kByte>
@@ -121,15 +122,17 @@ struct PairDecoder {
   }
 
   // And for integers. The zero point is one of the codes' own values.
+  template <int kPlace>
   FPX_INLINE static u32 integer_addend(int zero_point) {
-    return (0x8000U + kWholeNumbers + Spec::layout().element.sign_bit() + zero_point) * kEachHalf;
+    const u32 zero = Spec::layout().element.sign_bit() + zero_point;
+    return (0x8000U + counter(kPlace) + (zero << kPlace)) * kEachHalf;
   }
 
-  template <int kHalf>
+  template <int kHalf, int kPlace>
   FPX_INLINE static u32 working_pair(u32 quad, u32 operand) {
     if constexpr (kIsInteger) {
-      constexpr u32 kMask = byte_mask(Spec::layout().element) * kEachHalf;
-      return add_pairs<Working>(select_bits<kMask>(quad >> 8 * kHalf, kWholeNumbers * kEachHalf),
+      constexpr u32 kMask = (byte_mask(Spec::layout().element) << kPlace) * kEachHalf;
+      return add_pairs<Working>(select_bits<kMask>(quad >> 8 * kHalf, counter(kPlace) * kEachHalf),
                                 operand);
     } else {
       u32 pair = with_nans<kExponentBits, kEncoding>(
@@ -139,16 +142,16 @@ struct PairDecoder {
     }
   }
 
-  // Half 0 of a quad is its bytes 0 and 2, and half 1 is the others.
-  template <int kHalf>
+  // Half 0 of a quad is its bytes 0 and 2, and half 1 is the others. Integers lie kPlace bits up.
+  template <int kHalf, int kPlace = 0>
   FPX_INLINE static u32 decode(u32 quad, u32 operand) {
     if constexpr (kWidensBytes) {
       constexpr u32 kUsed = byte_mask(Spec::layout().element) * kEachByte;
       return Matrix::widen_bytes<Value, kByteMantissaBits, kHalf>(quad & kUsed);
     } else if constexpr (kWantsBFloat16 && !kWorksInBFloat16) {
-      return to_bfloat16_pair(Working{}, working_pair<kHalf>(quad, operand));
+      return to_bfloat16_pair(Working{}, working_pair<kHalf, kPlace>(quad, operand));
     } else {
-      return working_pair<kHalf>(quad, operand);
+      return working_pair<kHalf, kPlace>(quad, operand);
     }
   }
 };

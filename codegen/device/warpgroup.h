@@ -7,6 +7,7 @@
 #pragma once
 
 #include "box_ring.h"
+#include "pending_groups.h"
 #include "warpgroup_output.h"
 
 namespace fpx {
@@ -21,7 +22,9 @@ struct Warpgroup {
   using Pairs = typename UnpackedTile<Spec>::Pairs;
 
   static constexpr int kTiles = Output::kTiles;
-  using Sums = typename Spec::Sum[kTiles][Spec::kTokens / 2];
+  using Groups = PendingGroups<Spec, kTiles>;
+  using Sums = typename Groups::Sums;
+  static constexpr bool kSumsGroups = Spec::layout().scales_sums() && !Spec::kRoundsWeights;
   static constexpr int kTileBoxes = sizeof(typename Spec::Input);
   static constexpr int kBoxSlices = kBoxBytes / 32;
   static constexpr int kChunkSlices = Spec::kChunkSlices;
@@ -106,7 +109,7 @@ struct Warpgroup {
   // Returns once the chunk before this one is done.
   template <int kFirstSlice>
   FPX_INLINE void multiply_chunk(const UnpackedTile<Spec> (&weights)[kTiles], const Output& output,
-                                 Sums& sums) const {
+                                 Groups& groups, Sums& sums) const {
     Pairs pairs[kChunkSlices][kTiles];
     static_for<kChunkSlices * kTiles>([&](auto index) {
       constexpr int kTile = decltype(index)::value % kTiles;
@@ -125,28 +128,32 @@ struct Warpgroup {
     });
     if constexpr (kFirstSlice == kBoxSlices) ring.filled(ring.slot + 1).wait(ring.parity);
     const i64 operand = describe_operand(ring.box(kFirstSlice / kBoxSlices));
+    constexpr bool kStartsGroup = kSumsGroups && kFirstSlice % Groups::kSlices == 0;
     begin_products();
-    FPX_UNROLL
-    for (int i = 0; i < kChunkSlices * kTiles; ++i) {
-      Spec::multiply(pairs[i / kTiles][i % kTiles],
-                     operand + (kFirstSlice % kBoxSlices + i / kTiles) * 2, sums[i % kTiles]);
-    }
+    static_for<kChunkSlices * kTiles>([&](auto index) {
+      constexpr int kTile = decltype(index)::value % kTiles;
+      constexpr int kSlice = decltype(index)::value / kTiles;
+      Spec::template multiply<!kStartsGroup || kSlice != 0>(
+          pairs[kSlice][kTile], operand + (kFirstSlice % kBoxSlices + kSlice) * 2,
+          (kSumsGroups ? groups.of_slice(kFirstSlice) : sums)[kTile]);
+    });
     commit_products();
     wait_for_products<1>();
+    if constexpr (kStartsGroup) {
+      if constexpr (kFirstSlice > 0) groups.close(kFirstSlice - 1, sums);
+      groups.template open<kFirstSlice>(weights);
+    }
   }
 
   FPX_INLINE void release(u32 slot, bool exists = true) const {
     ring.emptied(slot).arrive_if(exists && lane == 0);
   }
 
-  FPX_INLINE static void pin_all(Sums& sums) {
-    FPX_UNROLL
-    for (int i = 0; i < kTiles * Spec::kTokens / 2; ++i) pin(sums[i % kTiles][i / kTiles]);
-  }
-
   FPX_INLINE void run_job(u32 job, int turn_tile) {
     const Block block = block_of(job);
     const Output output(block, wave, rank);
+    Groups groups;
+    if constexpr (kSumsGroups) pin_all(groups.of_slice(kSteps - 1));
     Sums sums = {};
     pin_all(sums);
     _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile, ring.advance()) {
@@ -156,15 +163,21 @@ struct Warpgroup {
       for (int i = 0; i < kTiles; ++i) {
         weights[i].unpack_arrived(StagedTile<Spec>::read(ring.weights(wave * kTiles + i), lane));
       }
+      if constexpr (kSumsGroups) {
+        // With another group in flight from before the loop's jump, ptxas serializes all products.
+        wait_for_products<0>();
+        groups.close(kSteps - 1, sums);
+      }
       if (Spec::kLagTiles > 0 && tile == turn_tile) give_turn();
       static_for<kTileBoxes * kBoxSlices / kChunkSlices>([&](auto chunk) {
         constexpr int kSlice = decltype(chunk)::value * kChunkSlices;
-        multiply_chunk<kSlice>(weights, output, sums);
+        multiply_chunk<kSlice>(weights, output, groups, sums);
         if constexpr (kSlice == 0) release(ring.previous_slot(), tile > first_tile);
         if constexpr (kSlice == kBoxSlices) release(ring.slot);
       });
     }
     wait_for_products<0>();
+    if constexpr (kSumsGroups) groups.close(kSteps - 1, sums);
     pin_all(sums);
     release(ring.previous_slot());
     typename Output::Sums totals;

@@ -106,7 +106,7 @@ class SegmentReference {
                                             : 0x1p-19 * std::max(1.0, depth / 1024);
     // Roundings of weights are independent, so they add as squares.
     const double weight_error =
-        rounds_weights(source.kind, problem) ? 6 * rounding_error(problem.dtype, 1) : 0;
+        source.rounds_weights ? 6 * rounding_error(problem.dtype, 1) : 0;
     for (i64 token = 0; token < kTokenPeriod; ++token) {
       for (i64 row = 0; row < weight_.samples(); ++row) {
         const float* const weights = weight_.sample(row);
