@@ -53,6 +53,7 @@ int accumulator_sets(const Problem& problem) {
 }
 
 int estimate_registers(const Problem& problem, const Config& config, const Target& target) {
+  if (const int limit = register_limit(problem, config, target); limit != 0) return limit;
   const MatrixUnit& unit = unit_for(target, config.tokens);
   const int lanes = target.family->hardware.lanes;
   const int operands = info(problem.epilogue).operands;

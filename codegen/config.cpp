@@ -104,6 +104,17 @@ std::string describe(const TiledConfig& config) {
                      config.row_tiles, config.waves, config.stage_steps);
 }
 
+int register_limit(const Problem& problem, const Config& config, const Target& target) {
+  constexpr int kMostHeldBytes = 3 * 1024;  // of the tiles that a wave has asked for
+  const Layout layout = problem.layout();
+  const int tiles = config.stages * config.row_tiles * info(problem.epilogue).operands;
+  const bool has_few_terms = !layout.has_groups() || (layout.element.bits() <= 4 && layout.shift != Shift::offset && layout.tile_bytes() - layout.block_scale_offset(0) <= 128);
+  const bool is_light = config.tokens <= 2 && tiles * layout.tile_bytes() <= kMostHeldBytes &&
+                        has_few_terms &&
+                        problem.depth % 8 == 0 && !problem.storage.is_foreign();
+  return is_light && target.family->was_timed ? 64 : 0;
+}
+
 int token_bytes(const Problem& problem, int row_tiles) {
   // The padding puts the same row of neighbouring tokens in different banks.
   return 4 * info(problem.epilogue).operands * row_tiles * kTileRows + 16;

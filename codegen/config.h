@@ -37,6 +37,10 @@ void validate(const TiledConfig& config, const Problem& problem, const Target& t
 std::string describe(const Config& config);
 std::string describe(const TiledConfig& config);
 
+// The registers that a lane must make do with, or 0. Left alone, NVRTC takes a few more for some
+// formats, and then a quarter fewer waves are resident.
+int register_limit(const Problem& problem, const Config& config, const Target& target);
+
 // One token's sums, of one wave.
 int token_bytes(const Problem& problem, int row_tiles);
 

@@ -107,7 +107,7 @@ struct Template {
   std::string arguments;
   std::string members;
   const MatrixUnit* unit = nullptr;
-  int resident_blocks = 0;  // of the warpgroup kernel
+  int resident_blocks = 0;  // that the compiler must leave room for
   int cluster_blocks = 1;
   bool rounds_weights = false;
 };
@@ -149,8 +149,8 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
   std::string bounds = std::to_string(threads);
   std::string parameters = fmt::format("const fpx::{} args", kernel.arguments);
   const bool takes_map = kernel.kind == Kind::warpgroup;
+  if (kernel.resident_blocks > 0) bounds += fmt::format(", {}", kernel.resident_blocks);
   if (takes_map) {
-    bounds += fmt::format(", {}", kernel.resident_blocks);
     parameters =
         fmt::format("__grid_constant__ {}, __grid_constant__ const fpx::TensorMap map", parameters);
   }
@@ -250,8 +250,10 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
       kSmallMMembers, arg("stages", config.stages), arg("yields_early", config.yields_early),
       arg("token_bytes", token_bytes(problem, config.row_tiles)),
       arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.tokens))));
+  const Hardware& hardware = target.family->hardware;
+  const int block_registers = register_limit(problem, config, target) * hardware.lanes * config.waves;
   return emit_linear(
-      {Kind::small_m, "small_m.h", "small_m", "", members, &unit_for(target, config.tokens)},
+      {Kind::small_m, "small_m.h", "small_m", "", members, &unit_for(target, config.tokens), block_registers == 0 ? 0 : hardware.registers / block_registers},
       problem, config, target, row_blocks(problem, config.row_tiles), 64,
       shared_bytes(problem, config, unit_for(target, config.tokens)));
 }

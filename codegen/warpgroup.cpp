@@ -56,7 +56,7 @@ int needed_registers(const WarpgroupConfig& config, const Problem& problem,
 }
 
 bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
-  const bool is_regular = config.tokens >= 8 && config.tokens <= 256 && config.tokens % 8 == 0 &&
+  const bool is_regular = config.tokens >= 16 && config.tokens <= 256 && config.tokens % 16 == 0 &&
                           config.row_tiles >= 1 && config.row_tiles <= 2 && config.waves >= 1 &&
                           config.waves <= 4 * kWarpgroupWaves &&
                           config.waves % kWarpgroupWaves == 0 && config.splits >= 1 &&
@@ -123,7 +123,6 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   has.resident_blocks = resident_blocks(config);
   has.registers = kRegisters.at(index);
   has.copy_registers = kCopyRegisters.at(index);
-  has.chunk_slices = 2;
   const int block_bytes =
       (target.family->hardware.shared_bytes + kReservedBytes) / has.resident_blocks -
       kReservedBytes;
@@ -152,11 +151,13 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   if (config.splits > 1 && has.stages * box_bytes < staged_bytes) has.stages = 0;
   has.shared_bytes = has.stages * box_bytes + other_bytes;
   const auto is_short_of_registers = [&] { return needed_registers(config, problem, has) > has.registers; };
+  has.chunk_slices = 2;
   has.sums_groups = can_sum_groups(problem.layout(), config.tokens);
   if (config.tokens > kMostExactTokens && is_short_of_registers()) has.sums_groups = false;
-  if (is_short_of_registers() || (has.sums_groups && problem.layout().group_depth == kStepDepth)) {
-    has.chunk_slices = 1;
-  }
+  // Short products leave too little time to hide the wait after each chunk.
+  if (config.tokens <= 64) has.chunk_slices = 4;
+  if (has.sums_groups) has.chunk_slices = std::min(has.chunk_slices, problem.layout().group_depth / kStepDepth);
+  while (has.chunk_slices > 1 && is_short_of_registers()) has.chunk_slices /= 2;
   // It pays only where each warpgroup has much to store.
   if (index == 1 && tiles_of(config, problem) > 1) {
     has.lag_tiles = static_cast<int>(std::min<i64>(has.stages / problem.input_bytes() / 2,
@@ -189,7 +190,7 @@ std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Tar
     if (block_tokens > std::max<i64>(tokens, 16)) break;
     for (const int row_tiles : {1, 2}) {
       for (const int waves : {4, 8, 12, 16}) {
-        for (const int splits : {1, 2, 3, 4}) {
+        for (const int splits : {1, 2, 3, 4, 6}) {
           const WarpgroupConfig config{block_tokens, row_tiles, waves, splits};
           if (!fits(config, problem, target)) continue;
           timed.emplace_back(estimate_time(config, problem, target, tokens), config);

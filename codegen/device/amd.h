@@ -98,7 +98,7 @@ FPX_INLINE T round_to(float value) {
   }
 }
 
-FPX_INLINE float exponential(float value) { return __builtin_amdgcn_exp2f(value * 1.44269504F); }
+FPX_INLINE float two_to_the(float value) { return __builtin_amdgcn_exp2f(value); }
 FPX_INLINE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 
 // The bits kMask of a and the rest of b, in one v_bfi_b32. The optimiser would split a mask whose

@@ -86,9 +86,9 @@ FPX_INLINE T round_to(float value) {
   return rounded;
 }
 
-FPX_INLINE float exponential(float value) {
+FPX_INLINE float two_to_the(float value) {
   float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * 1.44269504F));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value));
   return power;
 }
 

@@ -151,7 +151,7 @@ struct Warpgroup {
 
   FPX_INLINE void run_job(u32 job, int turn_tile) {
     const Block block = block_of(job);
-    const Output output(block, wave, rank);
+    const Output output(block, wave, rank, args.tokens);
     Groups groups;
     if constexpr (kSumsGroups) pin_all(groups.of_slice(kSteps - 1));
     Sums sums = {};
@@ -188,7 +188,7 @@ struct Warpgroup {
     if constexpr (Spec::kSplits > 1) output.add_splits(totals, ring.end(), ring.spare_barrier());
     if (Spec::kSplits > Output::kOctets && rank >= Output::kOctets) return;
     // A block that has all its waves' sums is done with its ring.
-    output.store(totals, Spec::kSplits > 1 ? ring.start : ring.end(), args.tokens);
+    output.store(totals, Spec::kSplits > 1 ? ring.start : ring.end());
   }
 
   FPX_INLINE void multiply() {

@@ -30,13 +30,20 @@ struct WarpgroupOutput {
   const Block& block;
   int first_row;  // of the lane, in the block
   int rank;
+  int last_token;
   typename Block::RowTerms terms[kRowTiles][2];
   float weight_scales[kTiles][2];  // the part of each row's scale that its weights take
+  float token_scales[ceil_div(8 * kOwnOctets, kLanes)];  // of own tokens, which the lanes take in turn
 
-  FPX_INLINE WarpgroupOutput(const Block& of, int wave, int cluster_rank)
+  FPX_INLINE WarpgroupOutput(const Block& of, int wave, int cluster_rank, i64 tokens)
       : block(of),
         first_row(wave * kRowTiles * kTileRows + Matrix::first_row(thread_index() % kLanes)),
-        rank(cluster_rank) {
+        rank(cluster_rank),
+        last_token(smaller<i64>(tokens - block.first_token, Spec::kTokens) - 1) {
+    FPX_UNROLL
+    for (int first = 0; first < 8 * kOwnOctets; first += kLanes) {
+      token_scales[first / kLanes] = block.token_scale(smaller(token(first + thread_index() % kLanes), last_token));
+    }
     FPX_UNROLL
     for (int i = 0; i < 2 * kRowTiles; ++i) {
       terms[i / 2][i % 2] = block.load_terms(first_row + i / 2 * kTileRows + i % 2);
@@ -89,14 +96,14 @@ struct WarpgroupOutput {
   FPX_INLINE int token(int own) const { return (own / 8 * Spec::kSplits + rank) * 8 + own % 8; }
 
   template <int kFirstOctet, int kOctetCount>
-  FPX_INLINE void stage(const Sums& sums, u32 area, int last_token) const {
+  FPX_INLINE void stage(const Sums& sums, u32 area) const {
     const int lane_token = thread_index() % 4 * 2;
     const u32 start = area + lane_token * Spec::kTokenBytes + first_row % kGroupRows * kStagedBytes;
     FPX_UNROLL
     for (int i = 0; i < 2 * kOctetCount; ++i) {
       const int octet = kFirstOctet + i / 2;
       const float token_scale =
-          block.token_scale(smaller(token(8 * octet) + lane_token + i % 2, last_token));
+          kIsByte<typename Spec::Input> ? read_lane(token_scales[8 * octet / kLanes], 8 * octet % kLanes + lane_token + i % 2) : 1;
       FPX_UNROLL
       for (int tile = 0; tile < kRowTiles; ++tile) {
         Items<float, 2> outputs;
@@ -135,7 +142,7 @@ struct WarpgroupOutput {
   }
 
   template <int kFirstOctet, int kOctetCount>
-  FPX_INLINE void store_pass(const Sums& sums, u32 area, int last_token) const {
+  FPX_INLINE void store_pass(const Sums& sums, u32 area) const {
     constexpr int kStores = ceil_div(8 * kOctetCount, kTokensAtOnce);
     const int column = thread_index() % kPieces * kPieceRows;
     const int row = first_row / kGroupRows * kGroupRows + column;
@@ -151,7 +158,7 @@ struct WarpgroupOutput {
           smaller(token(8 * kFirstOctet + staged_token(i)), last_token), smaller(row, last_piece));
     }
     sync_warpgroup();
-    stage<kFirstOctet, kOctetCount>(sums, area, last_token);
+    stage<kFirstOctet, kOctetCount>(sums, area);
     sync_warpgroup();
     FPX_UNROLL
     for (int i = 0; i < kStores; ++i) {
@@ -164,13 +171,12 @@ struct WarpgroupOutput {
     }
   }
 
-  FPX_INLINE void store(const Sums& sums, u32 area, i64 tokens) const {
+  FPX_INLINE void store(const Sums& sums, u32 area) const {
     constexpr int kPassOctets = Spec::kPassTokens / 8;
-    const int last_token = smaller<i64>(tokens - block.first_token, Spec::kTokens) - 1;
     area += first_row / kGroupRows * Spec::kPassTokens * Spec::kTokenBytes;
     static_for<ceil_div(kOwnOctets, kPassOctets)>([&](auto pass) {
       constexpr int kFirst = decltype(pass)::value * kPassOctets;
-      store_pass<kFirst, smaller(+kPassOctets, kOwnOctets - kFirst)>(sums, area, last_token);
+      store_pass<kFirst, smaller(+kPassOctets, kOwnOctets - kFirst)>(sums, area);
     });
   }
 };

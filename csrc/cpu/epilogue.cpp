@@ -6,7 +6,7 @@
 namespace fpx {
 namespace {
 
-float exponential(float value) { return std::exp(value); }
+float two_to_the(float value) { return std::exp2(value); }
 float reciprocal(float value) { return 1 / value; }
 
 }  // namespace

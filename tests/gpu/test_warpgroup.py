@@ -28,7 +28,9 @@ def verify(request, gpu):
         )
         source = core.emit_warpgroup(case.problem, config, target)
         outputs = launch(gpu, case, source)
-        rounds_weights = "mx" in case.description[0] or "_g" in case.description[0]
+        format = case.description[0]
+        is_exact = config.tokens <= (16 if "_g16" in format else 32) and "offset" not in format
+        rounds_weights = ("mx" in format or "_g" in format) and not is_exact
         case.check(outputs, rounds_weights, short_sums=case.x.dtype == torch.float8_e4m3fn)
         assert all(map(torch.equal, outputs, launch(gpu, case, source)))
         assert gpu_of(gpu).find_fault(source) == ""
@@ -42,16 +44,24 @@ def test_formats(format, dtype, verify):
     verify(LinearCase(format, dtype, 261, [312], 1064))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("tokens", [16, 32, 64, 128])
+@pytest.mark.parametrize("format", ["int4_g128_zp", "int4_g16_zp", "mxfp4", "fp4_e2m1_g64"])
+def test_a_groups_scale_goes_to_its_sums_or_its_weights(format, tokens, dtype, verify):
+    verify(LinearCase(format, dtype, 150, [200], 904), tokens, 1, 8, 2)
+
+
 @pytest.mark.parametrize("sizes", [(128, 2, 8, 1), (64, 1, 4, 1), (32, 1, 12, 1), (16, 1, 16, 1)])
-@pytest.mark.parametrize("depth", [8, 392])
-def test_a_block_goes_through_many_outputs(depth, sizes, verify):
-    verify(LinearCase("fp6_e3m2", "float16", 2500, [4504, 136], depth), *sizes)
+@pytest.mark.parametrize(("format", "depth"), [("fp6_e3m2", 8), ("fp6_e3m2", 392), ("mxfp4", 264)])
+def test_a_block_goes_through_many_outputs(format, depth, sizes, verify):
+    verify(LinearCase(format, "float16", 2500, [4504, 136], depth), *sizes)
 
 
-@pytest.mark.parametrize("splits", [2, 3, 4])
-def test_a_cluster_splits_k(splits, verify):
+@pytest.mark.parametrize("splits", [2, 3, 4, 6])
+@pytest.mark.parametrize("tokens", [16, 80])
+def test_a_cluster_splits_k(tokens, splits, verify):
     case = LinearCase("fp6_e3m2", "float16", 170, [400], 1288, gates=2, residual=True)
-    verify(case, 80, 1, 8, splits)
+    verify(case, tokens, 1, 8, splits)
 
 
 @pytest.mark.parametrize("epilogue", ACTIVATIONS)
@@ -66,3 +76,8 @@ def test_epilogues(epilogue, verify):
 )
 def test_8_bit_activations(format, input, verify):
     verify(LinearCase(format, "float16", 300, [280], 5136, input=input, residual=True))
+
+
+@pytest.mark.parametrize("sizes", [(160, 1, 8, 1), (96, 1, 8, 3), (16, 1, 4, 4)])
+def test_each_token_gets_its_own_scale(sizes, verify):
+    verify(LinearCase("fp6_e3m2", "float16", 333, [280], 1040, input="float8_e4m3fn"), *sizes)
