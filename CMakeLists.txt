@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.21)
 project(torch_fpx_backend LANGUAGES CXX)
 
 option(FPX_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+option(FPX_JOIN_SOURCES "Compile the files of a folder as one, as pip's build does" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -16,6 +17,20 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 include(cmake/find_fmt.cmake)
 
+# Most of a file's time goes into headers, which joined files share. Their private names must
+# differ. The CPU kernels and hip_driver.cpp have names in common with their neighbours.
+function(join_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${FPX_JOIN_SOURCES}
+                                             UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources EXCLUDE REGEX "/cpu/|/hip_driver\\.cpp$")
+  foreach(source ${sources})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+  endforeach()
+endfunction()
+
 # The core: the generator, the runtime and the CPU kernels. It needs neither torch nor Python.
 file(GLOB device_headers CONFIGURE_DEPENDS codegen/device/*.h)
 set(embedded_headers "${PROJECT_BINARY_DIR}/generated/embedded_headers.inc")
@@ -26,12 +41,23 @@ add_custom_command(
   DEPENDS ${device_headers} cmake/embed_headers.cmake
   VERBATIM)
 
-file(GLOB core_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/cache/*.cpp csrc/check/*.cpp
-     csrc/cpu/*.cpp csrc/isa/*.cpp csrc/runtime/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "block_kernels\\.cpp$")
-add_library(fpx_core SHARED ${core_sources} "${embedded_headers}")
-target_include_directories(fpx_core PRIVATE "${PROJECT_BINARY_DIR}/generated")
-target_link_libraries(fpx_core PRIVATE fmt ${CMAKE_DL_LIBS})
+file(GLOB cold_sources CONFIGURE_DEPENDS codegen/*.cpp csrc/cache/*.cpp csrc/isa/*.cpp
+     csrc/runtime/*.cpp)
+file(GLOB hot_sources CONFIGURE_DEPENDS csrc/check/*.cpp csrc/cpu/*.cpp)
+list(FILTER hot_sources EXCLUDE REGEX "block_kernels\\.cpp$")
+set(in_every_call codegen/format.cpp codegen/foreign.cpp csrc/runtime/gpu.cpp
+                  csrc/runtime/hip_driver.cpp csrc/runtime/cuda_driver.cpp)
+list(TRANSFORM in_every_call PREPEND "${PROJECT_SOURCE_DIR}/")
+list(REMOVE_ITEM cold_sources ${in_every_call})
+
+# These run once a kernel. Optimising them would be much of the build's time.
+add_library(cold OBJECT ${cold_sources} "${embedded_headers}")
+target_compile_options(cold PRIVATE -Og)
+target_include_directories(cold PRIVATE "${PROJECT_BINARY_DIR}/generated")
+target_link_libraries(cold PRIVATE fmt)
+
+add_library(fpx_core SHARED ${hot_sources} ${in_every_call})
+target_link_libraries(fpx_core PRIVATE cold fmt ${CMAKE_DL_LIBS})
 
 function(add_cpu_kernels name)
   add_library(cpu_${name} OBJECT csrc/cpu/block_kernels.cpp)
@@ -64,11 +90,10 @@ endforeach()
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_core NO_EXTRAS ${binding_sources})
 target_link_libraries(_core PRIVATE fpx_core)
+target_compile_options(_core PRIVATE -Og)
 
-# These run once a kernel. Optimising them would be much of the build's time.
-file(GLOB cold_sources codegen/*.cpp csrc/bindings/*.cpp csrc/cache/*.cpp csrc/isa/*.cpp
-     csrc/runtime/*.cpp)
-list(FILTER cold_sources EXCLUDE REGEX "/(format|foreign|gpu|hip_driver|cuda_driver)\\.cpp$")
-set_source_files_properties(${cold_sources} PROPERTIES COMPILE_OPTIONS -Og)
+foreach(target cold fpx_core fpx_ops _core)
+  join_by_folder(${target})
+endforeach()
 
 install(TARGETS fpx_core fpx_ops _core LIBRARY DESTINATION torch_fpx_backend)

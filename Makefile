@@ -11,9 +11,8 @@ SET_UP := scripts/set_up.py
 # Folders are included so that a deleted file causes a build too. Python files need none.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake codegen csrc)
 CPP_FILES = $(shell find $(wildcard codegen csrc tests benchmarks) -name '*.cpp' -o -name '*.h')
-HOST_CPP_FILES = $(wildcard codegen/*.cpp) $(shell find csrc -name '*.cpp')
 
-.PHONY: demo test lint lint-python lint-format lint-tidy clean
+.PHONY: set-up demo test lint lint-python lint-format lint-tidy clean
 .NOTPARALLEL:
 
 demo: .venv/demo.installed
@@ -35,7 +34,12 @@ lint-format: .venv/lint.installed
 
 lint-tidy: .venv/lint.installed
 	@echo clang-tidy
-	@printf '%s\n' $(HOST_CPP_FILES) | $(LINTER) xargs -n 1 -P $(JOBS) clang-tidy --quiet -p build
+	@$(LINTER) run-clang-tidy.py -quiet -hide-progress -j $(JOBS) -p build '^(?!.*/(fmt|empty)\.cpp$$)'
+
+# For `make test` and `make lint` at once, which is quicker than for one after the other.
+set-up: | $(BIN)/python
+	@$(BIN)/python $(SET_UP) install test lint
+	@touch .venv/test.installed .venv/lint.installed
 
 clean:
 	rm -rf .venv .rocm build

@@ -1,9 +1,9 @@
 """The Makefile's set-up steps. They need only the standard library.
 
-create          makes .venv, which borrows the packages of this Python if torch is among them
-install EXTRA   builds the package into .venv, with one of the extras in pyproject.toml
-run COMMAND...  runs a command with hipRTC, which is fetched into .rocm if there is no ROCm
-test ARG...     runs pytest likewise, with torchao 0.15 in a folder of its own
+create            makes .venv, which borrows the packages of this Python if torch is among them
+install EXTRA...  builds the package into .venv, with these extras of pyproject.toml
+run COMMAND...    runs a command with hipRTC, which is fetched into .rocm if there is no ROCm
+test ARG...       runs pytest likewise, with torchao 0.15 in a folder of its own
 """
 
 import ast
@@ -83,16 +83,17 @@ def pip_install(*arguments: str) -> None:
         sys.exit(f"set-up: pip failed to install {' '.join(arguments)}")
 
 
-def requirements_of(extra: str) -> list[str]:
+def requirements_of(*extras: str) -> list[str]:
     importlib.invalidate_caches()
     # On Python 3.10, tomli has come with scikit-build-core.
     toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
     project = toml.loads((ROOT / "pyproject.toml").read_text())["project"]
-    return [*project["dependencies"], *project["optional-dependencies"][extra]]
+    optional = project["optional-dependencies"]
+    return [*project["dependencies"], *(name for extra in extras for name in optional[extra])]
 
 
-def install(extra: str) -> None:
-    say(f"building the package, and installing what `make {extra}` needs")
+def install(*extras: str) -> None:
+    say(f"building the package, and installing what `make {' '.join(extras)}` needs")
     # Python 3.10 has no tomllib.
     requires = (ROOT / "pyproject.toml").read_text().partition("\nrequires = ")[2]
     pip_install("cmake", "ninja", *ast.literal_eval(requires[: requires.index("]") + 1]))
@@ -100,7 +101,7 @@ def install(extra: str) -> None:
     os.environ["SKBUILD_BUILD_DIR"] = str(ROOT / "build")
     # Downloading and unpacking torch takes as long as the build, which does not need it.
     with ThreadPoolExecutor() as pool:
-        requirements = pool.submit(pip_install, *requirements_of(extra))
+        requirements = pool.submit(pip_install, *requirements_of(*extras))
         pip_install("--no-build-isolation", "--no-deps", "--editable", ".")
         requirements.result()
 
@@ -183,6 +184,8 @@ def test(*arguments: str) -> None:
             os.environ["FPX_TORCHAO_015"] = str(TORCHAO_015)
         else:
             say(f"pip failed to install {TORCHAO_015_PACKAGE}, so its tests cannot run")
+    # Threads that spin while they wait would take the cores from the tests' other processes.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     run(sys.executable, "-m", "pytest", *arguments)
 
 
