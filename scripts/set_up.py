@@ -92,6 +92,18 @@ def requirements_of(*extras: str) -> list[str]:
     return [*project["dependencies"], *(name for extra in extras for name in optional[extra])]
 
 
+def install_requirements(*requirements: str) -> None:
+    # uv fetches torch in a quarter of pip's time. It neither reads pip's settings nor sees borrowed
+    # packages, so it is used only if it has been put in .venv, as CI does.
+    uv = VENV / "bin/uv"
+    if uv.exists() and torch_version() is None:
+        command = [str(uv), "pip", "install", "--quiet", "--python", sys.executable, *requirements]
+        if subprocess.run(command).returncode == 0:
+            return
+        say("uv failed, so pip will try")
+    pip_install(*requirements)
+
+
 def install(*extras: str) -> None:
     say(f"building the package, and installing what `make {' '.join(extras)}` needs")
     # Python 3.10 has no tomllib.
@@ -101,7 +113,7 @@ def install(*extras: str) -> None:
     os.environ["SKBUILD_BUILD_DIR"] = str(ROOT / "build")
     # Downloading and unpacking torch takes as long as the build, which does not need it.
     with ThreadPoolExecutor() as pool:
-        requirements = pool.submit(pip_install, *requirements_of(*extras))
+        requirements = pool.submit(install_requirements, *requirements_of(*extras))
         pip_install("--no-build-isolation", "--no-deps", "--editable", ".")
         requirements.result()
 

@@ -19,7 +19,8 @@ def tiny(number=0, target="gfx1100", format="fp6_e3m2", rows=32, depth=256):
     """It has a real kernel's properties, and a text that is quick to compile."""
     problem = core.Problem(format, "float32", depth, [(rows, False)])
     source = core.emit_all(problem, core.Target(target))[0]
-    source.text = f'extern "C" __global__ void k(int* p) {{ *p = {number}; }}  // {source}'
+    kernel = f"__attribute__((global)) void k(int* p) {{ *p = {number}; }}"
+    source.text = f'extern "C" {kernel}  // {source}'
     return source
 
 
