@@ -1,4 +1,4 @@
-"""Times many configs of a fused kernel beside the default one, to improve codegen/choice.cpp.
+"""Times many configs of a fused kernel beside the default one, to improve codegen/estimate.cpp.
 
 python benchmarks/tune.py small_m --shapes 16,4096,4096 --row-tiles 1 2 4 --out times.json
 python benchmarks/tune.py tiled        # the default config alone, on SDXL's shapes
@@ -9,7 +9,6 @@ import itertools
 import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
@@ -56,37 +55,17 @@ def build(variant: Variant) -> bool:
 
 
 def measure(variants: list[Variant]) -> dict[str, Any]:
-    import torch
-
-    from torch_fpx_backend import _timing, quantize_
-    from torch_fpx_backend._compile.kernel_choice import gpu_of
+    from kernel_timer import KernelTimer
 
     default = variants[0]
-    tokens, rows, depth = default.shape
-    dtype = getattr(torch, default.dtype)
-    layer: Any = torch.nn.Linear(depth, rows, False, "cuda", dtype).requires_grad_(False)
-    x = torch.randn(tokens, depth, device="cuda", dtype=dtype)
-    torch_us = _timing.time_in_graph([partial(each, x) for each in _timing.rotation(layer)])
-    quantize_(layer, default.format)
-    layers = _timing.rotation(layer)
-    expected = x.float() @ layer.dequantize(torch.float32).T
-    out = torch.empty_like(expected, dtype=dtype)
-    gpu = gpu_of(x.device)
-
-    def launch(kernel: core.LoadedKernel, each: Any) -> None:
-        segment = (each.codes.data_ptr(), each.scales.data_ptr(), 0, 0, 0, out.data_ptr())
-        stream = torch.cuda.current_stream().cuda_stream
-        gpu.launch(kernel, x.data_ptr(), depth, tokens, [segment], stream)
-
-    times = []
-    for variant in variants:
-        out.fill_(torch.nan)
-        source = variant.source()
-        kernel = gpu.load_unchecked(source)
-        taken = _timing.time_in_graph([partial(launch, kernel, each) for each in layers])
-        torch.testing.assert_close(out.float(), expected, atol=1e-4, rtol=torch.finfo(dtype).eps)
-        times.append((round(taken, 2), dict(source.properties)["config"]))
-    print(f"{tokens},{rows},{depth}: torch {torch_us:.1f}, default {times[0]}, best {min(times)}")
+    timer = KernelTimer(default.format, default.dtype, default.shape)
+    sources = [variant.source() for variant in variants]
+    times = [
+        (round(timer.time_kernel(each), 2), dict(each.properties)["config"]) for each in sources
+    ]
+    torch_us = timer.time_dense()
+    shape = ",".join(map(str, default.shape))
+    print(f"{shape}: torch {torch_us:.1f}, default {times[0]}, best {min(times)}")
     return {"shape": default.shape, "torch_us": torch_us, "times": times}
 
 

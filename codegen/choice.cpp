@@ -1,16 +1,12 @@
 #include "codegen/choice.h"
 
 #include <algorithm>
-#include <bit>
-#include <limits>
+#include <utility>
 
-#include "codegen/warpgroup.h"
+#include "codegen/estimate.h"
 
 namespace fpx {
 namespace {
-
-constexpr int kLaneRegisters = 255;
-constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // Two instructions for each pair of weights and each token soon fill the instruction cache.
 bool multiplies_in_float32(const Problem& problem, const Target& target) {
@@ -21,93 +17,16 @@ int max_block_tokens(const Problem& problem, const Target& target) {
   return multiplies_in_float32(problem, target) ? 8 : target.family->unit->max_tokens;
 }
 
-// That a lane needs for the codes of one tile.
-int code_registers(const Problem& problem, const MatrixUnit& unit) {
-  const unsigned bits = problem.format->layout.element.bits();
-  // Each plane's loads hold two rows, and the bits of other tiles.
-  if (problem.storage.packing == Packing::torchao_fpx) {
-    return 8 * std::popcount(bits) * unit.lane_quarters;
-  }
-  // Narrower codes take as many once they are unpacked.
-  return static_cast<int>(std::max(bits, 6U)) * unit.lane_rows * unit.lane_quarters;
-}
-
-// And for its block scales and shifts.
-int term_registers(const Problem& problem, const MatrixUnit& unit) {
-  const Layout layout = problem.layout();
-  if (!problem.storage.is_foreign()) {
-    return static_cast<int>(
-        ceil_div(i64{unit.lane_rows} * (layout.tile_bytes() - layout.block_scale_offset(0)),
-                 i64{4} * kTileRows));
-  }
-  const int numbers = layout.scales_weights() ? 2 * unit.lane_quarters : layout.groups();
-  return unit.lane_rows * numbers *
-         (problem.storage.block_scales.exists() + problem.storage.shifts.exists());
-}
-
-// Sets of accumulators, for each that a plain linear has.
-int accumulator_sets(const Problem& problem) {
-  const Layout layout = problem.layout();
-  return info(problem.epilogue).operands *
-         (1 + layout.scales_sums() + (layout.shift == Shift::offset));
-}
-
-int estimate_registers(const Problem& problem, const Config& config, const Target& target) {
-  if (const int limit = register_limit(problem, config, target); limit != 0) return limit;
-  const MatrixUnit& unit = unit_for(target, config.tokens);
-  const int lanes = target.family->hardware.lanes;
-  const int operands = info(problem.epilogue).operands;
-  const int weights = code_registers(problem, unit) * 4 / 3 + term_registers(problem, unit);
-  // With no 16-byte loads, an activation arrives in a register of its own.
-  const int activations = (problem.depth % 8 == 0 ? 96 : 160) * config.tokens;
-  const int group_sums = (accumulator_sets(problem) - operands) * config.row_tiles * kTileRows *
-                         std::max(config.tokens, 8);
-  return 40 + weights * config.row_tiles * operands * config.stages +
-         (activations + group_sums) / lanes;
-}
-
-// When the busiest compute unit finishes, in the time that it takes to read one tile. The constants
-// were fitted to benchmarks/tune.py on an H100.
-double estimate_time(const Problem& problem, const Config& config, const Target& target) {
-  constexpr double kTokensPerTile = 16;  // whose activations cost as much as a tile
-  constexpr double kLoadLatency = 2;
-  constexpr double kStartAndFinish = 8;
-
-  const Hardware& hardware = target.family->hardware;
-  const int registers = estimate_registers(problem, config, target);
-  const int shared = shared_bytes(problem, config, unit_for(target, config.tokens));
-  const int resident = std::min(hardware.registers / (registers * hardware.lanes * config.waves),
-                                hardware.unit_shared_bytes / shared);
-  // Spills are ruled out with room to spare where no timing would show them.
-  const int sums = config.row_tiles * kTileRows * config.tokens / hardware.lanes;
-  const int reserve = target.family->was_timed ? 0 : 24 + sums * info(problem.epilogue).operands;
-  if (registers + reserve > kLaneRegisters || shared > hardware.shared_bytes || resident == 0)
-    return kNever;
-
-  const i64 blocks = ceil_div(row_blocks(problem, config.row_tiles), hardware.compute_units);
-  const auto rounds =
-      static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.waves));
-  const double reads =
-      config.row_tiles * info(problem.epilogue).operands + config.tokens / kTokensPerTile;
-  // Small blocks come and go so freely that only the last ones' waits show.
-  const bool is_small = config.tokens <= 4 && !problem.storage.is_foreign();
-  const double waits =
-      std::min(static_cast<double>(ceil_div(blocks, resident)), is_small ? 1.6 : kNever);
-  return static_cast<double>(blocks) * rounds * config.waves * reads +
-         waits * (rounds * kLoadLatency / config.stages + kStartAndFinish);
-}
-
-// When the busiest compute unit finishes, in the time that it takes to multiply one row and token.
-double estimate_time(const Problem& problem, const TiledConfig& config, const Target& target,
-                     i64 tokens) {
-  constexpr double kDecodingTokens = 24;  // that take as long to multiply as a weight to decode
-  constexpr double kStagingRows = 32;     // and as an activation to stage
-
-  const int tiles = config.waves * config.row_tiles;
-  const i64 blocks = row_blocks(problem, tiles) * ceil_div(tokens, config.tokens);
-  const double rows = tiles * kTileRows * info(problem.epilogue).operands;
-  return static_cast<double>(ceil_div(blocks, target.family->hardware.compute_units)) *
-         (rows + kStagingRows) * (config.tokens + kDecodingTokens);
+// Where both kernels read the weight once, and neither rounds it.
+std::vector<Path> few_token_paths(const Problem& problem, const Target& target, i64 tokens) {
+  const std::vector<WarpgroupConfig> configs = warpgroup_configs(problem, target, tokens);
+  if (configs.empty()) return {Path::small_m, Path::vendor_gemm};
+  const bool warpgroup_leads =
+      tokens > 16 ||
+      estimate_microseconds(problem, configs.front(), target, tokens) <
+          estimate_microseconds(problem, choose_config(problem, target, tokens), target);
+  if (warpgroup_leads) return {Path::warpgroup, Path::small_m, Path::vendor_gemm};
+  return {Path::small_m, Path::warpgroup, Path::vendor_gemm};
 }
 
 }  // namespace
@@ -130,6 +49,9 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
     if (reads <= 8) return {Path::vendor_gemm, Path::small_m};
     return {Path::vendor_gemm};
   }
+  if (reads == 1 && has_warpgroups && token_class(tokens) > kTokenClasses.front()) {
+    return few_token_paths(problem, target, token_class(tokens));
+  }
   if (reads == 1) return {Path::small_m, Path::vendor_gemm};
   if (has_warpgroups && reads == 2) return {Path::warpgroup, Path::small_m, Path::vendor_gemm};
   if (has_warpgroups) return {Path::warpgroup, Path::vendor_gemm};
@@ -149,7 +71,9 @@ std::vector<Config> small_m_configs(const Problem& problem, const Target& target
   const int useful_tiles = family.unit->cycles == 0 ? 1 : std::clamp(block_tokens / 4, 1, 4);
   const int most_tiles = useful_tiles / info(problem.epilogue).operands;
 
-  const auto time = [&](const Config& config) { return estimate_time(problem, config, target); };
+  const auto time = [&](const Config& config) {
+    return estimate_microseconds(problem, config, target);
+  };
   std::vector<Config> configs;
   const auto consider = [&](const Config& config) {
     if (time(config) == kNever || std::ranges::count(configs, config) > 0) return;
@@ -164,6 +88,11 @@ std::vector<Config> small_m_configs(const Problem& problem, const Target& target
       }
     }
   }
+  // Where there are too few blocks to fill the GPU, more waves can.
+  if (family.was_timed && block_tokens <= 8 &&
+      row_blocks(problem, 1) <= family.hardware.compute_units) {
+    for (const int stages : {2, 1}) consider({block_tokens, 1, 16, stages, yields_early});
+  }
   if (!configs.empty()) return configs;
   if (block_tokens > 8) return small_m_configs(problem, target, block_tokens / 2);
   return {{block_tokens, 1, 2, 1, yields_early}};
@@ -171,6 +100,31 @@ std::vector<Config> small_m_configs(const Problem& problem, const Target& target
 
 Config choose_config(const Problem& problem, const Target& target, i64 tokens) {
   return small_m_configs(problem, target, tokens).front();
+}
+
+std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Target& target,
+                                               i64 tokens) {
+  tokens = token_class(tokens);
+  std::vector<std::pair<double, WarpgroupConfig>> timed;
+  const auto consider = [&](const WarpgroupConfig& config) {
+    if (!fits(config, problem, target)) return;
+    if (tokens <= kMostExactTokens && resources(config, problem, target).rounds_weights) return;
+    const double time = estimate_microseconds(problem, config, target, tokens);
+    if (time != kNever) timed.emplace_back(time, config);
+  };
+  for (const int block_tokens : {16, 32, 64, 80, 96, 128, 160, 192, 256}) {
+    if (block_tokens > std::max<i64>(tokens, 16)) break;
+    for (const int row_tiles : {1, 2}) {
+      for (const int waves : {4, 8, 12, 16}) {
+        for (const int splits : {1, 2, 3, 4, 6}) consider({block_tokens, row_tiles, waves, splits});
+      }
+    }
+  }
+  std::ranges::sort(timed);
+  std::vector<WarpgroupConfig> configs;
+  configs.reserve(timed.size());
+  for (const auto& [time, config] : timed) configs.push_back(config);
+  return configs;
 }
 
 std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& target) {
@@ -197,7 +151,7 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
 
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens) {
   return std::ranges::min(tiled_configs(problem, target), {}, [&](const TiledConfig& config) {
-    return estimate_time(problem, config, target, token_class(tokens));
+    return estimate_work(problem, config, target, token_class(tokens));
   });
 }
 

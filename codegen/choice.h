@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "codegen/config.h"
+#include "codegen/warpgroup.h"
 
 namespace fpx {
 
@@ -30,6 +31,8 @@ std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens
 
 // Those that are worth a timing, the likeliest to be the fastest first.
 std::vector<Config> small_m_configs(const Problem& problem, const Target& target, i64 tokens);
+std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Target& target,
+                                               i64 tokens);
 Config choose_config(const Problem& problem, const Target& target, i64 tokens);
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 tokens);
 

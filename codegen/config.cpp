@@ -108,10 +108,11 @@ int register_limit(const Problem& problem, const Config& config, const Target& t
   constexpr int kMostHeldBytes = 3 * 1024;  // of the tiles that a wave has asked for
   const Layout layout = problem.layout();
   const int tiles = config.stages * config.row_tiles * info(problem.epilogue).operands;
-  const bool has_few_terms = !layout.has_groups() || (layout.element.bits() <= 4 && layout.shift != Shift::offset && layout.tile_bytes() - layout.block_scale_offset(0) <= 128);
+  const bool has_few_terms =
+      !layout.has_groups() || (layout.element.bits() <= 4 && layout.shift != Shift::offset &&
+                               layout.tile_bytes() - layout.block_scale_offset(0) <= 128);
   const bool is_light = config.tokens <= 2 && tiles * layout.tile_bytes() <= kMostHeldBytes &&
-                        has_few_terms &&
-                        problem.depth % 8 == 0 && !problem.storage.is_foreign();
+                        has_few_terms && problem.depth % 8 == 0 && !problem.storage.is_foreign();
   return is_light && target.family->was_timed ? 64 : 0;
 }
 

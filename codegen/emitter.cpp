@@ -175,7 +175,7 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
                                      {"target", target.name},
                                      {"format", std::string(format)}},
                       .launch = {.threads = threads},
-.rounds_weights = kernel.rounds_weights};
+                      .rounds_weights = kernel.rounds_weights};
   if (problem.storage.is_foreign()) {
     source.properties.emplace_back("packing", name_of(problem.storage.packing));
   }
@@ -218,11 +218,10 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   kernel.members.insert(
       0, output_members(problem) +
              fmt::format(kLinearMembers, arg("input", info(problem.input).device_type),
-                         arg("rounds_weights", kernel.rounds_weights),
-                         arg("depth", problem.depth), arg("segments", rows.size()),
-                         arg("bias_mask", bias_mask), arg("rows", row_list), arg("group", group),
-                         arg("tokens", config.tokens), arg("row_tiles", config.row_tiles),
-                         arg("waves", config.waves)));
+                         arg("rounds_weights", kernel.rounds_weights), arg("depth", problem.depth),
+                         arg("segments", rows.size()), arg("bias_mask", bias_mask),
+                         arg("rows", row_list), arg("group", group), arg("tokens", config.tokens),
+                         arg("row_tiles", config.row_tiles), arg("waves", config.waves)));
 
   const bool has_warpgroups = kernel.kind == Kind::warpgroup;
   const int waves = config.waves + (has_warpgroups ? kWarpgroupWaves : 0);
@@ -251,9 +250,11 @@ KernelSource emit_small_m(const Problem& problem, const Config& config, const Ta
       arg("token_bytes", token_bytes(problem, config.row_tiles)),
       arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.tokens))));
   const Hardware& hardware = target.family->hardware;
-  const int block_registers = register_limit(problem, config, target) * hardware.lanes * config.waves;
+  const int block_registers =
+      register_limit(problem, config, target) * hardware.lanes * config.waves;
   return emit_linear(
-      {Kind::small_m, "small_m.h", "small_m", "", members, &unit_for(target, config.tokens), block_registers == 0 ? 0 : hardware.registers / block_registers},
+      {Kind::small_m, "small_m.h", "small_m", "", members, &unit_for(target, config.tokens),
+       block_registers == 0 ? 0 : hardware.registers / block_registers},
       problem, config, target, row_blocks(problem, config.row_tiles), 64,
       shared_bytes(problem, config, unit_for(target, config.tokens)));
 }
@@ -281,9 +282,10 @@ KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& confi
       arg("pass_tokens", has.pass_tokens), arg("chunk_slices", has.chunk_slices),
       arg("lag_tiles", has.lag_tiles), arg("registers", has.registers),
       arg("copy_registers", has.copy_registers), arg("wgmma", spell_wgmma(problem, config.tokens)));
-  KernelSource source = emit_linear({Kind::warpgroup, "warpgroup.h", "warpgroup", "", members,
-                                     target.family->unit, has.resident_blocks, config.splits, problem.layout().scales_sums() && !has.sums_groups},
-                                    problem, config, target, blocks, 16, has.shared_bytes);
+  KernelSource source =
+      emit_linear({Kind::warpgroup, "warpgroup.h", "warpgroup", "", members, target.family->unit,
+                   has.resident_blocks, config.splits, has.rounds_weights},
+                  problem, config, target, blocks, 16, has.shared_bytes);
   source.launch.blocks = blocks * config.splits;
   source.launch.groups = 1;
   source.launch.resident_blocks = config.splits == 1 ? has.resident_blocks : 0;

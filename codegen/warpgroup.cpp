@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "codegen/choice.h"
+#include "codegen/config.h"
 
 namespace fpx {
 namespace {
@@ -32,7 +32,11 @@ int tiles_of(const WarpgroupConfig& config, const Problem& problem) {
 
 // Whether scaling each group's sums takes no more instructions than scaling its weights.
 bool can_sum_groups(const Layout& layout, int block_tokens) {
-  return layout.scales_sums() && layout.shift != Shift::offset && block_tokens * std::max(layout.groups(), 2) <= 128;
+  return layout.shift != Shift::offset && block_tokens * std::max(layout.groups(), 2) <= 128;
+}
+
+bool sums_groups(const Layout& layout, const WarpgroupResources& has) {
+  return layout.scales_sums() && !has.rounds_weights;
 }
 
 int resident_blocks(const WarpgroupConfig& config) {
@@ -50,49 +54,27 @@ int needed_registers(const WarpgroupConfig& config, const Problem& problem,
   const Layout layout = problem.layout();
   const int packed = layout.tile_bytes() / (4 * kLanes) +
                      3 * (layout.tile_bytes() - layout.block_scale_offset(0)) / (4 * kLanes);
-  const int pending = has.sums_groups ? std::min(layout.groups(), 2) * config.tokens / 2 + 2 : 0;
+  const int pending =
+      sums_groups(layout, has) ? std::min(layout.groups(), 2) * config.tokens / 2 + 2 : 0;
   const int sums = config.tokens / 2 + pending;
   return 34 + tiles_of(config, problem) * (sums + std::max(packed, 12) + 8 * has.chunk_slices);
 }
 
-bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
-  const bool is_regular = config.tokens >= 16 && config.tokens <= 256 && config.tokens % 16 == 0 &&
-                          config.row_tiles >= 1 && config.row_tiles <= 2 && config.waves >= 1 &&
-                          config.waves <= 4 * kWarpgroupWaves &&
-                          config.waves % kWarpgroupWaves == 0 && config.splits >= 1 &&
-                          config.splits <= std::min<i64>(8, ceil_div(problem.depth, kTileDepth));
-  if (!is_regular) return false;
-  const WarpgroupResources has = resources(config, problem, target);
-  return has.stages >= 4 && needed_registers(config, problem, has) <= has.registers;
-}
-
-// When the busiest compute unit finishes, in nanoseconds. The constants were fitted to
-// benchmarks/tune.py on an H100.
-double estimate_time(const WarpgroupConfig& config, const Problem& problem, const Target& target,
-                     i64 tokens) {
-  constexpr double kMultiply = 1.27;  // a warpgroup's tile, for each byte of one k
-  constexpr double kCopy = 0.66;
-  constexpr double kStore = 3.1;
-  constexpr double kLatency = 113;
-  constexpr double kAddSplits = 2150;
-  constexpr int kUnitsInWideClusters = 112;  // a cluster cannot span two groups of compute units
-  const double decode = problem.layout().has_groups() ? 330 : 207;
-
-  const i64 jobs =
-      row_blocks(problem, config.waves * config.row_tiles) * ceil_div(tokens, config.tokens);
-  const i64 blocks =
-      ceil_div(jobs * config.splits,
-               config.splits > 2 ? kUnitsInWideClusters : target.family->hardware.compute_units);
-  const i64 resident = std::min<i64>(blocks, resident_blocks(config));
-  const auto together = static_cast<double>(resident);
-  const double tiles = together * tiles_of(config, problem) * config.waves / kWarpgroupWaves;
-  const double bytes = config.tokens * problem.input_bytes();
-  const double step = std::max(kMultiply * tiles * bytes + kCopy * together * bytes / 8,
-                               kLatency / together + decode * tiles + kCopy * together * bytes);
-  const auto steps =
-      static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.splits));
-  return static_cast<double>(ceil_div(blocks, resident)) *
-         (steps * step + kStore * tiles * 2 * config.tokens + (config.splits > 1 ? kAddSplits : 0));
+// Decides how groups are scaled and how much is decoded at one time, within the registers.
+void plan_decoding(WarpgroupResources& has, const WarpgroupConfig& config, const Problem& problem) {
+  const Layout layout = problem.layout();
+  const auto is_short = [&] { return needed_registers(config, problem, has) > has.registers; };
+  has.chunk_slices = 2;
+  has.rounds_weights = layout.scales_sums() && !can_sum_groups(layout, config.tokens);
+  if (layout.scales_sums() && config.tokens > kMostExactTokens && is_short()) {
+    has.rounds_weights = true;
+  }
+  // Short products leave too little time to hide the wait after each chunk.
+  if (config.tokens <= 64) has.chunk_slices = 4;
+  if (sums_groups(layout, has)) {
+    has.chunk_slices = std::min(has.chunk_slices, layout.group_depth / kStepDepth);
+  }
+  while (has.chunk_slices > 1 && is_short()) has.chunk_slices /= 2;
 }
 
 }  // namespace
@@ -150,20 +132,24 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   has.stages = std::min((block_bytes - other_bytes) / box_bytes, 16) / boxes * boxes;
   if (config.splits > 1 && has.stages * box_bytes < staged_bytes) has.stages = 0;
   has.shared_bytes = has.stages * box_bytes + other_bytes;
-  const auto is_short_of_registers = [&] { return needed_registers(config, problem, has) > has.registers; };
-  has.chunk_slices = 2;
-  has.sums_groups = can_sum_groups(problem.layout(), config.tokens);
-  if (config.tokens > kMostExactTokens && is_short_of_registers()) has.sums_groups = false;
-  // Short products leave too little time to hide the wait after each chunk.
-  if (config.tokens <= 64) has.chunk_slices = 4;
-  if (has.sums_groups) has.chunk_slices = std::min(has.chunk_slices, problem.layout().group_depth / kStepDepth);
-  while (has.chunk_slices > 1 && is_short_of_registers()) has.chunk_slices /= 2;
-  // It pays only where each warpgroup has much to store.
-  if (index == 1 && tiles_of(config, problem) > 1) {
+  plan_decoding(has, config, problem);
+  // It pays only where each warpgroup has much to store, and 8-bit products are too short for it.
+  if (index == 1 && tiles_of(config, problem) > 1 && problem.input == InputType::same) {
     has.lag_tiles = static_cast<int>(std::min<i64>(has.stages / problem.input_bytes() / 2,
                                                    ceil_div(problem.depth, kTileDepth) - 1));
   }
   return has;
+}
+
+bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
+  const bool is_regular = config.tokens >= 16 && config.tokens <= 256 && config.tokens % 16 == 0 &&
+                          config.row_tiles >= 1 && config.row_tiles <= 2 && config.waves >= 1 &&
+                          config.waves <= 4 * kWarpgroupWaves &&
+                          config.waves % kWarpgroupWaves == 0 && config.splits >= 1 &&
+                          config.splits <= std::min<i64>(8, ceil_div(problem.depth, kTileDepth));
+  if (!is_regular) return false;
+  const WarpgroupResources has = resources(config, problem, target);
+  return has.stages >= 4 && needed_registers(config, problem, has) <= has.registers;
 }
 
 void validate(const WarpgroupConfig& config, const Problem& problem, const Target& target) {
@@ -180,29 +166,6 @@ void validate(const WarpgroupConfig& config, const Problem& problem, const Targe
 std::string describe(const WarpgroupConfig& config) {
   return fmt::format("tokens={} row_tiles={} waves={} splits={}", config.tokens, config.row_tiles,
                      config.waves, config.splits);
-}
-
-std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Target& target,
-                                               i64 tokens) {
-  tokens = token_class(tokens);
-  std::vector<std::pair<double, WarpgroupConfig>> timed;
-  for (const int block_tokens : {16, 32, 64, 80, 96, 128, 160, 192, 256}) {
-    if (block_tokens > std::max<i64>(tokens, 16)) break;
-    for (const int row_tiles : {1, 2}) {
-      for (const int waves : {4, 8, 12, 16}) {
-        for (const int splits : {1, 2, 3, 4, 6}) {
-          const WarpgroupConfig config{block_tokens, row_tiles, waves, splits};
-          if (!fits(config, problem, target)) continue;
-          timed.emplace_back(estimate_time(config, problem, target, tokens), config);
-        }
-      }
-    }
-  }
-  std::ranges::sort(timed);
-  std::vector<WarpgroupConfig> configs;
-  configs.reserve(timed.size());
-  for (const auto& [time, config] : timed) configs.push_back(config);
-  return configs;
 }
 
 std::string spell_wgmma(const Problem& problem, int tokens) {
@@ -228,8 +191,8 @@ std::string spell_wgmma(const Problem& problem, int tokens) {
   return fmt::format(kMultiply, arg("sum", is_integer ? "int" : "float"), arg("count", count),
                      arg("tokens", tokens), arg("types", types), arg("sums", sums),
                      arg("a0", count), arg("a1", count + 1), arg("a2", count + 2),
-                     arg("a3", count + 3), arg("b", count + 4), arg("adds", count + 5), arg("modifiers", modifiers),
-                     arg("outputs", outputs));
+                     arg("a3", count + 3), arg("b", count + 4), arg("adds", count + 5),
+                     arg("modifiers", modifiers), arg("outputs", outputs));
 }
 
 }  // namespace fpx

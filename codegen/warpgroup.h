@@ -1,10 +1,9 @@
-// The shape of Hopper's warpgroup kernel, and how it is chosen.
+// The shape of Hopper's warpgroup kernel, and what it needs.
 #pragma once
 
 #include <compare>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "codegen/problem.h"
 #include "codegen/target.h"
@@ -32,13 +31,15 @@ struct WarpgroupResources {
   int token_bytes;      // of a warpgroup's staged outputs
   int pass_tokens;      // that are staged at one time
   int shared_bytes;
-  int chunk_slices;  // that are decoded at one time
-  int lag_tiles;     // by which the second warpgroup starts late
-  bool sums_groups;  // else a group's scale goes to its weights, which are rounded
+  int chunk_slices;     // that are decoded at one time
+  int lag_tiles;        // by which the second warpgroup starts late
+  bool rounds_weights;  // a group's scale goes to its weights, not to their sum
 };
 
 // Why the problem cannot use this kernel. Empty if it can.
 std::string_view warpgroup_obstacle(const Problem& problem, const Target& target);
+
+bool fits(const WarpgroupConfig& config, const Problem& problem, const Target& target);
 
 // Throws std::invalid_argument unless the kernel can be built and launched with this config.
 void validate(const WarpgroupConfig& config, const Problem& problem, const Target& target);
@@ -47,10 +48,6 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
                              const Target& target);
 
 std::string describe(const WarpgroupConfig& config);
-
-// All that fit, the likeliest to be the fastest first.
-std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Target& target,
-                                               i64 tokens);
 
 // The member of a Spec that issues one wgmma. Its text depends on the number of tokens.
 std::string spell_wgmma(const Problem& problem, int tokens);

@@ -82,13 +82,12 @@ def time_on_cpu(*contenders: Sequence[Call]) -> list[float]:
     return [statistics.median(taken[1:]) * 1e6 for taken in samples]
 
 
-def check(layer: FpxLinear, x: Tensor) -> None:
-    weight = layer.dequantize(torch.float32)
-    out = layer(x).float()
-    expected = x.float() @ weight.T
-    error = float((out - expected).norm() / expected.norm())
-    if not error <= max(2 * torch.finfo(x.dtype).eps, 1e-4):
-        raise RuntimeError(f"the result for {layer} is wrong, with a relative error of {error:.2g}")
+def check(out: Tensor, expected: Tensor, subject: object) -> None:
+    error = float((out.float() - expected).norm() / expected.norm())
+    if not error <= max(2 * torch.finfo(out.dtype).eps, 1e-4):
+        raise RuntimeError(
+            f"the result for {subject} is wrong, with a relative error of {error:.2g}"
+        )
 
 
 @torch.no_grad()
@@ -103,7 +102,7 @@ def compare(
     quantize_(quantized, format)
     assert isinstance(quantized, FpxLinear)
     x = torch.randn(tokens, depth, device=device, dtype=dtype)
-    check(quantized, x)
+    check(quantized(x), x.float() @ quantized.dequantize(torch.float32).T, quantized)
 
     contenders = [[partial(each, x) for each in rotation(layer)] for layer in (dense, quantized)]
     if device.type == "cuda":

@@ -21,7 +21,9 @@ struct Identity {
 
 struct Silu {
   static constexpr int kOperands = 1;
-  FPX_INLINE static float apply(const float* sums) { return times_sigmoid(sums[0], kLog2E * sums[0]); }
+  FPX_INLINE static float apply(const float* sums) {
+    return times_sigmoid(sums[0], kLog2E * sums[0]);
+  }
 };
 
 struct GeluTanh {
@@ -32,13 +34,15 @@ struct GeluTanh {
   }
 };
 
-// The normal distribution's tail is two to a polynomial, fitted for the least absolute error: 1.6e-7.
+// The normal distribution's tail is two to a polynomial, fitted for the least absolute
+// error: 1.6e-7.
 struct Gelu {
   static constexpr int kOperands = 1;
   FPX_INLINE static float apply(const float* sums) {
     constexpr float kNoTail = 16;
     const float size = as_float(smaller(as_bits(sums[0]) & 0x7FFFFFFFU, as_bits(kNoTail)));
-    constexpr float kSeries[] = {-6.47788054e-4F, 7.72410693e-3F, -5.2926795e-2F, -0.459082716F, -1.15111686F, -1};
+    constexpr float kSeries[] = {-6.47788054e-4F, 7.72410693e-3F, -5.2926795e-2F,
+                                 -0.459082716F,   -1.15111686F,   -1};
     float logarithm = 1.7760276e-5F;
     FPX_UNROLL
     for (const float term : kSeries) logarithm = logarithm * size + term;

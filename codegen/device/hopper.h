@@ -66,7 +66,11 @@ FPX_INLINE void start_box_copy(u32 to, const TensorMap& map, int byte, int token
 // 16 bytes. Left to add the offsets itself, the compiler keeps each sum in registers.
 template <int kToOffset, int kFromOffset>
 FPX_INLINE void start_piece_copy(u32 to, const u8* from, bool condition) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %4, 0; @p cp.async.cg.shared.global [%0+%2], [%1+%3], 16;}" ::"r"(to), "l"(from), "n"(kToOffset), "n"(kFromOffset), "r"(u32{condition}) : "memory");
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %4, 0; @p cp.async.cg.shared.global [%0+%2], [%1+%3], 16;}" ::
+          "r"(to),
+      "l"(from), "n"(kToOffset), "n"(kFromOffset), "r"(u32{condition})
+      : "memory");
 }
 
 FPX_INLINE void wait_for_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -73,7 +73,8 @@ struct UnpackedTile {
                                              terms.template factor<kStep>(row, quarter));
     } else {
       // Float16 has room for a high nibble where it lies, which saves its shift.
-      constexpr bool kIsHigh = kStep >= 4 && PackedTile<Spec>::kSharesBytes && !Decoder::kWorksInBFloat16;
+      constexpr bool kIsHigh =
+          kStep >= 4 && PackedTile<Spec>::kSharesBytes && !Decoder::kWorksInBFloat16;
       constexpr int kPlace = kIsHigh ? 4 : 0;
       return Decoder::template decode<kHalf, kPlace>(
           quads[kStep - kPlace][row][quarter],

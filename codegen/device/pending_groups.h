@@ -1,4 +1,5 @@
-// The warpgroup kernel's sums of two groups of k: one is in flight while the other takes its scales.
+// The warpgroup kernel's sums of two groups of k: one is in flight while the other takes its
+// scales.
 #pragma once
 
 #include "hopper.h"

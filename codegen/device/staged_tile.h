@@ -26,7 +26,8 @@ struct StagedTile {
       const auto is_before = [&](int end) {
         return kFirst + kWaveBytes <= end || int(16 * lane) < end - kFirst;
       };
-      const u32 place = kFirst < kCodeBytes && is_before(kCodeBytes) ? swizzled(16 * lane) : 16 * lane;
+      const u32 place =
+          kFirst < kCodeBytes && is_before(kCodeBytes) ? swizzled(16 * lane) : 16 * lane;
       start_piece_copy<kOffset + kFirst, kFirst>(to + place, from, is_before(kUsedBytes));
     });
   }

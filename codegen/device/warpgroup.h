@@ -55,7 +55,8 @@ struct Warpgroup {
   }
 
   // Each copying wave serves its share of the waves that multiply.
-  FPX_INLINE static TilePlace copied_place(const Block& block, int helper, int index, int depth_tile) {
+  FPX_INLINE static TilePlace copied_place(const Block& block, int helper, int index,
+                                           int depth_tile) {
     const int served = helper * (kCopiedTiles / kTiles) + index / kTiles;
     return block.tile_place(served * kWaveRows, index % kTiles, depth_tile);
   }
@@ -77,7 +78,8 @@ struct Warpgroup {
       const u8* pieces[kCopiedTiles];
       FPX_UNROLL
       for (int i = 0; i < kCopiedTiles; ++i) {
-        pieces[i] = PackedTile<Spec>::address(copied_place(block, helper, i, first_tile)).plus(16 * lane);
+        pieces[i] =
+            PackedTile<Spec>::address(copied_place(block, helper, i, first_tile)).plus(16 * lane);
       }
       _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile, ring.advance()) {
         FPX_UNROLL

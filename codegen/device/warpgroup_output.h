@@ -33,7 +33,8 @@ struct WarpgroupOutput {
   int last_token;
   typename Block::RowTerms terms[kRowTiles][2];
   float weight_scales[kTiles][2];  // the part of each row's scale that its weights take
-  float token_scales[ceil_div(8 * kOwnOctets, kLanes)];  // of own tokens, which the lanes take in turn
+  float token_scales[ceil_div(8 * kOwnOctets,
+                              kLanes)];  // of own tokens, which the lanes take in turn
 
   FPX_INLINE WarpgroupOutput(const Block& of, int wave, int cluster_rank, i64 tokens)
       : block(of),
@@ -42,7 +43,8 @@ struct WarpgroupOutput {
         last_token(smaller<i64>(tokens - block.first_token, Spec::kTokens) - 1) {
     FPX_UNROLL
     for (int first = 0; first < 8 * kOwnOctets; first += kLanes) {
-      token_scales[first / kLanes] = block.token_scale(smaller(token(first + thread_index() % kLanes), last_token));
+      token_scales[first / kLanes] =
+          block.token_scale(smaller(token(first + thread_index() % kLanes), last_token));
     }
     FPX_UNROLL
     for (int i = 0; i < 2 * kRowTiles; ++i) {
@@ -51,8 +53,8 @@ struct WarpgroupOutput {
     if constexpr (Spec::kRoundsWeights) {
       FPX_UNROLL
       for (int i = 0; i < 2 * kTiles; ++i) {
-        weight_scales[i / 2][i % 2] = ScaledPairs<Spec>::take_part(
-            terms[i / 2 % kRowTiles][i % 2].scale[i / 2 / kRowTiles]);
+        weight_scales[i / 2][i % 2] =
+            ScaledPairs<Spec>::take_part(terms[i / 2 % kRowTiles][i % 2].scale[i / 2 / kRowTiles]);
       }
     }
   }
@@ -103,7 +105,9 @@ struct WarpgroupOutput {
     for (int i = 0; i < 2 * kOctetCount; ++i) {
       const int octet = kFirstOctet + i / 2;
       const float token_scale =
-          kIsByte<typename Spec::Input> ? read_lane(token_scales[8 * octet / kLanes], 8 * octet % kLanes + lane_token + i % 2) : 1;
+          kIsByte<typename Spec::Input>
+              ? read_lane(token_scales[8 * octet / kLanes], 8 * octet % kLanes + lane_token + i % 2)
+              : 1;
       FPX_UNROLL
       for (int tile = 0; tile < kRowTiles; ++tile) {
         Items<float, 2> outputs;

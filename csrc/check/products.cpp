@@ -105,8 +105,7 @@ class SegmentReference {
     const double sum_error = has_short_sums ? 0x1p-11 * std::max(1.0, std::sqrt(depth / 1024))
                                             : 0x1p-19 * std::max(1.0, depth / 1024);
     // Roundings of weights are independent, so they add as squares.
-    const double weight_error =
-        source.rounds_weights ? 6 * rounding_error(problem.dtype, 1) : 0;
+    const double weight_error = source.rounds_weights ? 6 * rounding_error(problem.dtype, 1) : 0;
     for (i64 token = 0; token < kTokenPeriod; ++token) {
       for (i64 row = 0; row < weight_.samples(); ++row) {
         const float* const weights = weight_.sample(row);

@@ -1,0 +1,166 @@
+#include "codegen/estimate.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace fpx {
+namespace {
+
+// That a lane needs for the codes of one tile.
+int code_registers(const Problem& problem, const MatrixUnit& unit) {
+  const unsigned bits = problem.format->layout.element.bits();
+  // Each plane's loads hold two rows, and the bits of other tiles.
+  if (problem.storage.packing == Packing::torchao_fpx) {
+    return 8 * std::popcount(bits) * unit.lane_quarters;
+  }
+  // Narrower codes take as many once they are unpacked.
+  return static_cast<int>(std::max(bits, 6U)) * unit.lane_rows * unit.lane_quarters;
+}
+
+// And for its block scales and shifts.
+int term_registers(const Problem& problem, const MatrixUnit& unit) {
+  const Layout layout = problem.layout();
+  if (!problem.storage.is_foreign()) {
+    return static_cast<int>(
+        ceil_div(i64{unit.lane_rows} * (layout.tile_bytes() - layout.block_scale_offset(0)),
+                 i64{4} * kTileRows));
+  }
+  const int numbers = layout.scales_weights() ? 2 * unit.lane_quarters : layout.groups();
+  return unit.lane_rows * numbers *
+         (problem.storage.block_scales.exists() + problem.storage.shifts.exists());
+}
+
+int estimate_registers(const Problem& problem, const Config& config, const Target& target) {
+  if (const int limit = register_limit(problem, config, target); limit != 0) return limit;
+  const MatrixUnit& unit = unit_for(target, config.tokens);
+  const int lanes = target.family->hardware.lanes;
+  const int operands = info(problem.epilogue).operands;
+  const int weights = code_registers(problem, unit) * 4 / 3 + term_registers(problem, unit);
+  // With no 16-byte loads, an activation arrives in a register of its own.
+  const int activations = (problem.depth % 8 == 0 ? 96 : 160) * config.tokens;
+  const int group_sums = (accumulator_sets(problem) - operands) * config.row_tiles * kTileRows *
+                         std::max(config.tokens, 8);
+  return 40 + weights * config.row_tiles * operands * config.stages +
+         (activations + group_sums) / lanes;
+}
+
+// Of the blocks that a compute unit holds at one time. It is 0 for a config that would spill.
+int resident_small_m_blocks(const Problem& problem, const Config& config, const Target& target) {
+  constexpr int kLaneRegisters = 255;
+  const Hardware& hardware = target.family->hardware;
+  const int registers = estimate_registers(problem, config, target);
+  const int shared = shared_bytes(problem, config, unit_for(target, config.tokens));
+  // Spills are ruled out with room to spare where no timing would show them.
+  const int sums = config.row_tiles * kTileRows * config.tokens / hardware.lanes;
+  const int reserve = target.family->was_timed ? 0 : 24 + sums * info(problem.epilogue).operands;
+  if (registers + reserve > kLaneRegisters || shared > hardware.shared_bytes) return 0;
+  return std::min(hardware.registers / (registers * hardware.lanes * config.waves),
+                  hardware.unit_shared_bytes / shared);
+}
+
+double weight_megabytes(const Problem& problem) {
+  const i64 tiles = row_blocks(problem, 1) * info(problem.epilogue).operands *
+                    ceil_div(problem.depth, kTileDepth);
+  return static_cast<double>(tiles) * problem.layout().tile_bytes() / 1e6;
+}
+
+// Two costs overlap well only where one is much the larger.
+double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
+
+// Of one tile of K, on a compute unit that holds `blocks` blocks.
+double warpgroup_step(const Problem& problem, const WarpgroupConfig& config,
+                      const WarpgroupResources& has, double blocks, double tiles) {
+  constexpr double kDecode = 0.07;  // a warpgroup's tile
+  constexpr double kScale = 0.026;
+  constexpr double kMultiply = 1.1e-3;  // it, for each byte of one k
+  constexpr double kWait = 0.084;       // for its products, which other warpgroups hide
+  constexpr double kCopy = 0.95e-5;     // a byte
+  constexpr double kLoadLatency = 0.89;
+
+  const Layout layout = problem.layout();
+  const double bytes = config.tokens * problem.input_bytes();
+  const double decode = tiles * (kDecode + kScale * (layout.has_groups() + has.rounds_weights));
+  const double multiply = tiles * bytes * kMultiply;
+  const double wait = kWait * config.row_tiles * info(problem.epilogue).operands;
+  const double copied = blocks * bytes * kTileDepth + kWarpgroupWaves * tiles * layout.tile_bytes();
+  return std::max({multiply + 0.28 * decode, decode + wait + 0.58 * multiply, kCopy * copied,
+                   kLoadLatency * problem.input_bytes() / has.stages});
+}
+
+}  // namespace
+
+int accumulator_sets(const Problem& problem) {
+  const Layout layout = problem.layout();
+  return info(problem.epilogue).operands *
+         (1 + layout.scales_sums() + (layout.shift == Shift::offset));
+}
+
+double estimate_microseconds(const Problem& problem, const Config& config, const Target& target) {
+  constexpr double kLaunch = 1.9;
+  constexpr double kMegabyte = 0.32;
+  constexpr double kLoadLatency = 0.45;
+
+  const int resident = resident_small_m_blocks(problem, config, target);
+  if (resident == 0) return kNever;
+  const auto blocks = static_cast<double>(
+      ceil_div(row_blocks(problem, config.row_tiles), target.family->hardware.compute_units));
+  const auto rounds =
+      static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.waves));
+  const double tiles = config.row_tiles * info(problem.epilogue).operands;
+  const double tokens = config.tokens / 16.0;
+
+  // What a wave's round takes of its compute unit's time, and how long the wave itself needs.
+  const double share = tiles * (0.027 + 0.012 * tokens) + 0.039 * tokens;
+  const double latency = kLoadLatency / config.stages +
+                         tiles * (problem.layout().has_groups() ? 0.218 : 0.17) + 0.12 * tokens;
+  // After two turns, blocks come and go one by one.
+  const double turns = blocks > 2 * resident ? blocks / resident : std::ceil(blocks / resident);
+  const double busy = overlapped(blocks * rounds * config.waves * share, turns * rounds * latency);
+  return kLaunch + overlapped(busy, kMegabyte * weight_megabytes(problem));
+}
+
+double estimate_microseconds(const Problem& problem, const WarpgroupConfig& config,
+                             const Target& target, i64 tokens) {
+  constexpr double kLaunch = 1.8;
+  constexpr double kLaunchAlone = 2.51;  // with no room for the next kernel to start beside it
+  constexpr double kMegabyte = 0.36;
+  constexpr double kStore = 6.4e-3;  // a token of a warpgroup's tile
+  constexpr double kAddSplits = 0.83;
+
+  // A cluster cannot span two groups of compute units, which leaves some idle.
+  int units = target.family->hardware.compute_units;
+  if (config.splits > 2) units = config.splits > 4 ? 96 : 112;
+  const WarpgroupResources has = resources(config, problem, target);
+  const i64 jobs =
+      row_blocks(problem, config.waves * config.row_tiles) * ceil_div(tokens, config.tokens);
+  const i64 blocks = ceil_div(jobs * config.splits, units);
+  const i64 resident = std::min<i64>(blocks, has.resident_blocks);
+  const auto rounds = static_cast<double>(ceil_div(blocks, resident));
+  if (config.splits > 1 && rounds > 1) return kNever;
+
+  const auto together = static_cast<double>(resident);
+  const double tiles = together * config.waves / kWarpgroupWaves * config.row_tiles *
+                       info(problem.epilogue).operands;
+  const auto steps =
+      static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.splits));
+  const double job = steps * warpgroup_step(problem, config, has, together, tiles) +
+                     kStore * tiles * config.tokens;
+  const double busy = rounds * job + (config.splits > 1 ? kAddSplits : 0);
+  return (has.resident_blocks > 1 ? kLaunch : kLaunchAlone) +
+         overlapped(busy, kMegabyte * weight_megabytes(problem));
+}
+
+double estimate_work(const Problem& problem, const TiledConfig& config, const Target& target,
+                     i64 tokens) {
+  constexpr double kDecodingTokens = 24;  // that take as long to multiply as a weight to decode
+  constexpr double kStagingRows = 32;     // and as an activation to stage
+
+  const int tiles = config.waves * config.row_tiles;
+  const i64 blocks = row_blocks(problem, tiles) * ceil_div(tokens, config.tokens);
+  const double rows = tiles * kTileRows * info(problem.epilogue).operands;
+  return static_cast<double>(ceil_div(blocks, target.family->hardware.compute_units)) *
+         (rows + kStagingRows) * (config.tokens + kDecodingTokens);
+}
+
+}  // namespace fpx

@@ -1,0 +1,26 @@
+// Small models of each fused kernel's time. The constants were fitted to benchmarks/tune.py on an
+// H100. On another GPU they only put configs in order.
+#pragma once
+
+#include <limits>
+
+#include "codegen/config.h"
+#include "codegen/warpgroup.h"
+
+namespace fpx {
+
+// The time of a config that would spill, or is not worth a timing.
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+// Sets of accumulators, for each that a plain linear has.
+int accumulator_sets(const Problem& problem);
+
+double estimate_microseconds(const Problem& problem, const Config& config, const Target& target);
+double estimate_microseconds(const Problem& problem, const WarpgroupConfig& config,
+                             const Target& target, i64 tokens);
+
+// When the busiest compute unit finishes, in the time that it takes to multiply one row and token.
+double estimate_work(const Problem& problem, const TiledConfig& config, const Target& target,
+                     i64 tokens);
+
+}  // namespace fpx
