@@ -39,24 +39,24 @@ int estimate_registers(const Problem& problem, const Config& config, const Targe
   const int weights = code_registers(problem, unit) * 4 / 3 + term_registers(problem, unit);
   // With no 16-byte loads, an activation arrives in a register of its own.
   const int activations = (problem.depth % 8 == 0 ? 96 : 160) * config.tokens;
-  const int group_sums = (accumulator_sets(problem) - operands) * config.row_tiles * kTileRows *
-                         std::max(config.tokens, 8);
-  return 40 + weights * config.row_tiles * operands * config.stages +
-         (activations + group_sums) / lanes;
+  const int sums = config.row_tiles * kTileRows *
+                   (operands * config.tokens +
+                    (accumulator_sets(problem) - operands) * std::max(config.tokens, 8));
+  return 40 + weights * config.row_tiles * operands * config.stages + (activations + sums) / lanes;
 }
 
 // Of the blocks that a compute unit holds at one time. It is 0 for a config that would spill.
 int resident_small_m_blocks(const Problem& problem, const Config& config, const Target& target) {
   constexpr int kLaneRegisters = 255;
+  constexpr int kSimds = 4;  // of a compute unit, each with its own registers
   const Hardware& hardware = target.family->hardware;
   const int registers = estimate_registers(problem, config, target);
   const int shared = shared_bytes(problem, config, unit_for(target, config.tokens));
   // Spills are ruled out with room to spare where no timing would show them.
-  const int sums = config.row_tiles * kTileRows * config.tokens / hardware.lanes;
-  const int reserve = target.family->was_timed ? 0 : 24 + sums * info(problem.epilogue).operands;
+  const int reserve = target.family->was_timed ? 0 : 24;
   if (registers + reserve > kLaneRegisters || shared > hardware.shared_bytes) return 0;
-  return std::min(hardware.registers / (registers * hardware.lanes * config.waves),
-                  hardware.unit_shared_bytes / shared);
+  const int waves = kSimds * (hardware.registers / kSimds / (registers * hardware.lanes));
+  return std::min(waves / config.waves, hardware.unit_shared_bytes / shared);
 }
 
 double weight_megabytes(const Problem& problem) {
@@ -71,12 +71,12 @@ double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b
 // Of one tile of K, on a compute unit that holds `blocks` blocks.
 double warpgroup_step(const Problem& problem, const WarpgroupConfig& config,
                       const WarpgroupResources& has, double blocks, double tiles) {
-  constexpr double kDecode = 0.07;  // a warpgroup's tile
-  constexpr double kScale = 0.026;
-  constexpr double kMultiply = 1.1e-3;  // it, for each byte of one k
-  constexpr double kWait = 0.084;       // for its products, which other warpgroups hide
-  constexpr double kCopy = 0.95e-5;     // a byte
-  constexpr double kLoadLatency = 0.89;
+  constexpr double kDecode = 0.058;  // a warpgroup's tile
+  constexpr double kScale = 0.016;
+  constexpr double kMultiply = 1.17e-3;  // it, for each byte of one k
+  constexpr double kWait = 0.078;        // for its products, which other warpgroups hide
+  constexpr double kCopy = 0.92e-5;      // a byte
+  constexpr double kLoadLatency = 1.03;
 
   const Layout layout = problem.layout();
   const double bytes = config.tokens * problem.input_bytes();
@@ -84,7 +84,7 @@ double warpgroup_step(const Problem& problem, const WarpgroupConfig& config,
   const double multiply = tiles * bytes * kMultiply;
   const double wait = kWait * config.row_tiles * info(problem.epilogue).operands;
   const double copied = blocks * bytes * kTileDepth + kWarpgroupWaves * tiles * layout.tile_bytes();
-  return std::max({multiply + 0.28 * decode, decode + wait + 0.58 * multiply, kCopy * copied,
+  return std::max({multiply + 0.25 * decode, decode + wait + 0.65 * multiply, kCopy * copied,
                    kLoadLatency * problem.input_bytes() / has.stages});
 }
 
@@ -96,9 +96,15 @@ int accumulator_sets(const Problem& problem) {
          (1 + layout.scales_sums() + (layout.shift == Shift::offset));
 }
 
+bool runs_at_once(const Problem& problem, const Config& config, const Target& target) {
+  return row_blocks(problem, config.row_tiles) <=
+         i64{target.family->hardware.compute_units} *
+             resident_small_m_blocks(problem, config, target);
+}
+
 double estimate_microseconds(const Problem& problem, const Config& config, const Target& target) {
-  constexpr double kLaunch = 1.9;
-  constexpr double kMegabyte = 0.32;
+  constexpr double kLaunch = 1.6;
+  constexpr double kMegabyte = 0.333;
   constexpr double kLoadLatency = 0.45;
 
   const int resident = resident_small_m_blocks(problem, config, target);
@@ -122,11 +128,13 @@ double estimate_microseconds(const Problem& problem, const Config& config, const
 
 double estimate_microseconds(const Problem& problem, const WarpgroupConfig& config,
                              const Target& target, i64 tokens) {
-  constexpr double kLaunch = 1.8;
-  constexpr double kLaunchAlone = 2.51;  // with no room for the next kernel to start beside it
-  constexpr double kMegabyte = 0.36;
-  constexpr double kStore = 6.4e-3;  // a token of a warpgroup's tile
-  constexpr double kAddSplits = 0.83;
+  constexpr double kLaunch = 1.64;
+  constexpr double kLaunchAlone = 2.32;  // with no room for the next kernel to start beside it
+  constexpr double kMegabyte = 0.37;
+  constexpr double kStore = 4e-3;  // a token of a warpgroup's tile
+  constexpr double kAddSplits = 0.88;
+  constexpr double kSend = 2.2e-3;   // a token of a warpgroup's tile, to another split
+  constexpr double kSharing = 1.08;  // two blocks on a compute unit, against one of twice the size
 
   // A cluster cannot span two groups of compute units, which leaves some idle.
   int units = target.family->hardware.compute_units;
@@ -144,9 +152,11 @@ double estimate_microseconds(const Problem& problem, const WarpgroupConfig& conf
                        info(problem.epilogue).operands;
   const auto steps =
       static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.splits));
-  const double job = steps * warpgroup_step(problem, config, has, together, tiles) +
+  const double job = steps * warpgroup_step(problem, config, has, together, tiles) *
+                         (resident > 1 ? kSharing : 1) +
                      kStore * tiles * config.tokens;
-  const double busy = rounds * job + (config.splits > 1 ? kAddSplits : 0);
+  const double busy =
+      rounds * job + (config.splits > 1 ? kAddSplits + kSend * tiles * config.tokens : 0);
   return (has.resident_blocks > 1 ? kLaunch : kLaunchAlone) +
          overlapped(busy, kMegabyte * weight_megabytes(problem));
 }

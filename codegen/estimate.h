@@ -23,4 +23,7 @@ double estimate_microseconds(const Problem& problem, const WarpgroupConfig& conf
 double estimate_work(const Problem& problem, const TiledConfig& config, const Target& target,
                      i64 tokens);
 
+// Whether the GPU holds all of the small-M kernel's blocks at one time.
+bool runs_at_once(const Problem& problem, const Config& config, const Target& target);
+
 }  // namespace fpx

@@ -69,6 +69,7 @@ void bind_generator(py::module_& module) {
   py::class_<WarpgroupConfig>(module, "WarpgroupConfig")
       .def(py::init<int, int, int, int>(), "tokens"_a, "row_tiles"_a, "waves"_a, "splits"_a)
       .def_readonly("tokens", &WarpgroupConfig::tokens)
+      .def_readonly("splits", &WarpgroupConfig::splits)
       .def("__str__", py::overload_cast<const WarpgroupConfig&>(describe));
   py::class_<KernelSource>(module, "KernelSource")
       .def_readonly("name", &KernelSource::name)

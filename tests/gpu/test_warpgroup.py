@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from gpu.direct import launch
+from gpu.hopper_sums import cutting_errors
 from model.linear_case import ACTIVATIONS, FP8_FORMATS, INT8_FORMATS, LinearCase
 from reference import MAIN_FORMATS, OTHER_FORMATS
 
@@ -31,7 +32,9 @@ def verify(request, gpu):
         format = case.description[0]
         is_exact = config.tokens <= (16 if "_g16" in format else 32) and "offset" not in format
         rounds_weights = ("mx" in format or "_g" in format) and not is_exact
-        case.check(outputs, rounds_weights, short_sums=case.x.dtype == torch.float8_e4m3fn)
+        is_fp8 = case.x.dtype == torch.float8_e4m3fn
+        drift = cutting_errors(case, config.splits, gpu) if is_fp8 else 0
+        case.check(outputs, rounds_weights, drift=drift)
         assert all(map(torch.equal, outputs, launch(gpu, case, source)))
         assert gpu_of(gpu).find_fault(source) == ""
 

@@ -43,6 +43,23 @@ def test_every_format_has_a_fused_kernel_on_hopper_at_every_size(epilogue):
             assert core.emit_likely(problem, target, tokens), format.name
 
 
+@pytest.mark.parametrize("tokens", [8, 16, 32])
+def test_no_kernel_for_few_tokens_rounds_a_weight(tokens):
+    pick, kinds = random.Random(tokens), set()
+    for format in core.all_formats():
+        rows, depth = (8 * int(2 ** pick.uniform(6, 13)) for _ in range(2))
+        problem = core.Problem(format.name, "float16", depth, [(rows, False)])
+        for source in core.emit_likely(problem, core.Target("sm_90"), tokens, autotune=True):
+            kinds.add(dict(source.properties)["kernel"])
+            assert "kRoundsWeights = true" not in source.text, source
+    assert kinds >= {"small_m", "warpgroup"}
+
+
+def test_a_groups_scale_goes_to_the_weights_for_many_tokens():
+    problem = core.Problem("mxfp4", "float16", 4096, [(4096, False)])
+    assert "kRoundsWeights = true" in core.emit_likely(problem, core.Target("sm_90"), 2048)[0].text
+
+
 @pytest.mark.parametrize(
     ("name", "unit"),
     [

@@ -137,12 +137,16 @@ class LinearCase:
         return outputs, model.launch(kernel, grid, self.arguments(outputs), writable)
 
     @torch.no_grad()
-    def check(self, outputs, rounds_weights=False, rounds_sums=False, short_sums=False):
-        """`rounds_sums` is for a vendor's GEMM, which writes the dtype before the epilogue."""
+    def check(self, outputs, rounds_weights=False, rounds_sums=False, short_sums=False, drift=0):
+        """`rounds_sums` is for a vendor's GEMM, which writes the dtype before the epilogue.
+
+        `drift` is what the hardware is known to add to each sum.
+        """
         info = torch.finfo(self.dtype)
         for i, out in enumerate(outputs):
             segments = self.segments[self.operands * i :][: self.operands]
             sums = [self._sum(each, rounds_weights, rounds_sums, short_sums) for each in segments]
+            sums = [(exact + drift, allowed) for exact, allowed in sums]
             expected, allowed = self._with_extras(*self._activate(*sums))
             allowed += info.eps / 2 * (expected.abs() + info.tiny)
             wrong = ~((out.double() - expected).abs() <= allowed)
