@@ -98,11 +98,12 @@ class SegmentReference {
         bias_(shape.has_bias ? random_values(shape.rows, random) : std::vector<float>()) {
     const Problem& problem = source.problem;
     // A share of the terms' magnitudes. It grows with K, because a matrix unit may truncate its
-    // sums, and such errors do not cancel. With 8-bit floats, some keep only 14 bits.
+    // sums, and such errors do not cancel. With 8-bit floats, Hopper keeps only 14 bits: by
+    // tests/gpu/hopper_sums.py, 1 in 100,000 of these sums is then off by more than 0x1p-11.
     const bool has_short_sums =
         problem.input == InputType::e4m3 || problem.input == InputType::e4m3_fnuz;
     const auto depth = static_cast<double>(problem.depth);
-    const double sum_error = has_short_sums ? 0x1p-11 * std::max(1.0, std::sqrt(depth / 1024))
+    const double sum_error = has_short_sums ? 0x1p-10 * std::max(1.0, std::sqrt(depth / 16384))
                                             : 0x1p-19 * std::max(1.0, depth / 1024);
     // Roundings of weights are independent, so they add as squares.
     const double weight_error = source.rounds_weights ? 6 * rounding_error(problem.dtype, 1) : 0;
