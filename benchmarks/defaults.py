@@ -15,16 +15,16 @@ from torch_fpx_backend._native import core
 
 # N and K. Fitting codegen/estimate.cpp to one of these would spoil the measure.
 LAYERS = (
-    (8960, 1536),  # Qwen2.5 1.5B
-    (1536, 8960),
-    (9216, 3072),  # Phi-3 mini
-    (3072, 8192),
-    (21504, 3072),  # Flux
-    (3072, 15360),
-    (4096, 10240),  # T5-XXL
-    (13824, 5120),  # Qwen2.5 14B
-    (36864, 4608),  # Gemma 2 27B
-    (4608, 36864),
+    (22016, 4096),  # Llama 2 7B
+    (4096, 11008),
+    (5120, 3072),  # Llama 3.2 3B
+    (19456, 2560),  # Qwen3 4B
+    (2560, 9728),
+    (5120, 27648),  # Qwen2.5 32B
+    (28672, 3584),  # Gemma 2 9B
+    (3584, 14336),
+    (18176, 4544),  # Falcon 7B
+    (9728, 2432),  # Stable Diffusion 3.5 Large
 )
 
 

@@ -1,4 +1,4 @@
-// Small models of each fused kernel's time. The constants were fitted to benchmarks/tune.py on an
+// Small models of each fused kernel's time. The constants were fitted to timings on an
 // H100. On another GPU they only put configs in order.
 #pragma once
 

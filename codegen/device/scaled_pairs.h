@@ -1,5 +1,5 @@
-// Sums that are in flight cannot take a group's scale. The warpgroup kernel gives it to the weights
-// instead, and rounds them to the dtype once, as the dequantize kernel does.
+// With many tokens, a group's scale costs less on its weights than on its sums. The warpgroup
+// kernel then rounds the scaled weights to the dtype once, as the dequantize kernel does.
 #pragma once
 
 #include "hopper.h"

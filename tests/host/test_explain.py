@@ -8,6 +8,7 @@ from torch.nn.functional import linear, silu
 from torch.utils.checkpoint import checkpoint
 
 import torch_fpx_backend as fpx
+from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -189,7 +190,8 @@ def test_explain_leaves_room_for_the_real_compile():
 
 def test_the_kernel_follows_the_number_of_tokens(gpu):
     layer = random_case("fp6_e3m2", 64, 256, torch.float16, gpu).layer
-    for tokens, kernel in ((1, "fused small-M kernel"), (4096, "dequantize + vendor GEMM")):
+    for_many = "fused warpgroup" if gpu_of(gpu).target.family == "Hopper" else "dequantize + vendor"
+    for tokens, kernel in ((1, "fused small-M kernel"), (4096, for_many)):
         x = torch.ones(tokens, 256, dtype=torch.float16, device=gpu)
         (only,) = fpx.explain(layer, x).linears
         assert only.kernel.startswith(kernel)
