@@ -31,9 +31,10 @@ class Variant(NamedTuple):
         problem = core.Problem(self.format, self.dtype, depth, [(rows, False)])
         target = core.Target(self.target)
         if self.kernel == "warpgroup":
-            usual = core.warpgroup_configs(problem, target, tokens)[0]
-            chosen = core.WarpgroupConfig(*self.config) if self.config else usual
-            return core.emit_warpgroup(problem, chosen, target)
+            configs = [core.WarpgroupConfig(*self.config)] if self.config else []
+            if not (configs := configs or core.warpgroup_configs(problem, target, tokens)):
+                raise ValueError(f"{self.format} has no default config for {tokens} tokens")
+            return core.emit_warpgroup(problem, configs[0], target)
         if self.kernel == "tiled":
             tiled = core.choose_tiled_config(problem, target, tokens)
             return core.emit_tiled(

@@ -21,13 +21,15 @@ int max_block_tokens(const Problem& problem, const Target& target) {
 std::vector<Path> few_token_paths(const Problem& problem, const Target& target, i64 tokens) {
   const std::vector<WarpgroupConfig> configs = warpgroup_configs(problem, target, tokens);
   if (configs.empty()) return {Path::small_m, Path::vendor_gemm};
+  if (tokens > 16) return {Path::warpgroup, Path::small_m, Path::vendor_gemm};
   const Config small_m = choose_config(problem, target, tokens);
   // Between turns of small-M blocks with many sums, memory idles. The other kernel's copies go on.
-  const bool warpgroup_leads = tokens > 16 ||
-                               (tokens == 16 && !runs_at_once(problem, small_m, target)) ||
+  const bool warpgroup_leads = (tokens == 16 && !runs_at_once(problem, small_m, target)) ||
                                estimate_microseconds(problem, configs.front(), target, tokens) <
                                    estimate_microseconds(problem, small_m, target);
-  if (warpgroup_leads) return {Path::warpgroup, Path::small_m, Path::vendor_gemm};
+  // The estimates were not fitted to a K so short that the ring of copies never fills.
+  if (warpgroup_leads && problem.depth >= 8 * kTileDepth)
+    return {Path::warpgroup, Path::small_m, Path::vendor_gemm};
   return {Path::small_m, Path::warpgroup, Path::vendor_gemm};
 }
 

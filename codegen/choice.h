@@ -29,7 +29,8 @@ std::string_view name_of(Path path);
 // The paths that may be the fastest, the likeliest first. The vendor's GEMM is always among them.
 std::vector<Path> paths(const Problem& problem, const Target& target, i64 tokens);
 
-// Those that are worth a timing, the likeliest to be the fastest first.
+// Those that are worth a timing, the likeliest to be the fastest first. There may be no
+// warpgroup config: up to kMostExactTokens, none that rounds the weights counts.
 std::vector<Config> small_m_configs(const Problem& problem, const Target& target, i64 tokens);
 std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Target& target,
                                                i64 tokens);

@@ -135,8 +135,8 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   plan_decoding(has, config, problem);
   // It pays only where each warpgroup has much to store, and 8-bit products are too short for it.
   if (index == 1 && tiles_of(config, problem) > 1 && problem.input == InputType::same) {
-    has.lag_tiles = static_cast<int>(std::min<i64>(has.stages / problem.input_bytes() / 2,
-                                                   ceil_div(problem.depth, kTileDepth) - 1));
+    has.lag_tiles = static_cast<int>(
+        std::min<i64>(has.stages / boxes / 2, ceil_div(problem.depth, kTileDepth) - 1));
   }
   return has;
 }

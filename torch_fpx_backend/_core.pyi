@@ -64,11 +64,13 @@ class TiledConfig:
 
 class WarpgroupConfig:
     tokens: int
+    splits: int
     def __init__(self, tokens: int, row_tiles: int, waves: int, splits: int) -> None: ...
 
 class KernelSource:
     name: str
     text: str
+    rounds_weights: bool
     threads: int
     shared_bytes: int
     properties: list[tuple[str, str]]

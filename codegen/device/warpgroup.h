@@ -25,7 +25,8 @@ struct Warpgroup {
   using Groups = PendingGroups<Spec, kTiles>;
   using Sums = typename Groups::Sums;
   static constexpr bool kSumsGroups = Spec::layout().scales_sums() && !Spec::kRoundsWeights;
-  static constexpr int kTileBoxes = sizeof(typename Spec::Input);
+  using Ring = BoxRing<Spec, Spec::kWaves * kTiles>;
+  static constexpr int kTileBoxes = Ring::kTileBoxes;
   static constexpr int kBoxSlices = kBoxBytes / 32;
   static constexpr int kChunkSlices = Spec::kChunkSlices;
   static constexpr int kEarlyTiles = 2;  // more would compete with the previous kernel
@@ -42,7 +43,7 @@ struct Warpgroup {
   const u32 token_blocks = (u32(args.tokens) + Spec::kTokens - 1) / Spec::kTokens;
   const u32 jobs = token_blocks * Spec::kRowBlocks;
   const u32 first_job = block_x() / Spec::kSplits;
-  BoxRing<Spec, Spec::kWaves * kTiles> ring;
+  Ring ring;
 
   FPX_INLINE explicit Warpgroup(const Arguments& arguments) : args(arguments) {}
 

@@ -74,6 +74,7 @@ void bind_generator(py::module_& module) {
   py::class_<KernelSource>(module, "KernelSource")
       .def_readonly("name", &KernelSource::name)
       .def_readwrite("text", &KernelSource::text)
+      .def_readonly("rounds_weights", &KernelSource::rounds_weights)
       .def_readonly("properties", &KernelSource::properties)
       .def_property_readonly("threads", [](const KernelSource& s) { return s.launch.threads; })
       .def_property_readonly("shared_bytes",

@@ -8,7 +8,7 @@
 namespace fpx {
 
 // Part of a verdict's key. Raise it when a change here could turn one.
-constexpr int kCheckVersion = 3;
+constexpr int kCheckVersion = 4;
 
 // What is wrong with the kernel's outputs. Empty if nothing is.
 std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, const Driver& driver,

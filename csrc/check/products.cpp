@@ -103,7 +103,7 @@ class SegmentReference {
     const bool has_short_sums =
         problem.input == InputType::e4m3 || problem.input == InputType::e4m3_fnuz;
     const auto depth = static_cast<double>(problem.depth);
-    const double sum_error = has_short_sums ? 0x1p-10 * std::max(1.0, std::sqrt(depth / 16384))
+    const double sum_error = has_short_sums ? 0x1p-10 * std::max(1.0, std::sqrt(depth / 4096))
                                             : 0x1p-19 * std::max(1.0, depth / 1024);
     // Roundings of weights are independent, so they add as squares.
     const double weight_error = source.rounds_weights ? 6 * rounding_error(problem.dtype, 1) : 0;

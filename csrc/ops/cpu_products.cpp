@@ -11,11 +11,9 @@ namespace {
 // Below this many weights times tokens, waking a thread costs more than it saves.
 constexpr i64 kWorkPerThread = i64{1} << 16;
 
-Tensor view_of(const Tensor& tensor) { return tensor.view(tensor.sizes(), tensor.strides()); }
-
 // The tensor itself, if it is that already.
 Tensor as_cpu_floats(const Tensor& tensor) {
-  Tensor floats = tensor.device().is_cpu() ? view_of(tensor) : tensor.copied_to(Device::cpu());
+  Tensor floats = tensor.device().is_cpu() ? tensor.alias() : tensor.copied_to(Device::cpu());
   if (floats.dtype() != aoti_torch_dtype_float32())
     floats.rebind_to_copy(aoti_torch_dtype_float32());
   return floats;
@@ -63,7 +61,7 @@ void run_on_cpu(const Products& products, std::span<const Tensor> outputs) {
     std::vector<Tensor> operands;
     for (std::size_t i = 0; i < products.operands(); ++i, ++weight) {
       const bool can_use_out = i == 0 && products.dtype == Dtype::float32;
-      operands.push_back(can_use_out ? view_of(out)
+      operands.push_back(can_use_out ? out.alias()
                                      : Tensor::empty(out.sizes(), x.dtype(), x.device()));
       multiply(x, products.weights[weight], products.biases[weight], operands.back());
     }

@@ -91,7 +91,7 @@ class GpuProducts final : public TorchCaller {
     for (const Tensor& out : outputs_) {
       std::vector<Tensor> operands;
       for (std::size_t i = 0; i < products_.operands(); ++i, ++weight) {
-        operands.push_back(i == 0 ? out.view(out.sizes(), out.strides())
+        operands.push_back(i == 0 ? out.alias()
                                   : Tensor::empty(out.sizes(), out.dtype(), out.device()));
         dequantize_and_multiply(x, products_.dtype, products_.weights[weight],
                                 products_.biases[weight], operands.back());

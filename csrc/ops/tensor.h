@@ -55,6 +55,7 @@ class Tensor {
 
   // The offset counts elements from this tensor's first.
   Tensor view(Sizes sizes, Sizes strides, std::int64_t offset = 0) const;
+  Tensor alias() const { return view(sizes(), strides()); }
   void copy_from(const Tensor& source) const;
 
   Tensor copied_to(Device device) const;

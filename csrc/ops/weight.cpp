@@ -137,7 +137,7 @@ Tensor Weight::dequantize_with_aten(const Tensor& scales, Dtype dtype) const {
   Tensor out = Tensor::empty(dims(rows(), depth()), torch_dtype(dtype), device());
   // The callee owns what the stack holds.
   const auto lend = [](const Tensor& tensor) {
-    return std::bit_cast<StableIValue>(tensor.view(tensor.sizes(), tensor.strides()).release());
+    return std::bit_cast<StableIValue>(tensor.alias().release());
   };
   std::array stack{lend(out), lend(codes_), lend(scales), StableIValue{view_.format->index}};
   check(torch_call_dispatcher("fpx::dequantize_with_aten", "", stack.data(), kTorch210),

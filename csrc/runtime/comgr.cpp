@@ -78,7 +78,9 @@ std::string Comgr::disassemble(const Target& target, std::string_view code_objec
 
   Disassembly state{elf_section(code_object, ".text"), {}};
   Handle handle = 0;
-  if (create(isa_name(target).c_str(), read_code, take_instruction, ignore_address, &handle) != 0) {
+  // Features change no encoding, and comgr garbles a list of two.
+  const std::string isa = std::string(kTriple) + target.name.substr(0, target.name.find(':'));
+  if (create(isa.c_str(), read_code, take_instruction, ignore_address, &handle) != 0) {
     throw std::runtime_error(
         fmt::format("{} cannot disassemble {}", library_.path().string(), target.name));
   }

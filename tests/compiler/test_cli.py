@@ -178,7 +178,9 @@ def test_a_target_newer_than_hiprtc_lists_the_known_ones(hiprtc, tmp_path):
 
 def test_a_target_may_have_features(hiprtc, tmp_path):
     output(tmp_path, *COMPILE_ONE, "--arch", "gfx90a:sramecc+:xnack-")
-    assert [kernel["target"] for kernel in kernels(tmp_path)] == ["gfx90a:sramecc+:xnack-"]
+    (kernel,) = kernels(tmp_path)
+    assert kernel["target"] == "gfx90a:sramecc+:xnack-"
+    assert "registers" in output(tmp_path, "cache", "show", kernel["key"])
 
 
 def test_a_target_that_nvrtc_does_not_know_is_bad_usage(nvrtc, tmp_path):

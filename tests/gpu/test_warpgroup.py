@@ -1,4 +1,4 @@
-"""Hopper's warpgroup kernel, launched directly."""
+"""Hopper's warpgroup kernel, launched directly and through a layer."""
 
 import random
 
@@ -7,18 +7,22 @@ import torch
 from gpu.direct import launch
 from gpu.hopper_sums import cutting_errors
 from model.linear_case import ACTIVATIONS, FP8_FORMATS, INT8_FORMATS, LinearCase
-from reference import MAIN_FORMATS, OTHER_FORMATS
+from reference import MAIN_FORMATS, OTHER_FORMATS, random_case
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
 
 
 @pytest.fixture
-def verify(request, gpu):
-    """With the given config, or with any that fits. The first-use check must agree."""
-    target = gpu_of(gpu).target
-    if target.family != "Hopper":
+def target(gpu):
+    if gpu_of(gpu).target.family != "Hopper":
         pytest.skip("needs a Hopper GPU")
+    return gpu_of(gpu).target
+
+
+@pytest.fixture
+def verify(request, gpu, target):
+    """With the given config, or with any that fits. The first-use check must agree."""
 
     def run(case, *sizes):
         configs = core.warpgroup_configs(case.problem, target, case.tokens)
@@ -29,12 +33,9 @@ def verify(request, gpu):
         )
         source = core.emit_warpgroup(case.problem, config, target)
         outputs = launch(gpu, case, source)
-        format = case.description[0]
-        is_exact = config.tokens <= (16 if "_g16" in format else 32) and "offset" not in format
-        rounds_weights = ("mx" in format or "_g" in format) and not is_exact
         is_fp8 = case.x.dtype == torch.float8_e4m3fn
         drift = cutting_errors(case, config.splits, gpu) if is_fp8 else 0
-        case.check(outputs, rounds_weights, drift=drift)
+        case.check(outputs, source.rounds_weights, drift=drift)
         assert all(map(torch.equal, outputs, launch(gpu, case, source)))
         assert gpu_of(gpu).find_fault(source) == ""
 
@@ -84,3 +85,12 @@ def test_8_bit_activations(format, input, verify):
 @pytest.mark.parametrize("sizes", [(160, 1, 8, 1), (96, 1, 8, 3), (16, 1, 4, 4)])
 def test_each_token_gets_its_own_scale(sizes, verify):
     verify(LinearCase("fp6_e3m2", "float16", 333, [280], 1040, input="float8_e4m3fn"), *sizes)
+
+
+@pytest.mark.parametrize("tokens", [3, 9, 17])
+@pytest.mark.parametrize("format", ["fp6_e3m2", "int4_g128"])
+def test_a_layer_with_few_tokens_gets_exact_weights(format, tokens, gpu, target):
+    case = random_case(format, 1024, 8192, torch.float16, gpu)
+    case.check(torch.randn(tokens, 8192, dtype=torch.float16, device=gpu))
+    problem = core.Problem(format, "float16", 8192, [(1024, True)])
+    assert dict(core.emit_likely(problem, target, tokens)[0].properties)["kernel"] == "warpgroup"

@@ -51,13 +51,13 @@ def test_no_kernel_for_few_tokens_rounds_a_weight(tokens):
         problem = core.Problem(format.name, "float16", depth, [(rows, False)])
         for source in core.emit_likely(problem, core.Target("sm_90"), tokens, autotune=True):
             kinds.add(dict(source.properties)["kernel"])
-            assert "kRoundsWeights = true" not in source.text, source
+            assert not source.rounds_weights, source
     assert kinds >= {"small_m", "warpgroup"}
 
 
 def test_a_groups_scale_goes_to_the_weights_for_many_tokens():
     problem = core.Problem("mxfp4", "float16", 4096, [(4096, False)])
-    assert "kRoundsWeights = true" in core.emit_likely(problem, core.Target("sm_90"), 2048)[0].text
+    assert core.emit_likely(problem, core.Target("sm_90"), 2048)[0].rounds_weights
 
 
 @pytest.mark.parametrize(
