@@ -69,8 +69,8 @@ void plan_decoding(WarpgroupResources& has, const WarpgroupConfig& config, const
   if (layout.scales_sums() && config.tokens > kMostExactTokens && is_short()) {
     has.rounds_weights = true;
   }
-  // Short products leave too little time to hide the wait after each chunk.
-  if (config.tokens <= 64) has.chunk_slices = 4;
+  // Short products leave too little time to hide the wait after each chunk. It is then half a tile.
+  if (config.tokens <= 64) has.chunk_slices = 2 * problem.input_bytes();
   if (sums_groups(layout, has)) {
     has.chunk_slices = std::min(has.chunk_slices, layout.group_depth / kStepDepth);
   }

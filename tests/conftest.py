@@ -1,13 +1,14 @@
 import gc
 import logging
 import os
+import shutil
 import zlib
 
 import pytest
 import torch
 import torch._dynamo.guards
 
-from torch_fpx_backend._native import core
+from torch_fpx_backend._native import core, package_paths
 
 # pytest gives a handler to each logger that does not propagate. With one on this logger, torch
 # prints every graph that it compiles, which is a quarter of the time of such a test.
@@ -74,6 +75,12 @@ def nvrtc():
         return core.compiler_path(core.Vendor.nvidia)
     except core.LibraryNotFound:
         pytest.skip("needs NVRTC")
+
+
+@pytest.fixture
+def nvdisasm():
+    if not package_paths("triton", "backends/nvidia/bin/nvdisasm") and not shutil.which("nvdisasm"):
+        pytest.skip("needs nvdisasm")
 
 
 @pytest.fixture

@@ -96,6 +96,11 @@ FPX_INLINE void pin(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }
 FPX_INLINE void pin(const u8*& address) { asm volatile("" : "+l"(address)::"memory"); }
 FPX_INLINE void pin(u32& word) { asm volatile("" : "+r"(word)::"memory"); }
 
+// A copy to a register of its own, if ptxas cannot tell that `zero` is. It would drop a move.
+FPX_INLINE void renew(u32& word, u32 zero) {
+  asm volatile("xor.b32 %0, %0, %1;" : "+r"(word) : "r"(zero) : "memory");
+}
+
 template <class Sum, int kTiles, int kCount>
 FPX_INLINE void pin_all(Sum (&sums)[kTiles][kCount]) {
   FPX_UNROLL

@@ -29,10 +29,16 @@ struct Warpgroup {
   static constexpr int kTileBoxes = Ring::kTileBoxes;
   static constexpr int kBoxSlices = kBoxBytes / 32;
   static constexpr int kChunkSlices = Spec::kChunkSlices;
+  // The next tile would then be loaded into the registers that products still read.
+  static constexpr bool kMayNeedNoDecoding =
+      kIsByte<typename Spec::Input> && Spec::layout().element.bits() == 8;
   static constexpr int kEarlyTiles = 2;  // more would compete with the previous kernel
   static constexpr int kCopiedTiles = Spec::kWaves * kTiles * kLanes / kWarpgroupThreads;
   static_assert(Spec::kThreads == Spec::kWaves * kLanes + kWarpgroupThreads);
   static_assert(Block::kDepthTiles >= Spec::kSplits);
+  // A tile's only chunk would be decoded into the registers that the last one's products still
+  // read.
+  static_assert(kChunkSlices < kTileBoxes * kBoxSlices);
 
   const Arguments& args;
   const int lane = thread_index() % kLanes;
@@ -127,7 +133,10 @@ struct Warpgroup {
         }
       }
       FPX_UNROLL
-      for (int i = 0; i < 4; ++i) pin(own[i / 2][i % 2]);
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kMayNeedNoDecoding) renew(own[i / 2][i % 2], u32(args.tokens >> 63));
+        pin(own[i / 2][i % 2]);
+      }
     });
     if constexpr (kFirstSlice == kBoxSlices) ring.filled(ring.slot + 1).wait(ring.parity);
     const i64 operand = describe_operand(ring.box(kFirstSlice / kBoxSlices));

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from torch_fpx_backend._native import core, package_paths
+from torch_fpx_backend._native import core
 
 COMPILE = ("compile", "--arch", "gfx1100", "--format", "fp6_e3m2", "--shape", "1,32,256")
 # float32 has no fused kernel, which leaves a single one to build.
@@ -130,9 +130,7 @@ def test_show_isa_decodes_a_whole_amd_kernel(cache):
     assert "<unknown>" not in isa
 
 
-def test_show_isa_decodes_an_nvidia_kernel(nvrtc, tmp_path):
-    if not package_paths("triton", "backends/nvidia/bin/nvdisasm") and not shutil.which("nvdisasm"):
-        pytest.skip("needs nvdisasm")
+def test_show_isa_decodes_an_nvidia_kernel(nvrtc, nvdisasm, tmp_path):
     (key,) = outcomes(output(tmp_path, *COMPILE_ONE, "--arch", "sm_90"))
     isa = output(tmp_path, "cache", "show", key, "--isa")
     assert "STG" in isa

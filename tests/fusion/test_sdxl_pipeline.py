@@ -85,11 +85,16 @@ def test_one_graph_serves_the_unet_at_every_size(device, dtype):
     assert counters["stats"]["unique_graphs"] == 1
 
 
+def megabytes(model):
+    return f"{sum(parameter.nbytes for parameter in model.parameters()) / 1e6:.1f}"
+
+
 @pytest.mark.parametrize("extent", ["off", pytest.param("blocks", marks=slow)])
 def test_the_example_draws_the_same_from_random_weights_and_a_folder(extent, tmp_path, capsys):
     torch.manual_seed(0)
     place = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    random_pipeline(*place, small=True).save_pretrained(tmp_path / "model")
+    pipe = random_pipeline(*place, small=True)
+    pipe.save_pretrained(tmp_path / "model")
     pictures = []
     for source in ("--random-weights=small", str(tmp_path / "model")):
         output = tmp_path / "out.png"
@@ -103,7 +108,9 @@ def test_the_example_draws_the_same_from_random_weights_and_a_folder(extent, tmp
         line.split() for line in capsys.readouterr().out.splitlines() if " s " in line
     )
     assert (original[0][:5], quantized[0]) == ("float", "fp6_e3m2")
-    assert float(quantized[3]) <= float(original[3])
+    assert original[3] == megabytes(pipe.unet)
+    fpx.quantize_(pipe.unet, "fp6_e3m2")
+    assert quantized[3] == megabytes(pipe.unet) != original[3]
 
 
 @pytest.mark.parametrize(
