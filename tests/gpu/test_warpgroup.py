@@ -82,6 +82,15 @@ def test_8_bit_activations(format, input, verify):
     verify(LinearCase(format, "float16", 300, [280], 5136, input=input, residual=True))
 
 
+@pytest.mark.parametrize("sizes", [(16, 2, 8, 1), (64, 2, 8, 1)])
+@pytest.mark.parametrize(
+    ("format", "input"),
+    [("fp6_e3m2", "float8_e4m3fn"), ("fp8_e4m3", "float8_e4m3fn"), ("int8", "int8")],
+)
+def test_8_bit_products_that_queue_up_keep_their_weights(format, input, sizes, verify):
+    verify(LinearCase(format, "float16", 300, [280], 5136, input=input), *sizes)
+
+
 @pytest.mark.parametrize("sizes", [(160, 1, 8, 1), (96, 1, 8, 3), (16, 1, 4, 4)])
 def test_each_token_gets_its_own_scale(sizes, verify):
     verify(LinearCase("fp6_e3m2", "float16", 333, [280], 1040, input="float8_e4m3fn"), *sizes)
