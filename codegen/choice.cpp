@@ -28,7 +28,7 @@ std::vector<Path> few_token_paths(const Problem& problem, const Target& target, 
                                estimate_microseconds(problem, configs.front(), target, tokens) <
                                    estimate_microseconds(problem, small_m, target);
   // The estimates were not fitted to a K so short that the ring of copies never fills.
-  if (warpgroup_leads && problem.depth >= 8 * kTileDepth)
+  if (warpgroup_leads && problem.depth >= i64{8} * kTileDepth)
     return {Path::warpgroup, Path::small_m, Path::vendor_gemm};
   return {Path::small_m, Path::warpgroup, Path::vendor_gemm};
 }

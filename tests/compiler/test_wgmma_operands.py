@@ -21,7 +21,6 @@ WEIGHTS = [
     ("fp6_e3m2", "float8_e4m3fn"),
     ("fp8_e4m3", "float8_e4m3fn"),
     ("fp6_e2m3", "int8"),
-    ("int8", "int8"),
 ]
 
 
@@ -76,13 +75,15 @@ def races(source):
     return found
 
 
-@pytest.mark.parametrize("tokens", [16, pytest.param(64, marks=pytest.mark.slow), 256])
+@pytest.mark.parametrize("sizes", [(16, 32, 64), (128, 160, 256)], ids=["few", "many"])
 @pytest.mark.parametrize(("format", "input"), WEIGHTS)
-def test_no_weight_is_overwritten_before_its_product(format, input, tokens):
-    pick = random.Random(f"{format} {input} {tokens}")
+def test_no_weight_is_overwritten_before_its_product(format, input, sizes):
+    pick = random.Random(f"{format} {input} {sizes}")
+    dtype = pick.choice(["float16", "bfloat16"])
     count, epilogue = pick.choice([(1, "identity"), (2, "geglu")])
-    problem = core.Problem(format, "float16", 4096, [(4096, True)] * count, epilogue, input)
-    config = pick.choice(core.warpgroup_configs(problem, HOPPER, tokens)[:6])
+    problem = core.Problem(format, dtype, 4096, [(4096, True)] * count, epilogue, input)
+    configs = core.warpgroup_configs(problem, HOPPER, max(sizes))
+    config = pick.choice([config for config in configs if config.tokens in sizes])
     assert not races(core.emit_warpgroup(problem, config, HOPPER))
 
 

@@ -55,9 +55,15 @@ def test_no_kernel_for_few_tokens_rounds_a_weight(tokens):
     assert kinds >= {"small_m", "warpgroup"}
 
 
-def test_a_groups_scale_goes_to_the_weights_for_many_tokens():
-    problem = core.Problem("mxfp4", "float16", 4096, [(4096, False)])
-    assert core.emit_likely(problem, core.Target("sm_90"), 2048)[0].rounds_weights
+def test_many_tokens_round_only_weights_whose_groups_have_wide_scales():
+    for format in core.all_formats():
+        problem = core.Problem(format.name, "float16", 4096, [(4096, False)])
+        sources = core.emit_likely(problem, core.Target("sm_90"), 2048, autotune=True)
+        fused = [source for source in sources if "config" in dict(source.properties)]
+        if "mx" not in format.name and "_g" not in format.name:
+            assert not any(source.rounds_weights for source in fused), format.name
+        elif format.name == "mxfp4":
+            assert fused[0].rounds_weights
 
 
 @pytest.mark.parametrize(
