@@ -66,7 +66,7 @@ def test_a_path_that_is_not_utf_8(fpx, tmp_path, monkeypatch):
 
 
 def test_a_missing_tmpdir(right, cache, tmp_path):
-    code = f"{BUILD_TWICE}\nsubprocess.run(['printenv', 'TMPDIR'])"
+    code = f"{BUILD_TWICE}\nprint(end='', flush=True)\nsubprocess.run(['printenv', 'TMPDIR'])"
     assert run_child(code, TMPDIR=tmp_path / "gone") == (f"{right}\n{tmp_path / 'gone'}", [])
 
 
