@@ -117,6 +117,30 @@ def test_a_bad_checkpoint_gets_one_line(fpx, cache, tmp_path, make, cause):
     assert cause in errors
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ('{"quantization_config": {"quant_method": "fpx", "version": 2}}', "fpx version 2"),
+        ('{"quantization_config": ', "config.json is not valid JSON"),
+        ('{"quantization_config": []}', "'quantization_config' must be of type dict"),
+    ],
+)
+def test_a_components_config_is_checked(fpx, cache, model, tmp_path, config, cause):
+    unet = tmp_path / "pipeline/unet"
+    unet.mkdir(parents=True)
+    (unet / "config.json").write_text(config)
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_file(as_stored(tensors), unet / "model.safetensors")
+    for path in (unet.parent, unet, unet / "model.safetensors"):
+        status, output, errors = fpx(*COMPILE, path)
+        assert (status, output, cache.exists()) == (2, "", False)
+        assert cause in errors
+
+    # A bare state dict does not belong to the config that lies beside it.
+    save_file(tensors, unet / "model.safetensors")
+    assert set(read_layers(unet).layers) == LAYERS
+
+
 def test_an_index_cannot_leave_its_folder(fpx, tmp_path):
     (tmp_path / "index.json").write_text(json.dumps({"weight_map": {"a": "../file"}}))
     assert "outside its folder" in fpx(*COMPILE, tmp_path / "index.json")[2]

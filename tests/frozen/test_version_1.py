@@ -189,6 +189,8 @@ def test_a_newer_checkpoint_is_refused(name, mark, kind, tmp_path):
     refusal = f"{kind} 2, and this release reads {kind} 1. A newer checkpoint needs a newer torch-"
     with pytest.raises(ValueError, match=refusal):
         fpx.load_(SAMPLES[name].build(), path, strict=False)
+    with pytest.raises(ValueError, match=refusal):
+        read_layers(path)
     if name in LIBRARY_CLASSES:
         with pytest.raises(ValueError, match=refusal):
             LIBRARY_CLASSES[name].from_pretrained(path)

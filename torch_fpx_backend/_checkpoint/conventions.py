@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from .._json_objects import Json, field, parse_object, read_object
 from . import schemes
-from .files import Checkpoint, Json, field, parse_object, read_object
+from .files import Checkpoint
 from .messages import blaming
 from .places import owner_of
 from .schemes import Scheme, SchemeOf

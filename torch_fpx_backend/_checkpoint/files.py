@@ -1,18 +1,14 @@
 """Opens a safetensors file or a sharded folder. Tensors are mapped, not read."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .._json_objects import Json, field, parse_object, read_object
 from .messages import blaming, some
-
-T = TypeVar("T")
-Json = dict[str, Any]
 
 _USUAL_STEMS = ("model", "diffusion_pytorch_model")
 _USUAL_NAMES = {f"{stem}.safetensors{end}" for stem in _USUAL_STEMS for end in ("", ".index.json")}
@@ -103,32 +99,3 @@ def _open_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"the file is truncated, damaged or not safetensors ({error})") from None
-
-
-def read_object(path: Path) -> Json:
-    try:
-        return parse_object(path.read_bytes(), path.name)
-    except OSError as error:
-        raise ValueError(f"cannot read {path.name}: {error.strerror}") from None
-
-
-def parse_object(text: str | bytes, what: str) -> Json:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} is not valid JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{what} is not a JSON object")
-    return value
-
-
-def field(source: object, key: str, kind: type[T], default: T) -> T:
-    """A value of a JSON object, of a known type. Null counts as absent."""
-    if not isinstance(source, dict):
-        raise ValueError(f"expected a JSON object with {key!r}, not {source!r}")
-    value = source.get(key)
-    if value is None:
-        return default
-    if type(value) is not kind:
-        raise ValueError(f"{key!r} must be of type {kind.__name__}, not {value!r}")
-    return value

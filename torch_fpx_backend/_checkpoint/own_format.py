@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .._casts import describe
+from .._json_objects import Json, field
 from .._native import core, find_format
 from .._ops import packed_shape
-from .._versions import VERSION, check_config_versions, check_version
-from .files import Checkpoint, Json, field, read_object
+from .._versions import VERSION, check_folder_versions, check_version
+from .files import Checkpoint
 from .messages import blaming
 from .places import join, owner_of
 
@@ -74,12 +75,8 @@ def _parse_contents(description: Json, tensors: dict[str, Tensor]) -> Contents:
 def _contents_of_state_dict(checkpoint: Checkpoint) -> Contents | None:
     names = {*checkpoint.tensors}
     layers = take_descriptions(checkpoint.tensors)
-    # Of what save_pretrained writes, only the config has the version.
-    config = checkpoint.folder / "config.json"
-    if any(join(layer, "weight") in names for layer in layers) and config.is_file():
-        stored = field(read_object(config), "quantization_config", dict, {})
-        if stored.get("quant_method") == "fpx":
-            check_config_versions(stored)
+    if any(join(layer, "weight") in names for layer in layers):
+        check_folder_versions(checkpoint.folder)
     return Contents(layers, {}, []) if layers else None
 
 

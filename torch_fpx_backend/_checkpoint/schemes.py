@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .files import Json, field
+from .._json_objects import Json, field
 
 WHOLE = 0  # in a block: all rows, or all k
 TENSOR, ROW = (WHOLE, WHOLE), (1, WHOLE)

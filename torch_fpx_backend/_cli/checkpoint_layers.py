@@ -10,15 +10,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from .._json_objects import Json
 from .._native import core, find_format
+from .._versions import VERSION, check_folder_versions, check_version
 from .common import one_line
 
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
 _LONGEST_DESCRIPTION = 100
 _LONGEST_MESSAGE = 300
 _DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32"}
-
-Json = dict[str, Any]
 
 
 class Layer(NamedTuple):
@@ -99,6 +99,7 @@ class _Checkpoint:
             return
         # A state dict that went straight into a file describes its layers in tensors, which
         # save_pretrained calls their weights.
+        is_pretrained = False
         for name, tensor in header.items():
             part = name.rpartition(".")[2]
             if part == "_extra_state" or (part == "weight" and tensor["dtype"] == "U8"):
@@ -110,10 +111,12 @@ class _Checkpoint:
                 if found := re.fullmatch(rb"(\w+) K=(\d+) layout=(\d+)", text):
                     description = found[1].decode(), int(found[2]), int(found[3])
                     self._described[name.rpartition(".")[0]] = description
+                    is_pretrained |= part == "weight"
+        if is_pretrained:
+            check_folder_versions(path.parent)
 
     def _read_contents(self, metadata: Json) -> None:
-        if metadata["fpx_version"] != "1":
-            raise ValueError(f"this release cannot read format version {metadata['fpx_version']}")
+        check_version("the file has format", "version", metadata["fpx_version"], str(VERSION))
         contents = json.loads(metadata["fpx_contents"])
         self._aliases |= contents.get("aliases") or {}
         for name, layer in (contents.get("layers") or {}).items():
@@ -124,8 +127,7 @@ class _Checkpoint:
 
     def _layer(self, name: str, format: Any, depth: Any, layout: Any) -> Layer:
         try:
-            if layout != core.LAYOUT_VERSION:
-                raise ValueError(f"this release cannot read layout {layout}")
+            check_version("it was saved with", "layout", layout, core.LAYOUT_VERSION)
             scales = self._tensor(name, "scales")
             if scales is None:
                 raise ValueError("the file has no scales for it")
