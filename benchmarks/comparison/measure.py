@@ -3,7 +3,9 @@
 import copy
 import gc
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
@@ -16,9 +18,21 @@ from .results import Machine, Reading
 
 # Of the largest output. It has room for peers that add partial sums in 16 bits.
 TOLERANCE = 0.02
-_REPLAY_US = 3000
+_REPLAY_US = 1000
 _AGREEMENT = 0.02
 _MOST_TIMINGS = 5
+# After a burst of power, an H100 runs at 70% of its clock for about 40 ms.
+_SLOWDOWN_SECONDS = 0.05
+
+Turn = Callable[[], AbstractContextManager[None]]
+
+
+@contextmanager
+def resting() -> Iterator[None]:
+    """Idles afterwards for as long as the work took, to keep the GPU under its power limit."""
+    start = time.monotonic()
+    yield
+    time.sleep(min(time.monotonic() - start, _SLOWDOWN_SECONDS))
 
 
 def checked_error(out: Tensor, x: Tensor, weight: Tensor) -> float:
@@ -39,17 +53,26 @@ def _time_once_each(calls: Sequence[_timing.Call]) -> float:
     return _timing.time_in_graph(padded) * len(padded) / len(calls)
 
 
-def steady_us(calls: Sequence[_timing.Call]) -> tuple[float, bool]:
-    """Times again until two in a row agree: a worker that compiles also launches a few kernels."""
-    fitting = math.ceil(_REPLAY_US / _time_once_each(calls[:1]))
-    whole_rounds = [*calls] * math.ceil(_timing._CALLS_A_GRAPH / len(calls))
-    calls = whole_rounds[:fitting]
-    times = [_time_once_each(calls)]
+def settle(time_once: Callable[[], float], times: list[float]) -> tuple[float, bool]:
+    """Adds timings until the two shortest agree. A disturbance can only make one longer."""
     while len(times) < _MOST_TIMINGS:
-        times.append(_time_once_each(calls))
-        if math.isclose(times[-1], times[-2], rel_tol=_AGREEMENT):
-            return min(times[-2:]), True
-    return min(times), False
+        if times:
+            time.sleep(_SLOWDOWN_SECONDS)
+        times = sorted([*times, time_once()])
+        if len(times) > 1 and math.isclose(times[0], times[1], rel_tol=_AGREEMENT):
+            return times[0], True
+    return times[0], False
+
+
+def steady_us(calls: Sequence[_timing.Call], turn: Turn = resting) -> tuple[float, bool]:
+    def time_in_turn(some: Sequence[_timing.Call]) -> float:
+        with turn():
+            return _time_once_each(some)
+
+    one_call = time_in_turn(calls[:1])
+    whole_rounds = [*calls] * math.ceil(_timing._CALLS_A_GRAPH / len(calls))
+    fitting = whole_rounds[: math.ceil(_REPLAY_US / one_call)]
+    return settle(partial(time_in_turn, fitting), [one_call] if len(fitting) == 1 else [])
 
 
 class Rotation:
@@ -73,8 +96,8 @@ class Rotation:
     def _allocated() -> int:
         return int(torch.cuda.memory_stats()["requested_bytes.all.current"])
 
-    def time(self, x: Tensor) -> Reading:
-        us, steady = steady_us([partial(forward, x) for forward in self.copies])
+    def time(self, x: Tensor, turn: Turn) -> Reading:
+        us, steady = steady_us([partial(forward, x) for forward in self.copies], turn)
         return Reading(us, steady, self.weight_bytes)
 
 

@@ -29,7 +29,7 @@ class Point(NamedTuple):
 @dataclass
 class Reading:
     us: float
-    # False if no two timings in a row agreed, as when another program uses the GPU.
+    # False if the two shortest timings did not agree, as when another program uses the GPU.
     steady: bool
     weight_bytes: int
 

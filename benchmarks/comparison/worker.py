@@ -19,7 +19,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from .contenders import Contender, Forward
-from .measure import Rotation, checked_error
+from .measure import Rotation, Turn, checked_error, resting
 from .results import Point, Reading, Result
 
 # Triton's own are 25 and 100 for each config, during which every other worker would wait.
@@ -33,7 +33,7 @@ ENVIRONMENT = {
 
 
 class Timer(Protocol):
-    def time(self, x: Tensor) -> Reading: ...
+    def time(self, x: Tensor, turn: Turn) -> Reading: ...
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Worker:
             return
         self.pipe.send(State.WAITING)
         try:
-            with self.lock.acquire(poll_interval=0.005):
+            with self.lock.acquire(poll_interval=0.005), resting():
                 self.pipe.send(State.ON_GPU)
                 yield
                 self.finish_work()
@@ -132,9 +132,8 @@ class Worker:
                 self.finish_work()
                 with self.turn():
                     found = checked_error(quantized.forward(x), x, quantized.weight)
-                    reading = timer.time(x)
                     torch.cuda.empty_cache()
-                self.pipe.send(Result(point, reading, found))
+                self.pipe.send(Result(point, timer.time(x, self.turn), found))
             except Exception as error:
                 self.fail([point], error)
 

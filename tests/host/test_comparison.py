@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import compare
 import pytest
 import torch
-from comparison import contenders, pool, summary
+from comparison import contenders, measure, pool, summary
 from comparison.contenders import Contender, Quantized
 from comparison.results import DENSE, OURS, Machine, Point, Reading, Result, Run, Series
 from comparison.worker import Setting
@@ -22,7 +22,7 @@ class FixedTimer:
     def __init__(self, forward):
         pass
 
-    def time(self, x):
+    def time(self, x, turn):
         return Reading(1.0, True, 1)
 
 
@@ -87,6 +87,20 @@ def test_a_missing_peer_is_recorded():
 
 def test_shapes_past_the_time_limit_are_recorded():
     assert failures(peer(), deadline=0) == [["not reached within the time limit"] * 3]
+
+
+@pytest.mark.parametrize(
+    ("timings", "expected"),
+    [
+        ([101, 100], (100, True)),
+        ([100, 140, 141, 101], (100, True)),
+        ([140, 100, 120, 141, 110], (100, False)),
+    ],
+)
+def test_two_slow_timings_that_agree_do_not_hide_a_quick_one(timings, expected):
+    left = iter(timings)
+    assert measure.settle(left.__next__, []) == expected
+    assert not list(left)
 
 
 @pytest.fixture
