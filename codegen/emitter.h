@@ -28,6 +28,8 @@ struct Launch {
   bool overlaps_previous = false;
   // If not 0, the kernel makes do with this many blocks for each compute unit.
   int resident_blocks = 0;
+  // Whether it takes the fewest of those that need no further round of jobs.
+  bool evens_rounds = false;
   // If not 0, it takes a tensor map of x too.
   i64 mapped_depth = 0;
   int input_bytes = 0;
@@ -38,6 +40,13 @@ struct Launch {
     if (blocks == 0)
       return {smaller(ceil_div(size, i64{threads} * thread_items), kMaxConversionBlocks)};
     return {blocks * (block_tokens == 0 ? 1 : ceil_div(size, block_tokens)), groups};
+  }
+
+  // The blocks along x that go through a grid's jobs.
+  i64 blocks_for(i64 jobs, i64 compute_units) const {
+    const i64 places = resident_blocks * compute_units;
+    if (places == 0 || jobs <= places) return jobs;
+    return evens_rounds ? ceil_div(jobs, ceil_div(jobs, places)) : places;
   }
 };
 

@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <stdexcept>
@@ -108,9 +107,7 @@ class CudaDriver final : public Driver {
   void launch(const LoadedKernel& kernel, Grid grid, Stream stream,
               const void* arguments) const override {
     static constexpr CudaLaunchAttribute kOverlap{CudaApi::kProgrammaticStreamSerialization, {1}};
-    if (const i64 resident = kernel.launch.resident_blocks; resident != 0) {
-      grid.x = std::min(grid.x, resident * compute_units_);
-    }
+    grid.x = kernel.launch.blocks_for(grid.x, compute_units_);
     const CudaLaunchConfig config{
         .grid = {static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y), 1},
         .block = {static_cast<unsigned>(kernel.launch.threads), 1, 1},
