@@ -106,6 +106,7 @@ double estimate_microseconds(const Problem& problem, const Config& config, const
   constexpr double kLaunch = 1.6;
   constexpr double kMegabyte = 0.333;
   constexpr double kLoadLatency = 0.45;
+  constexpr double kLastTurn = 0.83;  // of several, which leaves compute units idle
 
   const int resident = resident_small_m_blocks(problem, config, target);
   if (resident == 0) return kNever;
@@ -123,7 +124,8 @@ double estimate_microseconds(const Problem& problem, const Config& config, const
   // After two turns, blocks come and go one by one.
   const double turns = blocks > 2 * resident ? blocks / resident : std::ceil(blocks / resident);
   const double busy = overlapped(blocks * rounds * config.waves * share, turns * rounds * latency);
-  return kLaunch + overlapped(busy, kMegabyte * weight_megabytes(problem));
+  const double tail = turns > 1 && target.family->was_timed ? kLastTurn : 0;
+  return kLaunch + overlapped(busy, kMegabyte * weight_megabytes(problem)) + tail;
 }
 
 double estimate_microseconds(const Problem& problem, const WarpgroupConfig& config,
@@ -133,8 +135,10 @@ double estimate_microseconds(const Problem& problem, const WarpgroupConfig& conf
   constexpr double kMegabyte = 0.37;
   constexpr double kStore = 4e-3;  // a token of a warpgroup's tile
   constexpr double kAddSplits = 0.88;
-  constexpr double kSend = 2.2e-3;   // a token of a warpgroup's tile, to another split
-  constexpr double kSharing = 1.08;  // two blocks on a compute unit, against one of twice the size
+  constexpr double kSend = 2.2e-3;    // a token of a warpgroup's tile, to another split
+  constexpr double kSharing = 1.08;   // two blocks on a compute unit, against one of twice the size
+  constexpr double kCrowding = 1.04;  // four tiles or more on a compute unit, with short products
+  constexpr double kDrifting = 1.016;  // two blocks on a compute unit, over several rounds
 
   // A cluster cannot span two groups of compute units, which leaves some idle.
   int units = target.family->hardware.compute_units;
@@ -157,8 +161,10 @@ double estimate_microseconds(const Problem& problem, const WarpgroupConfig& conf
                      kStore * tiles * config.tokens;
   const double busy =
       rounds * job + (config.splits > 1 ? kAddSplits + kSend * tiles * config.tokens : 0);
-  return (has.resident_blocks > 1 ? kLaunch : kLaunchAlone) +
-         overlapped(busy, kMegabyte * weight_megabytes(problem));
+  const double time = (has.resident_blocks > 1 ? kLaunch : kLaunchAlone) +
+                      overlapped(busy, kMegabyte * weight_megabytes(problem));
+  if (resident > 1 && rounds > 1) return kDrifting * time;
+  return tiles >= 4 && config.tokens == 16 ? kCrowding * time : time;
 }
 
 double estimate_work(const Problem& problem, const TiledConfig& config, const Target& target,
