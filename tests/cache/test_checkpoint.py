@@ -141,6 +141,20 @@ def test_a_components_config_is_checked(fpx, cache, model, tmp_path, config, cau
     assert set(read_layers(unet).layers) == LAYERS
 
 
+def test_the_config_beside_an_index_counts_for_shards_in_a_folder_below(model, tmp_path):
+    (tmp_path / "shards").mkdir()
+    tensors = as_stored({name: tensor.clone() for name, tensor in model.state_dict().items()})
+    save_file(tensors, tmp_path / "shards/1.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "shards/1.safetensors")}))
+    assert set(read_layers(index).layers) == LAYERS
+    newer = {"quantization_config": {"quant_method": "fpx", "version": 2}}
+    (tmp_path / "config.json").write_text(json.dumps(newer))
+    for path in (tmp_path, index):
+        with pytest.raises(ValueError, match="fpx version 2"):
+            read_layers(path)
+
+
 def test_an_index_cannot_leave_its_folder(fpx, tmp_path):
     (tmp_path / "index.json").write_text(json.dumps({"weight_map": {"a": "../file"}}))
     assert "outside its folder" in fpx(*COMPILE, tmp_path / "index.json")[2]

@@ -38,8 +38,8 @@ def read_layers(path: Path) -> Layers:
     layers: list[Layer] = []
     sizes: Counter[str] = Counter()
     try:
-        for files in _checkpoints(path):
-            checkpoint = _Checkpoint(files)
+        for entry, files in _checkpoints(path).items():
+            checkpoint = _Checkpoint(entry.parent, files)
             if found := checkpoint.layers():
                 layers += found
                 sizes += checkpoint.bytes_by_dtype()
@@ -55,13 +55,14 @@ def read_layers(path: Path) -> Layers:
     return Layers(layers, max(sizes, key=sizes.__getitem__, default=None))
 
 
-def _checkpoints(path: Path) -> list[list[Path]]:
+def _checkpoints(path: Path) -> dict[Path, list[Path]]:
+    """The files of each, by its index or its only file."""
     if path.is_dir():
         indexes = sorted(path.rglob("*.safetensors.index*.json"))
-        sharded = [_shards(index) for index in indexes]
-        single = set(path.rglob("*.safetensors")).difference(*sharded)
-        return sharded + [[file] for file in sorted(single)]
-    return [_shards(path) if path.suffix == ".json" else [path]]
+        sharded = {index: _shards(index) for index in indexes}
+        single = set(path.rglob("*.safetensors")).difference(*sharded.values())
+        return sharded | {file: [file] for file in sorted(single)}
+    return {path: _shards(path) if path.suffix == ".json" else [path]}
 
 
 def _shards(index: Path) -> list[Path]:
@@ -79,13 +80,16 @@ def _open(path: Path) -> BinaryIO:
 
 
 class _Checkpoint:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, folder: Path, files: list[Path]) -> None:
         self._tensors: Json = {}
         self._aliases: Json = {}
         self._described: dict[str, tuple[Any, Any, Any]] = {}  # format, K and layout
+        self._is_pretrained = False
         for path in files:
             with _open(path) as file:
                 self._read(file, path)
+        if self._is_pretrained:
+            check_folder_versions(folder)
 
     def _read(self, file: BinaryIO, path: Path) -> None:
         size = int.from_bytes(file.read(8), "little")
@@ -99,7 +103,6 @@ class _Checkpoint:
             return
         # A state dict that went straight into a file describes its layers in tensors, which
         # save_pretrained calls their weights.
-        is_pretrained = False
         for name, tensor in header.items():
             part = name.rpartition(".")[2]
             if part == "_extra_state" or (part == "weight" and tensor["dtype"] == "U8"):
@@ -111,9 +114,7 @@ class _Checkpoint:
                 if found := re.fullmatch(rb"(\w+) K=(\d+) layout=(\d+)", text):
                     description = found[1].decode(), int(found[2]), int(found[3])
                     self._described[name.rpartition(".")[0]] = description
-                    is_pretrained |= part == "weight"
-        if is_pretrained:
-            check_folder_versions(path.parent)
+                    self._is_pretrained |= part == "weight"
 
     def _read_contents(self, metadata: Json) -> None:
         check_version("the file has format", "version", metadata["fpx_version"], str(VERSION))
