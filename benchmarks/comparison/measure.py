@@ -18,7 +18,7 @@ from .results import Machine, Reading
 
 # Of the largest output. It has room for peers that add partial sums in 16 bits.
 TOLERANCE = 0.02
-_REPLAY_US = 1000
+_SHORTEST_REPLAY_US, _LONGEST_REPLAY_US = 1000, 3000
 _AGREEMENT = 0.02
 _MOST_TIMINGS = 5
 # After a burst of power, an H100 runs at 70% of its clock for about 40 ms.
@@ -29,10 +29,12 @@ Turn = Callable[[], AbstractContextManager[None]]
 
 @contextmanager
 def resting() -> Iterator[None]:
-    """Idles afterwards for as long as the work took, to keep the GPU under its power limit."""
+    """Idles for as long as the work took, up to a slowdown's length, to save the GPU's power."""
     start = time.monotonic()
-    yield
-    time.sleep(min(time.monotonic() - start, _SLOWDOWN_SECONDS))
+    try:
+        yield
+    finally:
+        time.sleep(min(time.monotonic() - start, _SLOWDOWN_SECONDS))
 
 
 def checked_error(out: Tensor, x: Tensor, weight: Tensor) -> float:
@@ -54,7 +56,7 @@ def _time_once_each(calls: Sequence[_timing.Call]) -> float:
 
 
 def settle(time_once: Callable[[], float], times: list[float]) -> tuple[float, bool]:
-    """Adds timings until the two shortest agree. A disturbance can only make one longer."""
+    """Adds timings, too far apart to share a slowdown, until the two shortest agree."""
     while len(times) < _MOST_TIMINGS:
         if times:
             time.sleep(_SLOWDOWN_SECONDS)
@@ -67,11 +69,14 @@ def settle(time_once: Callable[[], float], times: list[float]) -> tuple[float, b
 def steady_us(calls: Sequence[_timing.Call], turn: Turn = resting) -> tuple[float, bool]:
     def time_in_turn(some: Sequence[_timing.Call]) -> float:
         with turn():
-            return _time_once_each(some)
+            us = _time_once_each(some)
+            torch.cuda.empty_cache()  # Other workers cannot use what the graph has left.
+            return us
 
     one_call = time_in_turn(calls[:1])
     whole_rounds = [*calls] * math.ceil(_timing._CALLS_A_GRAPH / len(calls))
-    fitting = whole_rounds[: math.ceil(_REPLAY_US / one_call)]
+    replay_us = min(max(len(calls) * one_call, _SHORTEST_REPLAY_US), _LONGEST_REPLAY_US)
+    fitting = whole_rounds[: math.ceil(replay_us / one_call)]
     return settle(partial(time_in_turn, fitting), [one_call] if len(fitting) == 1 else [])
 
 

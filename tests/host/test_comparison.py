@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import nullcontext
 from xml.etree import ElementTree
 
 import compare
@@ -97,10 +98,23 @@ def test_shapes_past_the_time_limit_are_recorded():
         ([140, 100, 120, 141, 110], (100, False)),
     ],
 )
-def test_two_slow_timings_that_agree_do_not_hide_a_quick_one(timings, expected):
+def test_timing_goes_on_until_the_two_shortest_agree(timings, expected):
     left = iter(timings)
     assert measure.settle(left.__next__, []) == expected
     assert not list(left)
+
+
+def test_a_short_slowdown_cannot_pass_for_the_steady_time(monkeypatch):
+    slept, turns = [], []
+    monkeypatch.setattr(measure.time, "sleep", slept.append)
+    monkeypatch.setattr(measure, "_time_once_each", lambda _: 140 if sum(slept) < 0.04 else 100)
+
+    def turn():
+        turns.append(None)
+        return nullcontext()
+
+    assert measure.steady_us([print], turn) == (100, True)
+    assert len(turns) == 4  # to size the graph, the slow one, and two that agree
 
 
 @pytest.fixture
