@@ -290,8 +290,9 @@ KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& confi
   source.launch.groups = 1;
   source.launch.resident_blocks = config.splits == 1 ? has.resident_blocks : 0;
   // Narrow codes decode hardly faster than they arrive, so a last round of few blocks would leave
-  // memory idle. With wider codes or more tokens, it is quicker to use every compute unit.
-  source.launch.evens_rounds = problem.layout().element.bits() <= 4 && config.tokens <= 64;
+  // memory idle. With wider codes or longer products, it is quicker to use every compute unit.
+  source.launch.evens_rounds =
+      has.resident_blocks == 1 && problem.layout().element.bits() <= 4 && config.tokens <= 64;
   source.launch.mapped_depth = problem.depth;
   source.launch.input_bytes = problem.input_bytes();
   return source;

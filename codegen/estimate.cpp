@@ -163,8 +163,8 @@ double estimate_microseconds(const Problem& problem, const WarpgroupConfig& conf
       rounds * job + (config.splits > 1 ? kAddSplits + kSend * tiles * config.tokens : 0);
   const double time = (has.resident_blocks > 1 ? kLaunch : kLaunchAlone) +
                       overlapped(busy, kMegabyte * weight_megabytes(problem));
-  if (resident > 1 && rounds > 1) return kDrifting * time;
-  return tiles >= 4 && config.tokens == 16 ? kCrowding * time : time;
+  return time * (tiles >= 4 && config.tokens == 16 ? kCrowding : 1) *
+         (resident > 1 && rounds > 1 ? kDrifting : 1);
 }
 
 double estimate_work(const Problem& problem, const TiledConfig& config, const Target& target,
