@@ -70,13 +70,14 @@ double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b
 
 // Of one tile of K, on a compute unit that holds `blocks` blocks.
 double warpgroup_step(const Problem& problem, const WarpgroupConfig& config,
-                      const WarpgroupResources& has, double blocks, double tiles) {
+                      const WarpgroupResources& has, double blocks, double tiles, double rounds) {
   constexpr double kDecode = 0.058;  // a warpgroup's tile
   constexpr double kScale = 0.016;
   constexpr double kMultiply = 1.17e-3;  // it, for each byte of one k
   constexpr double kWait = 0.078;        // for its products, which other warpgroups hide
   constexpr double kCopy = 0.92e-5;      // a byte
   constexpr double kLoadLatency = 1.03;
+  constexpr double kLongRun = 8;  // rounds
 
   const Layout layout = problem.layout();
   const double bytes = config.tokens * problem.input_bytes();
@@ -84,8 +85,11 @@ double warpgroup_step(const Problem& problem, const WarpgroupConfig& config,
   const double multiply = tiles * bytes * kMultiply;
   const double wait = kWait * config.row_tiles * info(problem.epilogue).operands;
   const double copied = blocks * bytes * kTileDepth + kWarpgroupWaves * tiles * layout.tile_bytes();
+  // In a long run, copies slow the products well before they are the limit.
+  const bool runs_long = rounds >= kLongRun && config.tokens > 64 && problem.input_bytes() == 2;
+  const double contended = runs_long ? 0.58 * multiply + 0.7 * kCopy * copied : 0;
   return std::max({multiply + 0.25 * decode, decode + wait + 0.65 * multiply, kCopy * copied,
-                   kLoadLatency * problem.input_bytes() / has.stages});
+                   contended, kLoadLatency * problem.input_bytes() / has.stages});
 }
 
 }  // namespace
@@ -119,8 +123,11 @@ double estimate_microseconds(const Problem& problem, const Config& config, const
 
   // What a wave's round takes of its compute unit's time, and how long the wave itself needs.
   const double share = tiles * (0.027 + 0.012 * tokens) + 0.039 * tokens;
-  const double latency = kLoadLatency / config.stages +
-                         tiles * (problem.layout().has_groups() ? 0.218 : 0.17) + 0.12 * tokens;
+  const bool has_groups = problem.layout().has_groups();
+  // With groups, a round of 8 tokens was seen to wait as long as one of 16.
+  const bool waits_longer = has_groups && config.tokens == 8 && target.family->was_timed;
+  const double latency = kLoadLatency / config.stages + tiles * (has_groups ? 0.218 : 0.17) +
+                         0.12 * (waits_longer ? 1 : tokens);
   // After two turns, blocks come and go one by one.
   const double turns = blocks > 2 * resident ? blocks / resident : std::ceil(blocks / resident);
   const double busy = overlapped(blocks * rounds * config.waves * share, turns * rounds * latency);
@@ -156,7 +163,7 @@ double estimate_microseconds(const Problem& problem, const WarpgroupConfig& conf
                        info(problem.epilogue).operands;
   const auto steps =
       static_cast<double>(ceil_div(ceil_div(problem.depth, kTileDepth), config.splits));
-  const double job = steps * warpgroup_step(problem, config, has, together, tiles) *
+  const double job = steps * warpgroup_step(problem, config, has, together, tiles, rounds) *
                          (resident > 1 ? kSharing : 1) +
                      kStore * tiles * config.tokens;
   const double busy =
