@@ -124,7 +124,7 @@ double estimate_microseconds(const Problem& problem, const Config& config, const
   // What a wave's round takes of its compute unit's time, and how long the wave itself needs.
   const double share = tiles * (0.027 + 0.012 * tokens) + 0.039 * tokens;
   const bool has_groups = problem.layout().has_groups();
-  // With groups, a round of 8 tokens was seen to wait as long as one of 16.
+  // With groups, timings fit better if a round of 8 tokens waits as long as one of 16.
   const bool waits_longer = has_groups && config.tokens == 8 && target.family->was_timed;
   const double latency = kLoadLatency / config.stages + tiles * (has_groups ? 0.218 : 0.17) +
                          0.12 * (waits_longer ? 1 : tokens);
