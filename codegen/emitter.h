@@ -1,82 +1,11 @@
-// Writes a kernel's source: the headers that it needs, then a short instantiation.
+// Writes the sources of the fused kernels.
 #pragma once
 
-#include <cstdint>
-#include <string>
-#include <utility>
-#include <vector>
-
 #include "codegen/config.h"
+#include "codegen/kernel_source.h"
 #include "codegen/warpgroup.h"
 
 namespace fpx {
-
-using Properties = std::vector<std::pair<std::string, std::string>>;
-
-struct Grid {
-  i64 x;
-  i64 y = 1;
-};
-
-struct LaunchConfig {
-  int threads;
-  int shared_bytes = 0;
-  i64 blocks = 0;    // along x, for each block of tokens if it has them; 0 for a conversion
-  i64 blocks_y = 1;  // along y
-  int block_m = 0;
-  int thread_items = 1;  // of a conversion
-  // If not 0, blocks split K through this much memory a token, and there are two launches.
-  i64 scratch_token_bytes = 0;
-  bool uses_pdl = false;
-  // If not 0, the kernel is persistent, with this many blocks on each compute unit.
-  int resident_blocks = 0;
-  // Whether the persistent grid is shrunk, so that all blocks get nearly as many work tiles.
-  bool shrinks_grid = false;
-  // If not 0, the kernel also takes a TMA descriptor of x, which has this K.
-  i64 tensor_map_k = 0;
-  int input_bytes = 0;
-
-  // `size` is M, or the items of a conversion, whose threads take several if they must.
-  Grid grid(i64 size) const {
-    constexpr i64 kMaxConversionBlocks = i64{1} << 20;
-    if (blocks == 0)
-      return {smaller(ceil_div(size, i64{threads} * thread_items), kMaxConversionBlocks)};
-    return {blocks * (block_m == 0 ? 1 : ceil_div(size, block_m)), blocks_y};
-  }
-
-  // The size of the persistent grid.
-  i64 blocks_for(i64 work_tiles, i64 compute_units) const {
-    const i64 places = resident_blocks * compute_units;
-    if (places == 0 || work_tiles <= places) return work_tiles;
-    return shrinks_grid ? ceil_div(work_tiles, ceil_div(work_tiles, places)) : places;
-  }
-};
-
-// What can be launched. The vendor's GEMM is the only one that we do not generate.
-enum class Kind : std::uint8_t {
-  small_m,
-  tiled,
-  warpgroup,
-  vendor_gemm,
-  epilogue,
-  dequantize,
-  encode,
-  decode,
-  pack
-};
-
-std::string_view name_of(Kind kind);
-
-struct KernelSource {
-  Kind kind;
-  Problem problem;   // a conversion has only a format and a dtype
-  std::string name;  // of its entry point
-  Target target;
-  std::string text;  // complete: it includes nothing
-  Properties properties;
-  LaunchConfig launch;
-  bool rounds_weights = false;  // to the dtype, once scaled, as the dequantize kernel does
-};
 
 KernelSource emit_small_m(const Problem& problem, const SmallMConfig& config, const Target& target);
 
@@ -84,14 +13,5 @@ KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const
 
 KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& config,
                             const Target& target);
-
-// For the output that starts at this segment.
-KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Target& target);
-
-KernelSource emit_dequantize(const Problem& problem, std::size_t segment, const Target& target);
-
-// For Kind::encode, decode or pack. The dtype is that of the values to encode.
-KernelSource emit_conversion(Kind conversion, const Format& format, const Target& target,
-                             Dtype dtype = Dtype::float32);
 
 }  // namespace fpx

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/plain_emitter.h"
+
 namespace fpx {
 namespace {
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "codegen/plain_emitter.h"
 #include "codegen/plan.h"
 #include "csrc/base/log.h"
 #include "csrc/bindings/bindings.h"

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "codegen/plain_emitter.h"
 #include "csrc/base/environment.h"
 #include "csrc/base/log.h"
 #include "csrc/cache/notes.h"

@@ -1,0 +1,33 @@
+// Writes a kernel's source: the headers that it needs, then a short instantiation.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "codegen/kernel_source.h"
+
+namespace fpx {
+
+struct Template {
+  Kind kind;
+  std::string_view header;
+
+  std::string arguments;
+  std::string members;
+  const MatrixUnit* unit = nullptr;
+  int resident_blocks = 0;  // that the compiler must leave room for
+  int cluster_blocks = 1;
+  bool rounds_weights = false;
+};
+
+KernelSource instantiate(const Template& kernel, const Problem& problem, const Target& target,
+                         int threads);
+
+// The members of a kernel that applies the problem's epilogue.
+std::string output_members(const Problem& problem);
+
+// These add to the source's properties.
+void describe_shape(KernelSource& source, Dtype dtype, const std::string& size_n, i64 size_k);
+void describe_epilogue(KernelSource& source);
+
+}  // namespace fpx
