@@ -65,6 +65,7 @@ class Problem:
 
 class SmallMConfig:
     block_m: int
+    n_tiles: int
     def __init__(
         self,
         block_m: int,
@@ -77,6 +78,8 @@ class SmallMConfig:
 
 class TiledConfig:
     block_m: int
+    n_tiles: int
+    waves: int
     def __init__(
         self, block_m: int, n_tiles: int, waves: int, stage_steps: int, split_k: int = ...
     ) -> None: ...

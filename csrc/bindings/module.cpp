@@ -55,11 +55,14 @@ void bind_generator(py::module_& module) {
       .def(py::init<int, int, int, int, bool, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
            "stages"_a, "early_pdl"_a = false, "split_k"_a = 1)
       .def_readonly("block_m", &SmallMConfig::block_m)
+      .def_readonly("n_tiles", &SmallMConfig::n_tiles)
       .def("__str__", py::overload_cast<const SmallMConfig&>(describe));
   py::class_<TiledConfig>(module, "TiledConfig")
       .def(py::init<int, int, int, int, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
            "stage_steps"_a, "split_k"_a = 1)
       .def_readonly("block_m", &TiledConfig::block_m)
+      .def_readonly("n_tiles", &TiledConfig::n_tiles)
+      .def_readonly("waves", &TiledConfig::waves)
       .def("__str__", py::overload_cast<const TiledConfig&>(describe));
   py::class_<WarpgroupConfig>(module, "WarpgroupConfig")
       .def(py::init<int, int, int, int>(), "block_m"_a, "n_tiles"_a, "waves"_a, "split_k"_a)
