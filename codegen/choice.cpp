@@ -143,7 +143,8 @@ std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Tar
 
 std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& target) {
   std::vector<TiledConfig> configs;
-  for (TiledConfig config : target.family->unit.tiled) {
+  const MatrixUnit& unit = tiled_unit(target, problem.input);
+  for (TiledConfig config : unit.tiled) {
     if (multiplies_in_float32(problem, target) && config.block_m > 16) continue;
     // Each further set of accumulators takes the place of some, and so does a scale a step.
     const Layout layout = problem.layout();
@@ -158,7 +159,17 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
         config.block_m /= 2;
       }
     }
-    configs.push_back(config);
+    // The codes of two whole rows leave a lane few registers. Where a tile is one stage, none of
+    // them is free before the next tile arrives.
+    if (unit.lane_quarters == kQuarters && info(problem.epilogue).operands == 2) {
+      if (layout.scales_accumulators()) config.block_m = 32;
+      const int tokens_per_load =
+          config.waves * target.family->hardware.lanes * kVectorK / (2 * kStepK);
+      if (problem.input != InputType::same && config.block_m % tokens_per_load == 0) {
+        config.stage_steps = 2;
+      }
+    }
+    if (std::ranges::count(configs, config) == 0) configs.push_back(config);
   }
   return configs;
 }

@@ -89,11 +89,12 @@ void validate(const TiledConfig& config, const Problem& problem, const Target& t
   if (problem.storage.is_foreign()) {
     throw std::invalid_argument("the tiled kernel reads only our own layout");
   }
-  validate_block(config, problem, target, target.family->unit, [&](int lanes) {
+  const MatrixUnit& unit = tiled_unit(target, problem.input);
+  validate_block(config, problem, target, unit, [&](int lanes) {
     const int steps = config.stage_steps;
-    return is_power_of_two(steps) && steps >= 2 && steps <= kSteps * problem.input_bytes() / 2 &&
-           config.block_m % kMmaM == 0 && is_power_of_two(config.n_tiles) &&
-           config.n_tiles * kTileN <= kVectorK * lanes &&
+    return is_power_of_two(steps) && steps >= unit.fewest_stage_steps &&
+           steps <= kSteps * problem.input_bytes() / 2 && config.block_m % kMmaM == 0 &&
+           is_power_of_two(config.n_tiles) && config.n_tiles * kTileN <= kVectorK * lanes &&
            load_evenly(config.waves * lanes, config.block_m, steps);
   });
 }

@@ -120,14 +120,13 @@ KernelSource emit_small_m(const Problem& problem, const SmallMConfig& config,
 
 KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target) {
   validate(config, problem, target);
-  const std::string members =
-      fmt::format(kTiledMembers, arg("stage_steps", config.stage_steps),
-                  arg("token_bytes", token_bytes(problem, config.n_tiles)),
-                  arg("buffer_bytes", buffer_bytes(config, target.family->unit)),
-                  arg("pass_m", pass_m(problem, config)));
-  return emit_linear({Kind::tiled, "kernels/tiled.h", "", members, &target.family->unit}, problem,
-                     config, target, config.waves * config.n_tiles, 8,
-                     shared_bytes(problem, config, target.family->unit));
+  const MatrixUnit& unit = tiled_unit(target, problem.input);
+  const std::string members = fmt::format(kTiledMembers, arg("stage_steps", config.stage_steps),
+                                          arg("token_bytes", token_bytes(problem, config.n_tiles)),
+                                          arg("buffer_bytes", buffer_bytes(config, unit)),
+                                          arg("pass_m", pass_m(problem, config)));
+  return emit_linear({Kind::tiled, "kernels/tiled.h", "", members, &unit}, problem, config, target,
+                     config.waves * config.n_tiles, 8, shared_bytes(problem, config, unit));
 }
 
 KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& config,

@@ -44,7 +44,8 @@ constexpr auto kFamilies = std::to_array<Family>({
      .unit = {"WMMA", "arch/amd/rdna3.h", 32, 1, 4, 32,
               {{{128, 1, 8, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}}},
      // WMMA takes 16 tokens' time for two, and both half-waves decode the same weights.
-     .small_m_unit = {"dot2", "arch/amd/dot2.h", 0, 1, 2, 2, {}}},
+     .small_m_unit = {"dot2", "arch/amd/dot2.h", 0, 1, 2, 2, {}},
+     .has_int8 = true},
     {.name = "RDNA4", .processors = "gfx120?",
      .hardware = {32, 32, 192 * kKiB, 128 * kKiB, 64 * kKiB},
      .capacity = kRdnaCapacity, .large_processors = "gfx120?",
@@ -66,6 +67,8 @@ constexpr auto kFamilies = std::to_array<Family>({
      .capacity = {8, 512, 8, 800, 16, 1280},
      .unit = {"MFMA", "arch/amd/cdna4.h", 16, 1, 1, 32,
               {{{256, 2, 8, 4}, {128, 2, 4, 4}, {64, 1, 4, 4}}}},
+     .fp8_unit = {"MFMA f8f6f4", "arch/amd/cdna4_fp8.h", 32, 1, 1, 0,
+                  {{{256, 2, 8, 4}, {128, 2, 4, 4}, {64, 1, 4, 4}}}, 4},
      .fp8 = InputType::e4m3, .has_int8 = true, .needs = "ROCm 7.0"},
     {.name = "other wave32", .processors = "gfx101?", .hardware = kRdna2,
      .capacity = {20, 1024, 8, 0, 32, 512}, .unit = kPortable32},
@@ -149,6 +152,11 @@ Capacity capacity_of(const Target& target) {
     capacity.vector_granule += capacity.vector_granule / 2;
   }
   return capacity;
+}
+
+const MatrixUnit& tiled_unit(const Target& target, InputType input) {
+  const Family& family = *target.family;
+  return input == family.fp8 && !family.fp8_unit.header.empty() ? family.fp8_unit : family.unit;
 }
 
 Target without_hopper(const Target& target) {

@@ -34,6 +34,7 @@ struct MatrixUnit {
   int max_m;          // of a small-M block
   // The first is as large as the registers allow. The others fill the GPU with a smaller problem.
   std::array<TiledConfig, 3> tiled;
+  int fewest_stage_steps = 2;  // a stage holds whole slices
 };
 
 // Of the family's largest member. A config must not depend on the card, or it could not be built
@@ -66,6 +67,7 @@ struct Family {
   std::string_view large_processors{};  // those with half as many vector registers again
   MatrixUnit unit;
   MatrixUnit small_m_unit{};  // if there is one, it serves up to its own max_m
+  MatrixUnit fp8_unit{};      // if there is one, it serves fp8 activations
   // The 8-bit activations that it multiplies faster than 16-bit ones, or with half the reads.
   InputType fp8 = InputType::same;
   bool has_int8 = false;
@@ -86,6 +88,8 @@ Target parse_target(std::string_view name);
 bool is_supported_target(std::string_view name);
 
 Capacity capacity_of(const Target& target);
+
+const MatrixUnit& tiled_unit(const Target& target, InputType input);
 
 // The same GPU with only the kernels that AMD shares: no wgmma, TMA, clusters, PDL or bulk
 // prefetch.

@@ -96,9 +96,10 @@ int& counter(MainLoop& loop, Kind kind) {
   }
 }
 
-int cycles(const Family& family, Kind kind) {
-  if (kind == Kind::wait) return 0;
-  if (kind == Kind::matrix && family.unit.cycles > 0) return family.unit.cycles;
+int cycles(const Family& family, const Operation& operation) {
+  if (operation.kind == Kind::wait) return 0;
+  if (operation.mnemonic.ends_with("_f8f6f4")) return family.fp8_unit.cycles;
+  if (operation.kind == Kind::matrix && family.unit.cycles > 0) return family.unit.cycles;
   // A wave64 passes through a SIMD of 16 lanes, and a wave32 through one of 32.
   return family.hardware.lanes == 64 ? 4 : 1;
 }
@@ -110,7 +111,7 @@ MainLoop measure(const Family& family, Body body) {
       ++counter(loop, operation.kind);
       loop.multiplies += operation.multiplies();
       const double taken =
-          cycles(family, operation.kind) / static_cast<double>(instruction.operations.size());
+          cycles(family, operation) / static_cast<double>(instruction.operations.size());
       loop.issue_cycles += taken;
       if (operation.kind == Kind::matrix || operation.kind == Kind::dot) {
         loop.matrix_cycles += taken;

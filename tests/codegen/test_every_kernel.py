@@ -172,7 +172,7 @@ def test_the_most_segments_fit(toolchain, tokens):
 
 
 EIGHT_BITS = [("fp8", "fp6_e3m2"), ("int8", "fp6_e2m3"), ("int8", "int4_g32_zp")]
-INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith(("1100", "1151", "906"))]
+INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith("906")]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith(("1100", "11
         pytest.param(name, kind, format, marks=[pytest.mark.slow] * ("zp" in format))
         for name in INT8_TOOLCHAINS
         for kind, format in EIGHT_BITS
-        if kind == "int8" or not name.endswith(("1030", "90a"))
+        if kind == "int8" or not name.endswith(("1030", "1100", "1151", "90a"))
     ],
     indirect=["toolchain"],
 )
@@ -190,8 +190,19 @@ def test_8_bit_activations_fit(toolchain, kind, format):
     problem = core.Problem(format, "bfloat16", 1280, [(5120, True)] * 2, "geglu", input)
     kernel = toolchain.tiled(problem, 8192)
     assert overflow(kernel) == {}
-    instruction = "_fp8_fp8" if kind == "fp8" else "i32_16x16x|dot4c?_i32_i8"
+    instruction = "_fp8_fp8|_f8f6f4" if kind == "fp8" else "i32_16x16x|dot4c?_i32_i8"
     assert re.search(instruction, kernel.listing)
+
+
+@pytest.mark.parametrize(
+    ("format", "input"), [("int8_g128", ""), ("int8_g128", "int8"), ("int8", "int8")]
+)
+@pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100", "hiprtc7-gfx1100"], indirect=True)
+def test_a_gated_unit_fits_where_a_lane_decodes_whole_rows(toolchain, format, input):
+    problem = core.Problem(format, "bfloat16", 1296, [(28672, True)] * 2, "geglu", input)
+    configs = core.tiled_configs(problem, toolchain.target)
+    sources = [core.emit_tiled(problem, config, toolchain.target) for config in configs]
+    assert overflows(toolchain, sources) == {}
 
 
 @pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100", "hiprtc7-gfx1100"], indirect=True)

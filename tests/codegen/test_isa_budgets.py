@@ -1,5 +1,7 @@
 """What the fused kernels' main loops may cost, read from the instructions that compilers emit."""
 
+import re
+
 import pytest
 from codegen.amd_builds import HIPRTC_7_ONLY, HIPRTC_TARGETS, TOOLCHAINS, layer
 from support.configs import config_sizes
@@ -133,3 +135,39 @@ def test_the_widest_tiled_loop_is_mostly_matrix_work(toolchain, format, dtype):
 )
 def test_a_loop_that_misses_its_matrix_share_gets_no_worse(toolchain, format, dtype, floor):
     assert toolchain.tiled(layer(format, dtype), MANY_TOKENS).loop.matrix_share >= floor
+
+
+def with_16_and_8_bits(toolchain, kind, format):
+    """The widest tiled kernels. A pass of either loop multiplies one tile of K."""
+    input = core.activation_type(kind, format, toolchain.target)
+    narrow = core.Problem(format, "float16", 8192, [(28672, True)], input=input)
+    kernels = [toolchain.tiled(each, MANY_TOKENS) for each in (layer(format, "float16"), narrow)]
+    assert len({dict(kernel.source.properties)["config"] for kernel in kernels}) == 1
+    assert kernels[1].loop.multiplies_in_flight >= LEAST_IN_FLIGHT * kernels[1].loop.multiplies
+    return kernels
+
+
+@pytest.mark.parametrize("format", ["fp6_e3m2", "fp6_e2m3"])
+@pytest.mark.parametrize("toolchain", ["hiprtc7-gfx950"], indirect=True)
+def test_fp8_activations_halve_the_matrix_cycles_on_gfx950(toolchain, format):
+    wide, narrow = with_16_and_8_bits(toolchain, "fp8", format)
+    assert set(re.findall(r"v_mfma\w+", narrow.listing)) == {"v_mfma_scale_f32_16x16x128_f8f6f4"}
+    cycles = [kernel.loop.matrix_share * kernel.loop.issue_cycles for kernel in (wide, narrow)]
+    assert cycles[0] == pytest.approx(2 * cycles[1])
+    assert narrow.loop.issue_cycles <= 0.62 * wide.loop.issue_cycles
+    assert over(MOST_VECTOR_INSTRUCTIONS, [narrow]) == {}
+
+
+# A float code takes 15 instructions for each four to become whole numbers.
+@pytest.mark.parametrize(
+    ("format", "most_vector", "least_share"), [("int8", 0.75, 0.9), ("fp6_e2m3", 4.75, 0.74)]
+)
+@pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100", "hiprtc7-gfx1100"], indirect=True)
+def test_int8_activations_halve_the_lds_traffic_on_rdna3(
+    toolchain, format, most_vector, least_share
+):
+    wide, narrow = with_16_and_8_bits(toolchain, "int8", format)
+    assert set(re.findall(r"v_wmma\w+", narrow.listing)) == {"v_wmma_i32_16x16x16_iu8"}
+    assert (narrow.loop.matrix, 2 * narrow.loop.lds) == (wide.loop.matrix, wide.loop.lds)
+    assert over(most_vector, [narrow]) == {}
+    assert narrow.loop.matrix_share >= least_share

@@ -65,6 +65,7 @@ BYTE_BUILTINS = [
         "rdna4 v_wmma_f32_16x16x16_fp8_fp8",
     ),
     ("gfx1201", "wmma_i32_16x16x16_iu8_w32_gfx12", "Ints2", "rdna4 v_wmma_i32_16x16x16_iu8"),
+    ("gfx1100", "wmma_i32_16x16x16_iu8_w32", "Ints4", "rdna3 v_wmma_i32_16x16x16_iu8"),
     ("gfx90a", "mfma_i32_16x16x16i8", "int", "cdna2 v_mfma_i32_16x16x16i8"),
     ("gfx942", "mfma_i32_16x16x32_i8", "long", "cdna3 v_mfma_i32_16x16x32_i8"),
     ("gfx942", "mfma_f32_16x16x32_fp8_fp8", "long", "cdna3 v_mfma_f32_16x16x32_fp8_fp8"),
@@ -88,6 +89,24 @@ def test_8_bit_layouts_match_amds_calculator(emulator, target, builtin, operand,
     operands = {"a": in_lanes(a, layout["A"]).to(dtype), "b": in_lanes(b, layout["B"]).to(dtype)}
     run_probe(emulator, target, body, **operands, out=out)
     assert torch.equal(out.double(), in_lanes(a @ b + c, layout["D"]))
+
+
+def test_f8f6f4_is_four_of_cdna3s_fp8_instruction(emulator):
+    """The calculator has no CDNA4. Rows and results keep their lanes, and only k is longer."""
+    layout = calculated_layout("cdna3 v_mfma_f32_16x16x32_fp8_fp8")
+    fp8 = torch.float8_e4m3fn
+    a, b = (torch.randint(-127, 128, shape).to(fp8) for shape in [(4, 16, 32), (4, 32, 16)])
+    c = torch.randint(-127, 128, (16, 16)).double()
+    operands = {
+        name: torch.cat([in_lanes(part, layout[name.upper()]) for part in parts.float()], 1).to(fp8)
+        for name, parts in {"a": a, "b": b}.items()
+    }
+    body = """auto& sums = ((Floats4*)args.out)[thread];
+  sums = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+      ((Ints8*)args.a)[thread], ((Ints8*)args.b)[thread], sums, 0, 0, 0, 127, 0, 127);"""
+    out = in_lanes(c, layout["D"]).float()
+    run_probe(emulator, "gfx950", body, **operands, out=out)
+    assert torch.equal(out.double(), in_lanes((a.double() @ b.double()).sum(0) + c, layout["D"]))
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["A", "B"])
@@ -125,6 +144,7 @@ def test_only_gfx90a_flushes_subnormals(emulator, builtin, operand, subnormal, s
         ("gfx1100", "wmma_f32_16x16x16_f16_w32_gfx12({}, {}, {})"),
         ("gfx906", "mfma_f32_16x16x16f16({}, {}, {}, 0, 0, 0)"),
         ("gfx942", "mfma_f32_16x16x32_f16({}, {}, {}, 0, 0, 0)"),
+        ("gfx942", "mfma_scale_f32_16x16x128_f8f6f4({}, {}, {}, 0, 0, 0, 127, 0, 127)"),
         ("gfx942", "cvt_scalef32_pk_f16_fp8(0, 1, false)"),
     ],
 )

@@ -12,7 +12,7 @@ from support.sampling import sampled
 from torch_fpx_backend._native import core
 
 FP8_TARGETS = ["gfx1201", "gfx942", "gfx950"]
-INT8_TARGETS = [*FP8_TARGETS, "gfx90a", "gfx1030"]
+INT8_TARGETS = [*FP8_TARGETS, "gfx90a", "gfx1030", "gfx1100"]
 
 
 def random_epilogue_case(pick, format, epilogue, input="", depth=200):
@@ -69,6 +69,30 @@ def test_fp8_activations(emulator, format, target):
 @pytest.mark.parametrize(("format", "target"), sampled(INT8_FORMATS, INT8_TARGETS, turns=1))
 def test_int8_activations(emulator, format, target):
     verify_bytes(emulator, "int8", format, target)
+
+
+@pytest.mark.parametrize("format", ["int4_g32_zp", "int4_g128", "mxfp4"])
+def test_rdna3_scales_the_int8_sums_of_each_group(emulator, format):
+    verify_bytes(emulator, "int8", format, "gfx1100")
+
+
+@pytest.mark.parametrize(("kind", "target"), [("fp8", "gfx950"), ("int8", "gfx1100")])
+def test_the_widest_8_bit_tile(emulator, kind, target):
+    """It has a partial second block along M and N, and a partial last stage."""
+    input = core.activation_type(kind, "fp6_e2m3", core.Target(target))
+    large = core.Problem("fp6_e2m3", "float16", 4096, [(4096, True)], input=input)
+    config = core.tiled_configs(large, core.Target(target))[0]
+    size_n = config.waves * config.n_tiles * core.TILE_N + 8
+    case = LinearCase("fp6_e2m3", "float16", config.block_m + 3, [size_n], 272, input=input)
+    verify(emulator, case, "tiled", target, config)
+
+
+def test_a_stage_shorter_than_the_f8f6f4_instruction_is_refused():
+    problem = core.Problem("fp6_e2m3", "float16", 4096, [(4096, True)], input="float8_e4m3fn")
+    config = core.TiledConfig(block_m=64, n_tiles=1, waves=4, stage_steps=2)
+    assert core.emit_tiled(problem, config, core.Target("gfx1201")).text
+    with pytest.raises(ValueError, match="does not fit gfx950"):
+        core.emit_tiled(problem, config, core.Target("gfx950"))
 
 
 def test_a_nan_code_stays_one_where_fp8_has_no_negative_zero(emulator):

@@ -100,6 +100,18 @@ def test_8_bit_activations(amd, kind, format):
     verify(amd, LinearCase(format, dtype, 21, rows, depth, epilogue, input, residual=True), "tiled")
 
 
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_tile_with_8_bit_activations(amd, kind):
+    if amd.target.family not in FAMILIES[kind]:
+        pytest.skip(f"needs a GPU that multiplies {kind}")
+    input = core.activation_type(kind, "fp6_e2m3", amd.target)
+    large = core.Problem("fp6_e2m3", "float16", 4096, [(4096, True)], input=input)
+    for config in core.tiled_configs(large, amd.target):
+        size_n = config.waves * config.n_tiles * core.TILE_N + 8
+        case = LinearCase("fp6_e2m3", "float16", config.block_m + 3, [size_n], 272, input=input)
+        verify(amd, case, "tiled", config)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_split_k(amd, feature, kind):

@@ -150,6 +150,7 @@ def test_bad_arguments_are_named(changes, message):
         ("fp8", "fp6", "gfx942", "float8_e4m3fnuz"),
         ("fp8", "fp8_e4m3fnuz", "gfx942", "float8_e4m3fnuz"),
         ("int8", "int4", "gfx1030", "int8"),
+        ("int8", "fp6_e2m3", "gfx1100", "int8"),
     ],
 )
 def test_the_type_of_8_bit_activations(kind, format, target, answer):
@@ -160,7 +161,7 @@ def test_the_type_of_8_bit_activations(kind, format, target, answer):
     ("kind", "format", "target", "reason"),
     [
         ("fp8", "fp6", "gfx1100", "RDNA3 has no kernel"),
-        ("int8", "fp6_e2m3", "gfx1100", "RDNA3 has no kernel"),
+        ("int8", "fp6_e2m3", "gfx906", "other wave64 has no kernel"),
         ("fp8", "fp6", "gfx90a", "CDNA2 has no kernel"),
         ("int8", "fp6_e3m2", "sm_90", "over two exponent bits"),
         ("fp8", "fp8_e4m3fnuz", "gfx950", "not exact"),

@@ -5,7 +5,7 @@ import pytest
 from torch_fpx_backend._compile.kernel_choice import gpu_of
 
 _BOTH = {"RDNA4", "CDNA3", "CDNA4", "Hopper", "Hopper, shared kernels"}
-FAMILIES = {"fp8": _BOTH, "int8": _BOTH | {"RDNA2", "CDNA2"}}
+FAMILIES = {"fp8": _BOTH, "int8": _BOTH | {"RDNA2", "RDNA3", "CDNA2"}}
 
 
 def skip_without_8_bits(kind, device):

@@ -71,6 +71,9 @@ lanes::Floats4 __builtin_amdgcn_mfma_f32_16x16x32_bf16(lanes::BFloats8 a, lanes:
                                                        lanes::Floats4 c, int cbsz, int abid,
                                                        int blgp);
 
+lanes::Ints8 __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(bool a_is_signed, lanes::Ints4 a,
+                                                        bool b_is_signed, lanes::Ints4 b,
+                                                        lanes::Ints8 c, bool clamp);
 lanes::Floats8 __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(lanes::Ints2 a, lanes::Ints2 b,
                                                                     lanes::Floats8 c);
 lanes::Ints8 __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(bool a_is_signed, lanes::Ints2 a,
@@ -84,3 +87,8 @@ lanes::Floats4 __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(long a, long b, lanes:
                                                           int cbsz, int abid, int blgp);
 lanes::Ints4 __builtin_amdgcn_mfma_i32_16x16x64_i8(lanes::Ints4 a, lanes::Ints4 b, lanes::Ints4 c,
                                                    int cbsz, int abid, int blgp);
+lanes::Floats4 __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(lanes::Ints8 a, lanes::Ints8 b,
+                                                                lanes::Floats4 c, int a_type,
+                                                                int b_type, int a_scale_byte,
+                                                                int a_scale, int b_scale_byte,
+                                                                int b_scale);

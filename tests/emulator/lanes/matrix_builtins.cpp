@@ -134,6 +134,11 @@ Floats4 __builtin_amdgcn_mfma_f32_16x16x32_bf16(BFloats8 a, BFloats8 b, Floats4 
   return multiply<Mfma<32>, Type::bfloat16>(__func__, a, b, c, cbsz | abid | blgp);
 }
 
+Ints8 __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(bool a_is_signed, Ints4 a, bool b_is_signed,
+                                                 Ints4 b, Ints8 c, bool clamp) {
+  return multiply<WmmaGfx11, Type::int8>(__func__, a, b, c, !a_is_signed || !b_is_signed || clamp);
+}
+
 Floats8 __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(Ints2 a, Ints2 b, Floats8 c) {
   return multiply<WmmaGfx12Bytes, Type::fp8>(__func__, a, b, c);
 }
@@ -160,4 +165,15 @@ Floats4 __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(long a, long b, Floats4 c, in
 Ints4 __builtin_amdgcn_mfma_i32_16x16x64_i8(Ints4 a, Ints4 b, Ints4 c, int cbsz, int abid,
                                             int blgp) {
   return multiply<Mfma<64>, Type::int8>(__func__, a, b, c, cbsz | abid | blgp);
+}
+
+// Type 0 is E4M3, and 127 is a scale of 1. The order of k then has no effect, and this one is not
+// the hardware's.
+Floats4 __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(Ints8 a, Ints8 b, Floats4 c, int a_type,
+                                                         int b_type, int a_scale_byte, int a_scale,
+                                                         int b_scale_byte, int b_scale) {
+  if ((a_type | b_type | a_scale_byte | b_scale_byte) != 0 || a_scale != 127 || b_scale != 127) {
+    fault("the emulator has f8f6f4 only for E4M3 with scales of 1");
+  }
+  return multiply<Mfma<128, kMfmaF8f6f4>, Type::fp8>(__func__, a, b, c);
 }

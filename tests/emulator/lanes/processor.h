@@ -19,6 +19,7 @@ enum Feature : unsigned {
   kMfmaBytes16 = 128,
   kMfmaBytes32 = 256,
   kFnuz = 512,
+  kMfmaF8f6f4 = 1024,
 };
 
 // Which lanes of a ds_read_b128 are served together, as measured in docs/empirical-lds of
@@ -43,7 +44,8 @@ constexpr std::array kProcessors{
               WideReads::unknown},
     Processor{"gfx942", 64, kDot2 | kMfma | kMfmaBytes32 | kFnuz, 64 * kKiB, 32,
               WideReads::interleaved},
-    Processor{"gfx950", 64, kDot2 | kMfma | kMfmaBytes32 | kMfmaDepth32 | kScaledConversions,
+    Processor{"gfx950", 64,
+              kDot2 | kMfma | kMfmaBytes32 | kMfmaDepth32 | kMfmaF8f6f4 | kScaledConversions,
               160 * kKiB, 64, WideReads::gfx950},
     Processor{"gfx1010", 32, 0, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx1030", 32, kDot2, 64 * kKiB, 32, WideReads::unknown},

@@ -33,11 +33,10 @@ struct Mma : Mfma {
     } else if constexpr (kSame<T, BFloat16>) {
       acc = __builtin_amdgcn_mfma_f32_16x16x32_bf16(as_vector<__bf16>(x), as_vector<__bf16>(pairs),
                                                     acc, 0, 0, 0);
-    } else if constexpr (kSame<T, Int8>) {
+    } else {
+      static_assert(kSame<T, Int8>, "fp8 has its own unit, in cdna4_fp8.h");
       acc = as_vector<float>(__builtin_amdgcn_mfma_i32_16x16x64_i8(
           as_vector<int>(x), as_vector<int>(pairs), as_vector<int>(acc), 0, 0, 0));
-    } else {
-      Mfma::multiply<T>(pairs, x, acc);
     }
   }
 };

@@ -2,6 +2,7 @@
 //
 // Tokens are operand A and weights operand B, so a lane's accumulators all belong to the row that
 // it decodes. The instruction wants both half-waves to hold the same operands.
+// int8 is no faster than 16 bits, but it halves the bytes of activations that are staged and read.
 #pragma once
 
 #include "codegen/device/arch/amd/amd.h"
@@ -30,9 +31,19 @@ struct Mma : RowPerLane<1> {
     if constexpr (kSame<T, Float16>) {
       acc = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as_vector<_Float16>(x),
                                                        as_vector<_Float16>(pairs), acc);
-    } else {
+    } else if constexpr (kSame<T, BFloat16>) {
       acc = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(as_vector<short>(x),
                                                         as_vector<short>(pairs), acc);
+    } else {
+      static_assert(kSame<T, Int8>);
+      FPX_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const u32* const words = pairs[0] + 4 * half;
+        const Words<4> weights{{words[0], words[1], words[2], words[3]}};
+        acc = as_vector<float>(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
+            true, as_vector<int>(half == 0 ? x.low : x.high), true, as_vector<int>(weights),
+            as_vector<int>(acc), false));
+      }
     }
   }
 };
