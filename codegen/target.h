@@ -63,6 +63,7 @@ struct Family {
   std::string_view processors;  // separated by spaces; # is a decimal digit and ? a hexadecimal one
   Vendor vendor = Vendor::amd;
   Hardware hardware;
+  int cache_mib = 128;  // the largest last-level cache of any member
   Capacity capacity{};
   std::string_view large_processors{};  // those with half as many vector registers again
   MatrixUnit unit;
