@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from numbers import Integral
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +15,22 @@ from . import _ops
 from ._base.description import Description
 from ._base.interrupts import run_to_the_end
 from ._base.messages import shown_name
-from ._formats.packed_bytes import guarded, unguarded, wants_grad
+from ._formats.packed_bytes import Clearing, PackedBytes, guarded, replacement, unguarded
 from ._formats.raw_codes import check_bias, pack_raw_codes
 from ._formats.raw_packings import RawWeight
 from ._layer import state_dict as _state_dict
 from ._layer.conv1d import CONV1D_MODULE, is_conv1d, weight_matrix
 from ._native import DEFAULT_FORMAT, core, find_format
 from ._torch_private import never_traced, stock_linear
-from ._weight import FpxWeight, dense_values
+from ._weight import FpxWeight, dense_values, packed_linear
 
 _log = logging.getLogger("torch_fpx_backend.weight")
 
 _PACKED = ("codes", "scales")
-_OWN_ATTRIBUTES = ("format", "_dtype", "_layout_version", "_was_conv1d", "_is_weight_initialized")
+_OWN_ATTRIBUTES = (
+    *("format", "_dtype", "_layout_version", "_was_conv1d"),
+    *("_is_weight_initialized", "_was_trained", "_copies"),
+)
 
 
 def stock_forward(kind: type[nn.Module]) -> Any:
@@ -47,14 +51,19 @@ def _become(
 ) -> None:
     """Changes the object itself, so that its hooks and every reference to it stay good."""
 
+    # Shallow copies share their parameters, and so their fate.
+    copies = [*vars(layer).get("_copies", ())]
+    layers = [each for each in copies if each._parameters is layer._parameters] or [layer]
+    if len(layers) > 1 and issubclass(kind, FpxLinear):
+        attributes["_copies"] = WeakSet(layers)
+
     def change() -> None:
-        for name in _OWN_ATTRIBUTES:
-            if name not in attributes:
-                vars(layer).pop(name, None)
-        vars(layer).update(attributes)
-        layer._parameters.clear()
-        layer._parameters.update(parameters)
-        object.__setattr__(layer, "__class__", kind)
+        for each in layers:
+            for name in _OWN_ATTRIBUTES:
+                if name not in attributes:
+                    vars(each).pop(name, None)
+            vars(each).update(attributes, _parameters=parameters)
+            object.__setattr__(each, "__class__", kind)
 
     run_to_the_end([change])
 
@@ -71,6 +80,7 @@ class FpxLinear(nn.Linear):
     scales: Tensor  # the bits of one float32 a row
     _was_conv1d = False
     _is_weight_initialized = True
+    _was_trained = False
 
     def __init__(
         self,
@@ -93,9 +103,9 @@ class FpxLinear(nn.Linear):
         self.out_features = int(out_features)
         shape = _ops.packed_shape(format, out_features, in_features)
         codes = torch.zeros(shape, dtype=torch.uint8, device=device)
+        self.format, self._dtype, self._layout_version = format, dtype, core.LAYOUT_VERSION
         self.codes = _frozen(codes)
         self.scales = _frozen(codes.new_zeros(out_features, dtype=torch.int32))
-        self.format, self._dtype, self._layout_version = format, dtype, core.LAYOUT_VERSION
         zeros = nn.Parameter(codes.new_zeros(out_features, dtype=dtype)) if bias else None
         self.register_parameter("bias", zeros)
 
@@ -156,23 +166,25 @@ class FpxLinear(nn.Linear):
         """Gives a dense or quantized layer this packed weight."""
         weight = weight_matrix(layer)
         others = {name: each for name, each in layer._parameters.items() if name != "weight"}
-        is_trained = wants_grad(layer.codes if isinstance(layer, cls) else weight)
+        is_trained = layer._wants_grad() if isinstance(layer, cls) else weight.requires_grad
         _become(
             layer,
             type(layer) if isinstance(layer, cls) else cls,
             others
             | {
-                "codes": _frozen(codes).requires_grad_(is_trained),
+                "codes": _frozen(codes),
                 "scales": _frozen(scales.view(torch.int32)),
             },
             out_features=weight.shape[0],
             in_features=weight.shape[1],
             _was_conv1d=is_conv1d(layer) or getattr(layer, "_was_conv1d", False),
             _is_weight_initialized=getattr(layer.weight, "_is_hf_initialized", False),
+            _was_trained=is_trained,
             format=format,
             _dtype=dtype or weight.dtype,
             _layout_version=core.LAYOUT_VERSION,
         )
+        FpxLinear._guard_packed_bytes(layer)  # type: ignore[arg-type]
 
     def _set_weight(self, codes: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> None:
         self._take_over(self, codes, scales, format, dtype)
@@ -216,13 +228,17 @@ class FpxLinear(nn.Linear):
         elif isinstance(owner := value._layer, FpxLinear) and value.codes is owner.codes:
             # Tied layers share one dense parameter, so that a write reaches both.
             owner._check_writable(value.codes)
-            self._turn_dense(tied := nn.Parameter(value.dense(), wants_grad(value.codes)))
+            self._turn_dense(tied := nn.Parameter(value.dense(), owner._wants_grad()))
             owner._turn_dense(tied)
             vars(value.codes)["_successor"] = tied
         elif (successor := value._successor()) is not None:
             self._turn_dense(successor)
         else:
             self._write_weight(value)
+
+    def _wants_grad(self) -> bool:
+        """Whether a dense weight in its place would be trained."""
+        return getattr(self.codes, "_wants_grad", self._was_trained)
 
     def _is_resident(self) -> bool:
         """False if it is split, or if an offloading hook holds on to its parameters."""
@@ -259,7 +275,7 @@ class FpxLinear(nn.Linear):
                 return None
             weight = nn.Parameter(
                 values.clone() if values.is_inference() else values,
-                wants_grad(self.codes) and values.is_floating_point(),
+                self._wants_grad() and values.is_floating_point(),
             )
         self._turn_dense(weight)
         return weight
@@ -293,7 +309,9 @@ class FpxLinear(nn.Linear):
         # A hook may still hold this method after a write has made the layer dense.
         if is_linear_patched() or not isinstance(self, FpxLinear):
             return nn.Linear.forward(self, input)
-        return _ops.linear(input, self.codes, self.scales, self.format, self.in_features, self.bias)
+        return packed_linear(
+            input, self.codes, self.scales, self.format, self.in_features, self.bias
+        )
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Return the weight as a new [N, K] tensor, by default in the layer's dtype."""
@@ -307,13 +325,15 @@ class FpxLinear(nn.Linear):
         return bias.dtype if bias is not None and bias.dtype in _ops.DTYPE_NAMES else self._dtype
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
+        super().register_parameter(name, replacement(self._parameters.get(name), param))
         self._guard_packed_bytes()
 
     def _guard_packed_bytes(self) -> None:
-        for name in _PACKED:
-            if (parameter := self._parameters.get(name)) is not None:
-                guarded(parameter)
+        # Integer codes have their sign bits inverted, and only int8 has no scales among them.
+        clearing = Clearing(0x80 if self.format == "int8" else 0)
+        for parameter in map(self._parameters.get, _PACKED):
+            if parameter is not None and isinstance(packed := guarded(parameter), PackedBytes):
+                packed._clearing = clearing
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format}"
@@ -381,6 +401,18 @@ class FpxLinear(nn.Linear):
         with torch.inference_mode(False):
             parts = [part.to(self.codes.device, copy=True) for part in (codes, scales)]
         self._set_weight(parts[0], parts[1], format, self._dtype)
+
+    def __copy__(self) -> "FpxLinear":
+        other = object.__new__(type(self))
+        vars(self).setdefault("_copies", WeakSet([self])).add(other)
+        vars(other).update(vars(self))
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        state.pop("_copies", None)
+        state.pop("_was_trained", None)
+        return state | {"_was_trained": True} if self._wants_grad() else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_layout_version"] != core.LAYOUT_VERSION:

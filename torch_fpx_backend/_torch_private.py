@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,15 +26,30 @@ outside_fake_mode = unset_fake_temporarily
 unchecked_index = torch.ops.aten._unsafe_index.Tensor
 unchecked_index_put = torch.ops.aten._unsafe_index_put.default
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
-forbid_data_ptr = torch._C._set_throw_on_mutable_data_ptr
 # torch.compiler.disable would import Dynamo at once.
 never_traced: Any = torch._disable_dynamo  # type: ignore[attr-defined]
 TRACING_MODULES = (
     "torch.fx.experimental.proxy_tensor",
     "torch._functorch._aot_autograd.runtime_wrappers",
 )
-foreach_copy = torch._foreach_copy_
 stock_linear = torch._C._nn.linear  # F.linear, even after a host has replaced that
+
+
+def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As never_traced, but a call does not import Dynamo either."""
+    untraced = never_traced(function)
+
+    def call(*args: Any) -> Any:
+        may_trace = torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules
+        return untraced(*args) if may_trace else function(*args)
+
+    return call
+
+
+def forbid_data_ptr(tensor: torch.Tensor, message: str) -> None:
+    """It holds for any other tensor that takes this one's memory."""
+    with without_torch_function():
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
 
 
 def in_forward_mode_autograd() -> bool:
@@ -49,10 +65,15 @@ def is_composite(op: Op) -> bool:
     return op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
-def written_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def overloads_of(op: Any) -> list[Op]:
+    return [op] if isinstance(op, Op) else [getattr(op, name) for name in op.overloads()]
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [
         args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(op._schema.arguments)
+        for overload in overloads_of(op)
+        for index, argument in enumerate(overload._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
 
@@ -72,10 +93,9 @@ def schema_name(target: object) -> str | None:
 
 def may_write(op: Any, keywords: Collection[str]) -> bool:
     """Whether the op, or any of its overloads, writes to an argument of such a call."""
-    overloads = [op] if isinstance(op, Op) else [getattr(op, name) for name in op.overloads()]
     return any(
         argument.is_write and (not argument.kwarg_only or argument.name in keywords)
-        for overload in overloads
+        for overload in overloads_of(op)
         for argument in overload._schema.arguments
     )
 
@@ -150,6 +170,27 @@ def trace_as_plain_tensor(subclass: type, module: Any) -> None:
     """Tracing, and torch 2.11's first run of a graph, leave other types to their own dispatch."""
     if hasattr(module, "HANDLED_TYPES"):
         module.HANDLED_TYPES += (subclass,)
+
+
+def dispatch_foreach_ops(subclass: type, variables: Any) -> None:
+    """Dynamo would put them in the graph without asking the type's __torch_function__."""
+    kind = variables.TorchInGraphFunctionVariable
+    is_enabled = kind.torch_function_override_enabled
+
+    def also_for_foreach(function: Any, tx: Any, args: Any, kwargs: Any) -> bool:
+        from torch._dynamo.variables.torch_function import (
+            _get_all_args,
+            can_dispatch_torch_function,
+        )
+
+        is_ours = "_foreach_" in getattr(function.get_function(), "__name__", "") and any(
+            getattr(each, "class_type", None) is subclass for each in _get_all_args(args, kwargs)
+        )
+        if is_ours:
+            return can_dispatch_torch_function(tx, args, kwargs)
+        return bool(is_enabled(function, tx, args, kwargs))
+
+    kind.torch_function_override_enabled = also_for_foreach
 
 
 def require_strides(node: torch.fx.Node, examples: Any) -> None:

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_variadic
 
 from . import _ops
 from ._formats.packed_bytes import unguarded
@@ -31,7 +33,10 @@ _log = logging.getLogger("torch_fpx_backend.weight")
 
 _FROZEN = "a quantized weight cannot be trained. Leave its layer unquantized, or add an adapter"
 _DATA: Any = Tensor.data
-_NO_MEMORY = "a quantized weight has no dense memory to share; use layer.dequantize()"
+_NO_MEMORY = (
+    "a quantized weight has no dense memory to share, as by `tensor.data = layer.weight`; "
+    "use layer.dequantize()"
+)
 
 
 class Layer(Protocol):
@@ -219,7 +224,7 @@ class WeightView(_Dequantizing):
             dtype=values.dtype,
             device=values.device,
         )
-        forbid_data_ptr(view)
+        forbid_data_ptr(view, _NO_MEMORY)
         return view
 
     def __init__(self, values: Tensor) -> None:
@@ -270,10 +275,11 @@ class FpxWeight(_Dequantizing):
     def __new__(
         cls, codes: Tensor, scales: Tensor, format: str, depth: int, dtype: torch.dtype
     ) -> "FpxWeight":
-        shape = (scales.shape[0], depth)
-        weight: FpxWeight = make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        with without_torch_function():
+            shape, device = (scales.shape[0], depth), codes.device
+        weight: FpxWeight = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         # Its address would be null, and C code that reads there crashes the process.
-        forbid_data_ptr(weight)
+        forbid_data_ptr(weight, _NO_MEMORY)
         return weight
 
     def __init__(
@@ -378,7 +384,7 @@ class FpxWeight(_Dequantizing):
             x, weight, bias = linear_operands(*args, **kwargs)
             is_packed = isinstance(weight, FpxWeight) and weight._successor() is None
             if is_packed and not isinstance(x, _Dequantizing):
-                return _ops.linear(
+                return packed_linear(
                     x, weight.codes, weight.scales, weight.format, weight.depth, bias
                 )
         if func in _IN_PLACE:
@@ -415,6 +421,17 @@ def _call_in_place(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     result._refresh_memory()
     successor = result._successor()
     return result if successor is None else successor
+
+
+def packed_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, format: str, size_k: int, bias: Tensor | None
+) -> Tensor:
+    """Skips the packed bytes' __torch_function__, unless another operand has one too."""
+    # Dynamo skips it in the compiled graph only if it has traced it.
+    if has_torch_function_variadic(x, bias) or is_dynamo_compiling():
+        return _ops.linear(x, codes, scales, format, size_k, bias)
+    with without_torch_function():
+        return _ops.linear(x, codes, scales, format, size_k, bias)
 
 
 def linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:

@@ -224,7 +224,7 @@ def test_nan_inside_the_tiles(make, path):
     stored = make()
     layer, model = stored.check(path.parent), stored.model().layer
     fpx.save(layer, path := path.with_name("ours.safetensors"))
-    layer.codes[0, 0, -4:] = 255
+    layer.codes[0, 0, -4:] = torch.tensor(255, dtype=torch.uint8)
     rewrite(path, change_tensor("codes", lambda _: layer.codes))
     with refused(model, "block scales hold NaN", path):
         fpx.load_(model, path)

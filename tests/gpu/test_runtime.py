@@ -34,7 +34,7 @@ def test_each_thread_uses_its_own_stream(tokens, gpu):
 def test_a_chain_waits_for_each_link_in_a_graph(tokens, gpu):
     """Consecutive kernels may overlap, and each reads what the last one wrote."""
     case = half_case(2048, 2048, gpu)
-    case.layer.scales.view(torch.float32).mul_(2**-4)
+    case.layer.weight.mul_(2**-4)
     case.weight *= 2**-4
     values = [torch.randn(tokens, 2048, dtype=torch.float16, device=gpu)]
     case.check(values[0])

@@ -170,7 +170,7 @@ def test_a_copy_is_equal_and_independent(duplicate, device):
     x = torch.randn(3, 131, dtype=torch.bfloat16, device=device)
     expected = layer(x)
     other = duplicate(layer)
-    layer.codes.random_()
+    layer.codes.copy_(torch.randint_like(layer.codes, 256))
     assert other.weight.dtype == torch.bfloat16
     assert torch.equal(other(x), expected)
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.reference import dequantized_twin, random_case
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from transformers import initialization
 from transformers.pytorch_utils import Conv1D
@@ -285,3 +286,59 @@ def test_a_program_that_reads_a_weight_is_exported(layer):
     layer.forward = lambda x: x @ layer.weight.T + nn.functional.linear(x, layer.weight)
     x = torch.randn(3, 40, device=layer.codes.device)
     assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: prune.global_unstructured(
+            [(layer, "weight")], prune.L1Unstructured, amount=9
+        ),
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        parametrizations.weight_norm,
+        parametrizations.spectral_norm,
+    ],
+)
+def test_pruning_and_parametrizations_start_from_the_rounded_values(apply, layer):
+    twin, x = dequantized_twin(layer).to(layer.bias), ramp(layer, 3, 40)
+    for each in (layer, twin):
+        torch.manual_seed(0)
+        apply(each)
+    assert layer.state_dict().keys() == twin.state_dict().keys()
+    assert_close(layer(x), twin(x))
+
+
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_write_to_a_shallow_copy_reaches_both_layers(written, layer):
+    layers, x = (layer, copy.copy(layer)), ramp(layer, 3, 40)
+    apart = pickle.loads(pickle.dumps(layers[1]))
+    before = apart.dequantize()
+    with torch.no_grad():
+        layers[written].weight.add_(1)
+    for each in layers:
+        assert_close(each(x), nn.functional.linear(x, before + 1, layer.bias))
+    assert torch.equal(apart.dequantize(), before)
+
+
+def test_quantizing_a_shallow_copy_leaves_the_original():
+    dense = nn.Linear(8, 8)
+    weight = dense.weight
+    fpx.quantize_(copy.copy(dense))
+    assert dense.weight is weight
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_copy_remembers_whether_its_weight_is_trained(is_trained, layer):
+    other = copy.deepcopy(layer.requires_grad_(is_trained))
+    other.weight.data.add_(1)
+    assert other.weight.requires_grad == is_trained
+
+
+def test_a_dense_weight_cannot_share_its_memory(layer):
+    dense = nn.Linear(40, 6).to(layer.bias)
+    dense.weight.data = layer.weight
+    with pytest.raises(RuntimeError, match=r"quantized weight .* layer\.dequantize"):
+        dense(ramp(layer, 3, 40))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _torch_private
 from .._base.messages import printable
 from .._foreign.weight import example
+from .._formats.packed_bytes import PackedBytes
 from .ahead import Survey
 from .fix_floats import fix_floats
 from .fusion import eight_bits
@@ -82,10 +83,23 @@ def backend(
         aten_pass = partial(_rewrite_aten_graph, settings)
         patches = _torch_private.with_aten_pass(patches, aten_pass, identity(settings))
     with eight_bits.reading_rows_once(settings) if count else nullcontext():
-        return _torch_private.compile_with_inductor(module, example_inputs, patches)
+        compiled = _torch_private.compile_with_inductor(module, example_inputs, patches)
+    has_packed_bytes = any(isinstance(each, PackedBytes) for each in example_inputs)
+    return _skipping_torch_function(compiled) if has_packed_bytes else compiled
 
 
 backend.reset = _torch_private.reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def _skipping_torch_function(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo has traced that of the packed bytes, and torch 2.11 would run it again at each op."""
+
+    @wraps(compiled)
+    def run(*args: Any) -> Any:
+        with _torch_private.without_torch_function():
+            return compiled(*args)
+
+    return run
 
 
 def _rewrite_aten_graph(settings: Options, graph: Graph) -> None:

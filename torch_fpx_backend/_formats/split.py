@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._layout import unpack
 from .._native import core, find_format
+from .packed_bytes import unguarded
 
 
 def cuts_between_tiles(dim: int, size: int) -> bool:
@@ -17,6 +18,7 @@ def repack_in_shards(packed: Tensor, format_name: str, dim: int, size: int, coun
     Along K, `size` must be whole groups. Past the weight's end a shard has padding.
     """
     format = find_format(format_name)
+    packed = unguarded(packed)
     # fpx::pack takes one-byte scales as uint8.
     codes, *terms = (t.view(torch.uint8) if t.itemsize == 1 else t for t in unpack(packed, format))
 

@@ -40,6 +40,11 @@ _ADAPTERS = {
     "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin._maybe_expand_lora_state_dict": (
         "lora.with_weights_in_state_dict"
     ),
+    "transformers.modeling_utils:PreTrainedModel._resize_token_embeddings": "dense_weights.resize",
+    "torch.nn.utils.parametrize:register_parametrization": "dense_weights.reparametrize",
+    "torch.nn.utils.prune:BasePruningMethod.apply": "dense_weights.reparametrize",
+    "torch.nn.utils.spectral_norm:SpectralNorm.apply": "dense_weights.reparametrize",
+    "torch.nn.utils.weight_norm:WeightNorm.apply": "dense_weights.reparametrize",
     f"{_STYLES}:ColwiseParallel._partition_linear_fn": "parallel.by_columns",
     f"{_STYLES}:RowwiseParallel._partition_linear_fn": "parallel.by_rows",
 }

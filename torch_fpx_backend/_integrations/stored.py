@@ -95,11 +95,22 @@ class StoredLayers:
                 if not is_plain_linear(layer):
                     raise ValueError(f"it is quantized, but a {type(layer).__name__} in the model")
                 shape = weight_matrix(layer).shape
+                _check_shape(self._tensors, name, stored.in_features, [*shape])
                 format = own_format.read_weight(stored, self._tensors, shape, f"{name}.").format
             if not isinstance(layer, FpxLinear):
                 make_empty(layer, format)
         self._tensors = {}
         return quantized_layers(model)
+
+
+def _check_shape(tensors: dict[str, Tensor], name: str, size_k: int, expected: list[int]) -> None:
+    scales = tensors.get(f"{name}.scales")
+    if scales is not None and (shape := [*scales.shape, size_k]) != expected:
+        raise ValueError(
+            f"it is quantized with shape {shape}, but the model's has {expected}. "
+            "ignore_mismatched_sizes replaces only dense layers, so load the model with its saved "
+            "sizes, and then replace or resize this layer"
+        )
 
 
 def hook_state_dicts(model: nn.Module, hook: Callable[..., None]) -> ExitStack:

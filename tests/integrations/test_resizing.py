@@ -1,0 +1,33 @@
+"""A quantized head, when transformers is asked for one of another size."""
+
+import pytest
+import torch
+from support.hub_models import llama
+
+from torch_fpx_backend import FpxConfig, FpxLinear, quantize_
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize("way", ["quantize_", "FpxConfig", "saved"])
+def test_a_resized_head_is_trained_if_the_model_is(way, is_trained, tmp_path):
+    model = llama()
+    if way != "FpxConfig":
+        quantize_(model)
+    if way != "quantize_":
+        model.save_pretrained(tmp_path)
+        options = {"quantization_config": FpxConfig()} if way == "FpxConfig" else {}
+        model = type(model).from_pretrained(tmp_path, **options)
+    assert isinstance(model.lm_head, FpxLinear)
+    before = model.lm_head.dequantize()
+    if not is_trained:
+        model.requires_grad_(False)
+    model.resize_token_embeddings(len(before) + 8, mean_resizing=False)
+    assert model.lm_head.weight.requires_grad == is_trained
+    assert torch.equal(model.lm_head.weight[:-8], before)
+
+
+def test_a_saved_head_of_another_size_is_refused(tmp_path):
+    quantize_(model := llama())
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"lm_head.*\[80, 32\].*ignore_mismatched_sizes"):
+        type(model).from_pretrained(tmp_path, vocab_size=80, ignore_mismatched_sizes=True)
