@@ -103,6 +103,17 @@ std::vector<KernelSource> emit_likely(const Problem& problem, const Target& targ
   return kernels_of(std::move(plans));
 }
 
+std::vector<KernelSource> emit_defaults(const Problem& problem, const Target& target,
+                                        std::optional<i64> size_m) {
+  validate(problem);
+  std::vector<PlanSource> plans;
+  for (const i64 bucket : kMBuckets) {
+    if (size_m && bucket != m_bucket(*size_m)) continue;
+    plans.push_back(emit_plans(problem, target, bucket, false).front());
+  }
+  return kernels_of(std::move(plans));
+}
+
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target) {
   validate(problem);
   std::vector<PlanSource> plans;

@@ -38,6 +38,10 @@ std::vector<PlanSource> emit_plans(const Problem& problem, const Target& target,
 std::vector<KernelSource> emit_likely(const Problem& problem, const Target& target,
                                       std::optional<i64> size_m, bool tunes);
 
+// Those of them that run if nothing is timed.
+std::vector<KernelSource> emit_defaults(const Problem& problem, const Target& target,
+                                        std::optional<i64> size_m);
+
 // Every kernel that the problem may use, at any M, without tuning.
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target);
 

@@ -6,7 +6,8 @@
 
 namespace fpx {
 
-enum class LogLevel : std::uint8_t { debug = 10, info = 20, warning = 30 };
+// `progress` is shown by default, like a progress bar.
+enum class LogLevel : std::uint8_t { debug = 10, info = 20, progress = 25, warning = 30 };
 
 using LogSink = void (*)(LogLevel, std::string_view);
 

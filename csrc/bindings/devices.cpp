@@ -10,6 +10,7 @@
 #include "csrc/bindings/bindings.h"
 #include "csrc/check/check.h"
 #include "csrc/cpu/weight.h"
+#include "csrc/dispatch/budget.h"
 #include "csrc/dispatch/gpu.h"
 #include "csrc/runtime/launch.h"
 
@@ -51,21 +52,27 @@ void launch_fused(Gpu& gpu, const Problem& problem, std::uintptr_t x, i64 x_stri
   launch(gpu, *plan.kernels.front(), x, x_stride, size_m, segments, stream, {}, 0);
 }
 
-// For tests of the timing. `run` queues a path's work on the null stream, or returns false.
+// For tests of the timing. `run` queues a path's work on the stream, or returns false.
 const LoadedPlan& plan_timed(Gpu& gpu, const Problem& problem, i64 size_m, const RunPath& run,
-                             bool tunes) {
+                             bool tunes, std::uintptr_t stream, std::uintptr_t x,
+                             std::size_t x_bytes) {
   struct Timed final : PlainCaller {
-    Timed(const Driver& driver, const RunPath& function, bool tunes)
-        : PlainCaller(driver, nullptr), queue(function), tuning(tunes) {}
+    Timed(const Driver& driver, Stream stream, const RunPath& function, bool tunes,
+          std::span<const u8> x)
+        : PlainCaller(driver, stream), queue(function), tuning(tunes), input(x) {}
     bool wants_tuning() const override { return tuning; }
     bool allows_timing() const override { return true; }
     void run(const LoadedPlan& plan) const override {
       if (!queue(name_of(plan.path), plan.config)) throw std::runtime_error("it cannot run");
     }
+    std::span<const u8> activations() const override { return input; }
     const RunPath& queue;
     bool tuning;
+    std::span<const u8> input;
   };
-  return gpu.plan(problem, size_m, Timed(gpu.driver(), run, tunes));
+  return gpu.plan(problem, size_m,
+                  Timed(gpu.driver(), std::bit_cast<Stream>(stream), run, tunes,
+                        {std::bit_cast<const u8*>(x), x_bytes}));
 }
 
 std::string check_afresh(Gpu& gpu, const KernelSource& source) {
@@ -96,7 +103,7 @@ void bind_devices(py::module_& module) {
       .def("known_plan", &Gpu::known_plan, "problem"_a, "size_m"_a, "allows_timing"_a,
            "autotune"_a = false, py::return_value_policy::reference)
       .def("plan_timed", plan_timed, "problem"_a, "size_m"_a, "run"_a, "autotune"_a = false,
-           py::return_value_policy::reference)
+           "stream"_a = 0, "x"_a = 0, "x_bytes"_a = 0, py::return_value_policy::reference)
       .def("has_lost_dequantizer", &Gpu::has_lost_dequantizer)
       .def("find_fault", check_afresh, ReleasesGil())
       .def("load_unchecked", &Gpu::load_unchecked, ReleasesGil())
@@ -104,6 +111,9 @@ void bind_devices(py::module_& module) {
            "extras"_a = FusedWords{}, "scratch"_a = 0, ReleasesGil())
       .def("launch_fused", launch_fused, "problem"_a, "x"_a, "x_stride"_a, "size_m"_a, "segments"_a,
            "stream"_a, ReleasesGil());
+  module.def("times_paths", times_paths);
+  module.def("seconds_left_to_compile", seconds_left_to_compile);
+  module.def("spend_on_timing", spend_on_timing);
   module.def("cpu_instruction_set", [] { return cpu::kernels().name; });
 }
 

@@ -16,6 +16,10 @@ void log_to_python(LogLevel level, std::string_view message) {
   const py::gil_scoped_acquire gil;
   // A path in the message need not be UTF-8.
   const py::object text = py::bytes(message).attr("decode")("utf-8", "replace");
+  if (level == LogLevel::progress) {
+    py::module_::import("torch_fpx_backend._base.logs").attr("show_progress")(text);
+    return;
+  }
   py::module_::import("logging")
       .attr("getLogger")("torch_fpx_backend.kernels")
       .attr("log")(static_cast<int>(level), "%s", text);
@@ -102,6 +106,7 @@ void bind_generator(py::module_& module) {
   module.def("warpgroup_configs", warpgroup_configs);
   module.def("emit_warpgroup", emit_warpgroup);
   module.def("emit_epilogue", emit_epilogue);
+  module.def("emit_defaults", emit_defaults);
   module.def("emit_likely", emit_likely, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
   module.def("emit_all", emit_all);
   module.def("activation_type",

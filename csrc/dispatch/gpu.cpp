@@ -11,6 +11,7 @@
 #include "csrc/base/log.h"
 #include "csrc/cache/notes.h"
 #include "csrc/check/check.h"
+#include "csrc/dispatch/budget.h"
 #include "csrc/runtime/activity.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/compiler.h"
@@ -31,7 +32,7 @@ Gpu::Gpu(std::unique_ptr<Driver> driver)
     : driver_(std::move(driver)),
       description_(driver_->describe()),
       target_(target_in_use(description_.target)),
-      times_paths_(environment_switch("FPX_TIMING").value_or(!target_.family->was_timed)) {}
+      times_paths_(times_paths(target_)) {}
 
 Gpu& Gpu::get(Vendor vendor, int ordinal) {
   // Never destroyed: another thread may still launch while the process exits.
@@ -62,7 +63,7 @@ std::string Gpu::machine_key(std::string_view subject) const {
 void Gpu::require_no_capture(const KernelSource& source, const Caller& caller) const {
   if (!driver_->is_capturing(caller.stream())) return;
   throw std::runtime_error(
-      fmt::format("a kernel cannot be loaded, checked or timed while a graph is captured. Run the "
+      fmt::format("a kernel cannot be loaded or checked while a graph is captured. Run the "
                   "same call once before the capture, as a warm-up. It needs {}",
                   describe(source)));
 }

@@ -44,6 +44,7 @@ class Gpu {
 
  private:
   enum class Timing : std::uint8_t { none, paths, configs };
+  using PlanKey = std::tuple<Problem, i64, Timing>;
 
   explicit Gpu(std::unique_ptr<Driver> driver);
 
@@ -51,14 +52,15 @@ class Gpu {
   std::string machine_key(std::string_view subject) const;
   void require_no_capture(const KernelSource& source, const Caller& caller) const;
   const LoadedKernel* load_checked(const KernelSource& source, const Caller& caller);
+  bool is_loaded(const KernelSource& source) const;
+  bool has_time_for(const PlanSource& source) const;
   Timing timing(bool allows_timing, bool wants_tuning) const;
 
   std::optional<LoadedPlan> load_plan(const PlanSource& source, const Caller& caller);
   LoadedPlan first_working_plan(const std::vector<PlanSource>& order, const Caller& caller);
   std::pair<std::vector<LoadedPlan>, bool> warm_up(const std::vector<PlanSource>& order,
                                                    const Caller& caller);
-  LoadedPlan timed_plan(std::vector<PlanSource> order, i64 size_m, Timing timing,
-                        const Caller& caller);
+  LoadedPlan timed_plan(std::vector<PlanSource> order, i64 size_m, const Caller& caller);
   LoadedPlan make_plan(const Problem& problem, i64 size_m, Timing timing, const Caller& caller);
 
   std::unique_ptr<Driver> driver_;
@@ -67,7 +69,8 @@ class Gpu {
   bool times_paths_;
 
   Memo<std::string, std::optional<LoadedKernel>> kernels_;  // by source
-  Memo<std::tuple<Problem, i64, Timing>, LoadedPlan> plans_;
+  Memo<PlanKey, LoadedPlan> plans_;
+  Memo<PlanKey, LoadedPlan> captured_plans_;  // which serve only captures, until a call is timed
   Memo<Problem, const LoadedKernel*> dequantizers_;
 
   Memo<std::tuple<Kind, const Format*, Dtype>, const LoadedKernel*> converters_;

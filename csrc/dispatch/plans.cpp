@@ -7,7 +7,9 @@
 
 #include "csrc/base/log.h"
 #include "csrc/cache/notes.h"
+#include "csrc/dispatch/budget.h"
 #include "csrc/dispatch/gpu.h"
+#include "csrc/dispatch/timing.h"
 #include "csrc/runtime/activity.h"
 #include "csrc/runtime/build.h"
 #include "csrc/runtime/compiler.h"
@@ -19,37 +21,12 @@ constexpr std::string_view kLostKernel =
     "a faster kernel did not compile or failed its check on this GPU";
 constexpr std::string_view kWonTiming = "it was the fastest when timed on this GPU";
 
-// They take turns, so that a clock that is still rising favours none. A later plan must win
-// clearly, so that noise does not decide. Returns null if some plan could not be timed.
-const LoadedPlan* fastest(const std::vector<LoadedPlan>& plans, const Driver& driver,
-                          const Caller& caller, bool tunes) {
-  constexpr int kRounds = 4;
-  const int calls_per_round = tunes ? 10 : 2;
-  const float clear_win = tunes ? 0.97F : 0.95F;
-  std::vector<std::vector<float>> times(plans.size());
-  for (int round = 0; round < kRounds; ++round) {
-    for (std::size_t i = 0; i < plans.size(); ++i) {
-      const auto calls = [&] {
-        for (int call = 0; call < calls_per_round; ++call) caller.run(plans[i]);
-      };
-      const float taken = driver.milliseconds(calls, caller.stream());
-      if (taken > 0) times[i].push_back(taken / static_cast<float>(calls_per_round));
-    }
-  }
-  // HIP can report a short interval as too short, or even negative, so the second least counts.
-  std::size_t best = 0;
-  for (std::size_t i = 0; i < plans.size(); ++i) {
-    if (times[i].size() < 2) {
-      log(LogLevel::warning,
-          fmt::format("the GPU gave no valid time for {}, so the default path runs",
-                      plans[i].label()));
-      return nullptr;
-    }
-    std::ranges::sort(times[i]);
-    log(LogLevel::info, fmt::format("{} takes {:.1f} us", plans[i].label(), 1000 * times[i][1]));
-    if (times[i][1] < clear_win * times[best][1]) best = i;
-  }
-  return &plans[best];
+// Changes with the method, so that an older one's winners are timed again.
+constexpr int kTimingVersion = 2;
+
+void charge(const Stopwatch& stopwatch) {
+  spend_on_timing(stopwatch.seconds());
+  show_timing_progress();
 }
 
 }  // namespace
@@ -73,14 +50,33 @@ LoadedPlan Gpu::first_working_plan(const std::vector<PlanSource>& order, const C
   throw std::logic_error("the vendor's GEMM is missing from the paths");
 }
 
+bool Gpu::is_loaded(const KernelSource& source) const {
+  return kernels_.find(source.text) != nullptr;
+}
+
+bool Gpu::has_time_for(const PlanSource& source) const {
+  if (seconds_left_to_compile() > 0) return true;
+  return seconds_left_to_time() > 0 &&
+         std::ranges::all_of(source.kernels, [&](const KernelSource& kernel) {
+           return is_loaded(kernel) || is_cached(kernel);
+         });
+}
+
 // Runs each plan once, which lets the vendor's library set itself up. Returns those that ran, and
-// whether all that passed their check did: dequantizing may need more memory than there is.
+// whether all that passed their check did: the time or the memory may run out.
 std::pair<std::vector<LoadedPlan>, bool> Gpu::warm_up(const std::vector<PlanSource>& order,
                                                       const Caller& caller) {
   std::vector<LoadedPlan> plans;
   std::exception_ptr failure;
+  bool is_time_up = false;
   std::string_view reason;  // why the default is not among them
   for (const PlanSource& source : order) {
+    const bool is_optional = !plans.empty();
+    if (is_optional && !caller.wants_tuning() && !has_time_for(source)) {
+      is_time_up = true;
+      continue;
+    }
+    const Stopwatch stopwatch;
     try {
       if (std::optional<LoadedPlan> plan = load_plan(source, caller)) {
         caller.run(*plan);
@@ -94,35 +90,46 @@ std::pair<std::vector<LoadedPlan>, bool> Gpu::warm_up(const std::vector<PlanSour
       log(LogLevel::warning, fmt::format("the {} path is left out of a timing: {}",
                                          name_of(source.path), error.what()));
     }
+    if (is_optional) charge(stopwatch);
   }
   if (plans.empty()) std::rethrow_exception(failure);
-  return {plans, failure == nullptr};
+  if (is_time_up) warn_that_time_is_up();
+  return {plans, failure == nullptr && !is_time_up};
 }
 
-LoadedPlan Gpu::timed_plan(std::vector<PlanSource> order, i64 size_m, Timing timing,
-                           const Caller& caller) {
-  std::string subject =
-      fmt::format("{} {}", m_bucket(size_m), compiler_for(target_.family->vendor).recipe(target_));
-  for (const PlanSource& source : order) subject += source.kernels.front().text;
+LoadedPlan Gpu::timed_plan(std::vector<PlanSource> order, i64 size_m, const Caller& caller) {
+  std::string subject = fmt::format("{} {} {}", kTimingVersion, m_bucket(size_m),
+                                    compiler_for(target_.family->vendor).recipe(target_));
+  for (const PlanSource& source : order) {
+    for (const KernelSource& kernel : source.kernels) subject += kernel.text;
+  }
   const std::string key = machine_key(subject);
 
-  if (const auto won = std::ranges::find(order, read_note(key), &Plan::label); won != order.end()) {
+  const bool is_captured = driver_->is_capturing(caller.stream());
+  const auto is_ready = [&](const KernelSource& kernel) {
+    return !is_captured || is_loaded(kernel);
+  };
+  if (const auto won = std::ranges::find(order, read_note(key), &Plan::label);
+      won != order.end() && std::ranges::all_of(won->kernels, is_ready)) {
     const bool is_default = won == order.begin();
     std::rotate(order.begin(), won, won + 1);
     LoadedPlan plan = first_working_plan(order, caller);
     if (plan.reason.empty() && !is_default) plan.reason = kWonTiming;
     return plan;
   }
+  if (is_captured) return first_working_plan(order, caller);
 
-  const KernelSource& usual = order.front().kernels.front();
-  require_no_capture(usual, caller);
   const auto [plans, is_fair] = warm_up(order, caller);
+  if (plans.size() == 1) return plans.front();
   const Stopwatch stopwatch;
-  const LoadedPlan* const winner =
-      plans.size() > 1 ? fastest(plans, *driver_, caller, timing == Timing::configs) : nullptr;
+  const LoadedPlan* const winner = fastest(plans, *target_.family, *driver_, caller);
   stopwatch.count_as("timed");
+  charge(stopwatch);
   if (winner == nullptr) return plans.front();
-  if (is_fair) write_note(key, winner->label(), subject_of_note(usual, description_.name));
+  if (is_fair) {
+    write_note(key, winner->label(),
+               subject_of_note(order.front().kernels.front(), description_.name));
+  }
   return *winner;
 }
 
@@ -130,9 +137,8 @@ LoadedPlan Gpu::make_plan(const Problem& problem, i64 size_m, Timing timing, con
   validate(problem);
   validate(problem.input, target_);
   const std::vector order = emit_plans(problem, target_, size_m, timing == Timing::configs);
-  LoadedPlan plan = timing != Timing::none && order.size() > 1
-                        ? timed_plan(order, size_m, timing, caller)
-                        : first_working_plan(order, caller);
+  LoadedPlan plan = timing != Timing::none && order.size() > 1 ? timed_plan(order, size_m, caller)
+                                                               : first_working_plan(order, caller);
   log(LogLevel::info,
       fmt::format("{} {} N={} K={} runs as {} at M={}{}{}", problem.format_name(),
                   info(problem.dtype).name, problem.segments[0].size_n, problem.size_k,
@@ -148,8 +154,12 @@ Gpu::Timing Gpu::timing(bool allows_timing, bool wants_tuning) const {
 
 const LoadedPlan& Gpu::plan(const Problem& problem, i64 size_m, const Caller& caller) {
   const Timing kind = timing(caller.allows_timing(), caller.wants_tuning());
-  return plans_.find_or_make({problem, m_bucket(size_m), kind},
-                             [&] { return make_plan(problem, size_m, kind, caller); });
+  const PlanKey key{problem, m_bucket(size_m), kind};
+  if (const LoadedPlan* const known = plans_.find(key)) return *known;
+  const bool is_put_off = kind != Timing::none && driver_->is_capturing(caller.stream());
+  return (is_put_off ? captured_plans_ : plans_).find_or_make(key, [&] {
+    return make_plan(problem, size_m, kind, caller);
+  });
 }
 
 const LoadedPlan* Gpu::known_plan(const Problem& problem, i64 size_m, bool allows_timing,

@@ -68,6 +68,11 @@ class GpuLinear final : public TorchCaller {
     }
   }
 
+  std::span<const u8> activations() const override {
+    const i64 items = (call_.size_m() - 1) * make_matrix(call_.x, 1) + call_.size_k();
+    return {call_.x.data<u8>(), static_cast<std::size_t>(items * problem_.input_bytes())};
+  }
+
  private:
   void run_fused(const LoadedKernel& kernel, void* scratch) const {
     // Keeps the grid inside HIP's limit of 2^32 threads along x.

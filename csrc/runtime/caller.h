@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <stdexcept>
 #include <string>
 
@@ -31,6 +32,8 @@ class Caller {
   virtual void run(const LoadedPlan&) const {
     throw std::logic_error("this caller cannot be timed");
   }
+  // The device memory that a model would have in its cache at this call.
+  virtual std::span<const u8> activations() const { return {}; }
 };
 
 // For use without torch.

@@ -36,6 +36,7 @@ struct CudaApi {
   static constexpr int kCapabilityMajor = 75;
   static constexpr int kCapabilityMinor = 76;
   static constexpr int kComputeUnits = 16;
+  static constexpr int kNotReady = 600;
   static constexpr int kMapOfBytes = 0;
   static constexpr int kSwizzle128 = 3;
   static constexpr int kPromoteTo128 = 2;
@@ -68,11 +69,13 @@ struct CudaApi {
   int (*free)(Address) = library["cuMemFree_v2"];
   int (*upload)(Address, const void*, std::size_t, Stream) = library["cuMemcpyHtoDAsync_v2"];
   int (*download)(void*, Address, std::size_t, Stream) = library["cuMemcpyDtoHAsync_v2"];
+  int (*copy)(Address, Address, std::size_t, Stream) = library["cuMemcpyDtoDAsync_v2"];
   int (*fill)(Address, unsigned char, std::size_t, Stream) = library["cuMemsetD8Async"];
   int (*synchronize)(Stream) = library["cuStreamSynchronize"];
   int (*create_event)(Event*, unsigned) = library["cuEventCreate"];
   int (*destroy_event)(Event) = library["cuEventDestroy_v2"];
   int (*record_event)(Event, Stream) = library["cuEventRecord"];
+  int (*query_event)(Event) = library["cuEventQuery"];
   int (*elapsed_time)(float*, Event, Event) = library["cuEventElapsedTime"];
 };
 

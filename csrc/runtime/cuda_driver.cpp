@@ -147,15 +147,22 @@ class CudaDriver final : public Driver {
     check(cuda().fill(address(to), value, bytes, stream), "fill memory");
   }
 
-  float milliseconds(const std::function<void()>& enqueue, Stream stream) const override {
+  void copy(u8* to, std::span<const u8> from, Stream stream) const override {
+    const ContextScope scope(context_);
+    check(cuda().copy(address(to), address(from.data()), from.size(), stream),
+          "copy on the device");
+  }
+
+  Interval time(const std::function<void()>& enqueue, Stream stream) const override {
     const ContextScope scope(context_);
     const OwnedEvent start = record(stream);
     enqueue();
     const OwnedEvent end = record(stream);
+    const bool is_ahead = cuda().query_event(start.get()) == CudaApi::kNotReady;
     wait_for(stream);
     float taken = 0;
     check(cuda().elapsed_time(&taken, start.get(), end.get()), "read a time");
-    return taken;
+    return {taken, is_ahead};
   }
 
  private:

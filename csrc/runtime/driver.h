@@ -29,6 +29,11 @@ struct DeviceDescription {
   std::string runtime;  // differs between two builds of it
 };
 
+struct Interval {
+  float milliseconds;
+  bool was_queued_ahead;  // whether the host had queued all of it before the GPU began
+};
+
 // One device. Each call leaves the thread's current device as it found it, and throws
 // std::runtime_error if the runtime refuses.
 class Driver {
@@ -45,12 +50,13 @@ class Driver {
   virtual void launch(const LoadedKernel& kernel, Grid grid, Stream stream,
                       const void* arguments) const = 0;
 
-  // The rest serves a kernel's first use. Copies return when they are done.
+  // The rest serves a kernel's first use. Copies to and from the host return when they are done.
   virtual DeviceMemory allocate(std::size_t bytes) const = 0;
   virtual void upload(u8* to, std::span<const std::byte> from, Stream stream) const = 0;
   virtual void download(std::span<std::byte> to, const u8* from, Stream stream) const = 0;
   virtual void fill(u8* to, u8 value, std::size_t bytes, Stream stream) const = 0;
-  virtual float milliseconds(const std::function<void()>& enqueue, Stream stream) const = 0;
+  virtual void copy(u8* to, std::span<const u8> from, Stream stream) const = 0;
+  virtual Interval time(const std::function<void()>& enqueue, Stream stream) const = 0;
 };
 
 std::unique_ptr<Driver> open_hip_device(int ordinal);

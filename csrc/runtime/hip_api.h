@@ -20,6 +20,8 @@ struct alignas(8) HipDeviceProperties {
 struct HipApi {
   using Module = struct OpaqueModule*;
 
+  static constexpr int kNotReady = 600;
+
   SharedLibrary library;
 
   const char* (*error_string)(int) = library["hipGetErrorString"];
@@ -39,11 +41,13 @@ struct HipApi {
   int (*free)(void*) = library["hipFree"];
   int (*upload)(void*, const void*, std::size_t, Stream) = library["hipMemcpyHtoDAsync"];
   int (*download)(void*, void*, std::size_t, Stream) = library["hipMemcpyDtoHAsync"];
+  int (*copy)(void*, void*, std::size_t, Stream) = library["hipMemcpyDtoDAsync"];
   int (*fill)(void*, unsigned char, std::size_t, Stream) = library["hipMemsetD8Async"];
   int (*synchronize)(Stream) = library["hipStreamSynchronize"];
   int (*create_event)(Event*) = library["hipEventCreate"];
   int (*destroy_event)(Event) = library["hipEventDestroy"];
   int (*record_event)(Event, Stream) = library["hipEventRecord"];
+  int (*query_event)(Event) = library["hipEventQuery"];
   int (*elapsed_time)(float*, Event, Event) = library["hipEventElapsedTime"];
 };
 

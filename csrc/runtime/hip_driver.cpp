@@ -112,15 +112,22 @@ class HipDriver final : public Driver {
     check(hip().fill(to, value, bytes, stream), "fill memory");
   }
 
-  float milliseconds(const std::function<void()>& enqueue, Stream stream) const override {
+  void copy(u8* to, std::span<const u8> from, Stream stream) const override {
+    const DeviceScope scope(ordinal_);
+    check(hip().copy(to, const_cast<u8*>(from.data()), from.size(), stream), "copy on the device");
+  }
+
+  Interval time(const std::function<void()>& enqueue, Stream stream) const override {
     const DeviceScope scope(ordinal_);
     const OwnedEvent start = record(stream);
     enqueue();
     const OwnedEvent end = record(stream);
+    const bool is_ahead = hip().query_event(start.get()) == HipApi::kNotReady;
+    if (is_ahead) hip().take_last_error();  // some releases keep even this as an error
     wait_for(stream);
     float taken = 0;
     check(hip().elapsed_time(&taken, start.get(), end.get()), "read a time");
-    return taken;
+    return {taken, is_ahead};
   }
 
  private:

@@ -123,6 +123,17 @@ def test_an_interrupt_leaves_none_of_the_compilers_files(started, monkeypatch, t
     assert [*temporary.iterdir()] == []
 
 
+def test_a_compile_that_outlasts_its_time_is_stopped(started, tmp_path):
+    os.mkfifo(tmp_path / "endless.h")
+    endless = tiny()
+    endless.text = f'#include "{tmp_path}/endless.h"'
+    compile_ahead([endless], seconds=0)
+    assert started == []
+    compile_ahead([endless], seconds=0.01)
+    assert len(started) == 1
+    assert not core.is_cached(endless)
+
+
 @pytest.mark.parametrize("executable", [None, "/opt/blender", "/missing/python3"])
 def test_with_no_python_to_start_it_says_so(started, monkeypatch, warnings, executable):
     monkeypatch.setattr(sys, "executable", executable)

@@ -8,10 +8,21 @@ import os
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import NamedTuple
 
 from torch_fpx_backend._native import core
 
 OUT = "out"
+
+
+class Read(NamedTuple):
+    """A kernel's microseconds with its operand in the cache and not, and the host's before it."""
+
+    operand: str
+    warm: int
+    cold: int
+    host: int = 0
 
 
 class Client:
@@ -60,20 +71,30 @@ class Client:
         plan = core.Gpu.get(core.Vendor.amd, 0).known_plan(core.Problem(*problem), tokens, False)
         return plan.path, plan.reason
 
-    def plan_timed(self, problem, tokens, costs, autotune=False):
-        """A path or a config is as many fills as it costs. With no cost it cannot run."""
-        byte, runs = self.call("hipMalloc", OUT, 1), []
+    def plan_timed(self, problem, tokens, costs, autotune=False, stream=0):
+        """A path or a config costs microseconds, or a list of Reads. With none it cannot run."""
+        runs = []
 
         def run(path, config):
             runs.append(path)
             cost = costs.get(config, costs[path])
-            for _ in range(cost or 0):
-                self.call("hipMemsetD8Async", byte, 0, 1, 0)
+            for read in [Read("weight", cost, cost)] if isinstance(cost, int) else cost or []:
+                self.call("standInRead", self._operands[read.operand], *read[1:], stream)
             return cost is not None
 
-        gpu = core.Gpu.get(core.Vendor.amd, 0)
-        plan = gpu.plan_timed(core.Problem(*problem), tokens, run, autotune)
+        gpu, x = core.Gpu.get(core.Vendor.amd, 0), self._operands["x"]
+        plan = gpu.plan_timed(core.Problem(*problem), tokens, run, autotune, stream, x, 64)
         return plan.config if autotune else plan.path, plan.reason, len(runs)
+
+    @cached_property
+    def _operands(self):
+        return {name: self.call("hipMalloc", OUT, 64) for name in ("x", "weight")}
+
+    def spend_on_timing(self, seconds):
+        core.spend_on_timing(seconds)
+
+    def count(self, activity):
+        return core.activity().get(activity, [0])[0]
 
     def find_fault(self, problem, kind):
         gpu = core.Gpu.get(core.Vendor.amd, 0)

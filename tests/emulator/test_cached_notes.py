@@ -20,7 +20,7 @@ print(*(core.activity().get(name, [0])[0] for name in ("compiled", "checked", "t
 def work(stand_in):
     """How many kernels a new process compiles and checks, and how many timings it makes."""
     result = stand_in.run("-c", TIME_A_LAYER)
-    assert result.stderr == ""
+    assert [line for line in result.stderr.splitlines() if "so far" not in line] == []
     return [*map(int, result.stdout.split())]
 
 

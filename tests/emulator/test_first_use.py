@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 from emulator.device_linear import Linear
+from emulator.hip_client import OUT, Read
 from support.linear_case import LinearCase
 from support.mutation import DOUBLED_SUMS, DOUBLED_WEIGHTS, NEGATED_VALUES
+
+from torch_fpx_backend._native import core
 
 FPX = ("-m", "torch_fpx_backend")
 ONE_WRONG_ROW = (".weight, inside);", ".weight, inside) * (inside != 33);")
@@ -110,8 +113,17 @@ def test_a_kernel_that_does_not_compile_gives_way_to_the_next(stand_in, capfd, m
     assert re.search("does not compile.*fpx_small_m", capfd.readouterr().err)
 
 
+LAYER = ("fp6_e3m2", "float16", 64, [(16, False)])
+BUILD_THE_TILED_KERNEL = f"""
+from torch_fpx_backend._native import core
+sources = core.emit_likely(core.Problem(*{LAYER}), core.Target("gfx1100"), 40)
+core.build(next(source for source in sources if "tiled" in source.name))
+"""
+VENDOR_WINS = {"small_m": 9, "tiled": 5, "vendor_gemm": 3}
+
+
 def timed_path(stand_in, **costs):
-    result = stand_in.connect().plan_timed(("fp6_e3m2", "float16", 64, [(16, False)]), 40, costs)
+    result = stand_in.connect().plan_timed(LAYER, 40, costs)
     stand_in.close()
     return result
 
@@ -140,11 +152,98 @@ def test_one_false_time_does_not_choose_the_path(stand_in, monkeypatch, error):
 
 
 def test_with_no_valid_time_the_default_runs_and_no_winner_is_kept(stand_in, monkeypatch, capfd):
-    monkeypatch.setenv("STAND_IN_TIME_ERRORS", "0 0 -2 " * 4)
+    monkeypatch.setenv("STAND_IN_TIME_ERRORS", "0 0 -2 " * 7)
     assert timed_path(stand_in, small_m=5, tiled=3, vendor_gemm=9)[:2] == ("small_m", "")
     assert "no valid time" in capfd.readouterr().err
     monkeypatch.delenv("STAND_IN_TIME_ERRORS")
     assert timed_path(stand_in, small_m=5, tiled=3, vendor_gemm=9)[0] == "tiled"
+
+
+def test_weights_are_timed_cold_and_activations_warm(stand_in):
+    costs = {
+        "small_m": [Read("weight", warm=5, cold=40)],
+        "tiled": [Read("x", warm=10, cold=90), Read("weight", warm=10, cold=20)],
+        "vendor_gemm": 35,
+    }
+    assert timed_path(stand_in, **costs)[0] == "tiled"
+
+
+def test_the_time_that_the_host_takes_to_launch_is_not_counted(stand_in):
+    slow_to_launch = [Read("weight", warm=5, cold=5, host=100)] * 3
+    assert (
+        timed_path(stand_in, small_m=20, tiled=30, vendor_gemm=slow_to_launch)[0] == "vendor_gemm"
+    )
+
+
+def test_a_timing_borrows_twice_the_cache_and_leaves_nothing_behind(stand_in):
+    hip = stand_in.connect()
+    hip.plan_timed(LAYER, 40, VENDOR_WINS)
+    sizes = [call["bytes"] for call in stand_in.calls("hipMalloc")]
+    assert [size for size in sizes if size > 2**20] == [2 * 96 * 2**20]
+    assert len(stand_in.calls("hipFree")) == len(sizes) - len(["x", "weight"])
+    assert hip.status("hipGetLastError") == 0
+
+
+def test_with_no_memory_for_a_timing_the_default_runs(stand_in, monkeypatch, capfd):
+    monkeypatch.setenv("STAND_IN_LARGEST_ALLOCATION", str(2**20))
+    assert timed_path(stand_in, **VENDOR_WINS)[:2] == ("small_m", "")
+    assert re.search("a timing failed.*out of memory", capfd.readouterr().err)
+    assert winners(stand_in) == []
+
+
+def winners(stand_in):
+    notes = (core.parse_entry(file.read_bytes()).entry for file in stand_in.cache.glob("*.fpxn"))
+    return [dict(note.properties)["note"] for note in notes if not note.is_verdict]
+
+
+def after_spending(stand_in, seconds):
+    """The path that a new process settles on, and the kernels that it compiles and loads."""
+    hip, before = stand_in.connect(), len(stand_in.calls("hipModuleLoadData"))
+    hip.spend_on_timing(seconds)
+    path = hip.plan_timed(LAYER, 40, VENDOR_WINS)[0]
+    result = path, hip.count("compiled"), len(stand_in.calls("hipModuleLoadData")) - before
+    stand_in.close()
+    return result
+
+
+def test_what_the_time_limit_leaves_is_timed_by_a_later_process(stand_in, tmp_path, capfd):
+    stand_in.cache = tmp_path / "empty"
+    assert after_spending(stand_in, 41) == ("small_m", 1, 1)
+    assert capfd.readouterr().err.count("may spend 60 s on timing") == 1
+    # With no time to compile, what is compiled already still takes part.
+    stand_in.run("-c", BUILD_THE_TILED_KERNEL)
+    assert after_spending(stand_in, 56) == ("small_m", 0, 1)
+    assert after_spending(stand_in, 41) == ("tiled", 0, 2)
+    assert winners(stand_in) == []
+    assert after_spending(stand_in, 0) == ("vendor_gemm", 1, 3)
+    assert winners(stand_in) == ["vendor_gemm"]
+    assert after_spending(stand_in, 60) == ("vendor_gemm", 0, 1)
+
+
+def test_a_timing_that_is_asked_for_has_no_limit_and_shows_progress(stand_in, monkeypatch, capfd):
+    monkeypatch.setenv("FPX_TIMING", "1")
+    assert after_spending(stand_in, 100)[0] == "vendor_gemm"
+    assert re.fullmatch(r"(fpx: timing kernels .* 1\d\d s so far\n)+", capfd.readouterr().err)
+
+
+def test_a_capture_takes_the_default_plan_and_leaves_the_timing_for_later(stand_in):
+    hip = stand_in.connect()
+    stream = hip.call("hipStreamCreate", OUT)
+
+    def plan(tokens, is_captured):
+        if is_captured:
+            hip.call("hipStreamBeginCapture", stream, 0)
+        path, _, runs = hip.plan_timed(LAYER, tokens, VENDOR_WINS, False, stream)
+        if is_captured:
+            hip.call("hipStreamEndCapture", stream, OUT)  # which fails if anything spoiled it
+        return path, runs > 0
+
+    # Two buckets of M, which have the same kernels in another order.
+    assert plan(96, is_captured=False) == ("vendor_gemm", True)
+    assert plan(40, is_captured=True) == ("small_m", False)
+    assert winners(stand_in) == ["vendor_gemm"]
+    assert plan(40, is_captured=False) == ("vendor_gemm", True)
+    assert plan(40, is_captured=True) == ("vendor_gemm", False)
 
 
 def test_timing_can_be_turned_off(stand_in, monkeypatch):

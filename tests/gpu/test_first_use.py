@@ -1,4 +1,4 @@
-"""A wrong binary is put in the cache, and a new process must still give right results."""
+"""A new process checks its kernels, though a wrong binary is in the cache, and times its paths."""
 
 import os
 import re
@@ -31,6 +31,39 @@ assert torch.equal(codes, nearest_code(x, "nvfp4"))
 assert torch.equal(fpx.decode(codes, "nvfp4").double(), value_table("nvfp4").cuda()[codes.long()])
 print(fpx.explain(case.layer, x))
 """
+TIME_AND_CAPTURE = """
+import logging, torch
+from support.reference import random_case
+from torch_fpx_backend._compile.kernel_choice import gpu_of
+from torch_fpx_backend._native import core
+
+logging.basicConfig()
+logging.getLogger("torch_fpx_backend").setLevel("INFO")
+torch.set_grad_enabled(False)
+case = random_case("fp6_e2m3", 136, 128, torch.float16, "cuda")
+problem = core.Problem("fp6_e2m3", "float16", 128, [(136, True)])
+wide = torch.randn(96, 256, dtype=torch.float16, device="cuda")
+
+def report(x, out):
+    assert ((out - case.expected(x)).abs() <= case.allowance(x, exact_weights=False)).all()
+    is_settled = gpu_of(x.device).known_plan(problem, len(x), True) is not None
+    print(core.activity().get("timed", [0])[0], is_settled)
+
+# Its rows are strided, and end where the storage does.
+x = wide[:, 128:]
+before = torch.cuda.memory_allocated()
+report(x, case.layer(x))
+assert torch.cuda.max_memory_allocated() - before < 640 * 2**20
+assert torch.cuda.memory_allocated() - before < 100 * 2**20  # the vendor's workspaces stay
+
+# Another bucket of M, whose default kernel that timing has loaded.
+x = x[:40]
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    out = case.layer(x)
+graph.replay()
+report(x, out)
+report(x, case.layer(x))
+"""
 BUGS = {
     "small_m": DOUBLED_SUMS,
     "tiled": DOUBLED_SUMS,
@@ -62,9 +95,13 @@ def spoil(gpu, kinds):
 
 
 def run(tokens, deterministic=False, timing="0"):
+    return run_python(PROGRAM, str(tokens), str(int(deterministic)), FPX_TIMING=timing)
+
+
+def run_python(*arguments, **settings):
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    settings = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "FPX_TIMING": timing}
-    command = [sys.executable, "-c", PROGRAM, str(tokens), str(int(deterministic))]
+    settings["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    command = [sys.executable, "-c", *arguments]
     result = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout, result.stderr
@@ -103,3 +140,17 @@ def test_nothing_is_timed_when_torch_is_deterministic(fused):
     explanation, log = run(40, deterministic=True, timing="1")
     assert _PATH_NAMES[fused[0]] in explanation
     assert " takes " not in log
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_shared_kernels_are_timed_by_default_but_not_in_a_capture(monkeypatch):
+    monkeypatch.delenv("FPX_TIMING", raising=False)
+    reports, log = run_python(TIME_AND_CAPTURE, FPX_HOPPER="0")
+    # The timings so far, and whether the bucket has its plan for good.
+    assert reports.splitlines() == ["1 True", "1 False", "2 True"]
+    assert "WARNING:torch_fpx_backend" not in log
+    assert set(re.findall(r":(\w+)[^:\n]* takes \S+ us", log)) == {
+        "small_m",
+        "tiled",
+        "vendor_gemm",
+    }

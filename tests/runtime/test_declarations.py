@@ -48,6 +48,8 @@ FIELD(hipDeviceProp_tR0600, gcnArchName, HipDeviceProperties, gcn_arch_name)
 static_assert(hipSuccess == 0 && hipStreamCaptureStatusNone == 0);
 """
 
+HIP_CONSTANTS = {"kNotReady": "hipErrorNotReady"}
+
 CUDA_TYPES = """
 HANDLE(CUstream, Stream)
 HANDLE(CUfunction, Function)
@@ -73,6 +75,7 @@ CUDA_CONSTANTS = {
     "kCapabilityMajor": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
     "kCapabilityMinor": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
     "kComputeUnits": "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+    "kNotReady": "CUDA_ERROR_NOT_READY",
     "kMapOfBytes": "CU_TENSOR_MAP_DATA_TYPE_UINT8",
     "kSwizzle128": "CU_TENSOR_MAP_SWIZZLE_128B",
     "kPromoteTo128": "CU_TENSOR_MAP_L2_PROMOTION_L2_128B",
@@ -141,7 +144,7 @@ def api_errors(ours, api, header, folder, types, constants, **name_parts):
 
 def hip_errors(ours):
     header = "hip/hip_runtime_api.h"
-    return api_errors(ours, "HipApi", header, hip_folder_with(header), HIP_TYPES, {})
+    return api_errors(ours, "HipApi", header, hip_folder_with(header), HIP_TYPES, HIP_CONSTANTS)
 
 
 def cuda_errors(ours):

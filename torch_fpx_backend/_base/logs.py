@@ -46,6 +46,18 @@ def keep_as_text(record: logging.LogRecord) -> bool:
     return True
 
 
+def show_progress(message: str) -> None:
+    """For the core. The line goes above any bar that the program draws meanwhile."""
+    from tqdm import tqdm  # most programs never get here
+
+    logger = logging.getLogger(f"{_PACKAGE}.kernels")
+    if logger.isEnabledFor(logging.INFO):
+        logger.info("%s", message)
+    elif logger.isEnabledFor(logging.WARNING) and sys.stderr is not None:
+        with suppress(OSError, ValueError):  # a closed stream must not fail the model's call
+            tqdm.write(f"fpx: {message}", sys.stderr)
+
+
 def apply_torch_logs() -> None:
     """For the commands that never import torch."""
     for setting in os.environ.get("TORCH_LOGS", "").replace(" ", "").split(","):

@@ -31,21 +31,25 @@ _WORKER_SETTINGS = {"AMD_COMGR_CACHE": "0", "CUDA_CACHE_DISABLE": "1", "CUDA_VIS
 Sources = list[core.KernelSource]
 
 
-def compile_ahead(sources: Sequence[core.KernelSource]) -> None:
+def compile_ahead(sources: Sequence[core.KernelSource], seconds: float = math.inf) -> None:
     """Brings these kernels into the cache, or into memory if that cannot be written.
 
-    A kernel that cannot be compiled here is left for its first use, which reports why.
+    A kernel that cannot be compiled here is left for its first use, which reports why. So are those
+    that are not done in that many seconds.
     """
+    deadline = time.perf_counter() + seconds
     unique = {(source.target.name, source.text): source for source in sources}
     try:
         missing = [source for source in unique.values() if not core.is_cached(source)]
     except (RuntimeError, ValueError) as error:
         _log.info("no kernel is compiled ahead: %s", error)
         return
-    if missing:
+    if missing and seconds > 0:
         with _progress_bar(len(missing)) as bar, closing(compile_in_workers(missing)) as batches:
             for finished in batches:
                 bar.update(len(finished))
+                if time.perf_counter() > deadline:
+                    break
 
 
 def compile_in_workers(missing: Sources) -> Generator[Sources, None, None]:

@@ -1,6 +1,7 @@
 """Compiles a graph's kernels in parallel, which its ops would do one by one at their first call."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .. import _torch_private
-from .._base.workers import compile_ahead
+from .._base.workers import Sources, compile_ahead
 from .._native import core
 from .._ops import fused_linear_op
 from .fusion.nodes import value
@@ -20,16 +21,29 @@ TargetOf = Callable[[torch.device], core.Target | None]
 
 
 def compile_likely_kernels(graph: Graph) -> None:
-    compile_ahead(likely_kernels(graph, target_of))
+    needed, candidates = likely_kernels(graph, target_of)
+    compile_ahead(needed)
+    start = time.perf_counter()
+    compile_ahead(candidates, core.seconds_left_to_compile())
+    core.spend_on_timing(time.perf_counter() - start)
 
 
-def likely_kernels(graph: Graph, target_of: TargetOf) -> list[core.KernelSource]:
-    """For an ATen graph, at its M or, if that is symbolic, at any."""
-    sources = []
+def likely_kernels(graph: Graph, target_of: TargetOf) -> tuple[Sources, Sources]:
+    """For an ATen graph, at its M or, if that is symbolic, at any.
+
+    The second list is only for the first use's timing, whose time is limited.
+    """
+    needed: Sources = []
+    candidates: Sources = []
+    allows_timing = not torch.are_deterministic_algorithms_enabled()
     for call, size_m, target in calls_of(graph, target_of):
         with suppress(ValueError):
-            sources += core.emit_likely(call.problem, target, size_m, call.autotune)
-    return sources
+            needed += core.emit_defaults(call.problem, target, size_m)
+            if allows_timing and call.autotune:
+                needed += core.emit_likely(call.problem, target, size_m, autotune=True)
+            elif allows_timing and core.times_paths(target):
+                candidates += core.emit_likely(call.problem, target, size_m)
+    return needed, candidates
 
 
 def calls_of(

@@ -1,5 +1,7 @@
 """The fusions in the real blocks of SDXL, Flux and Llama."""
 
+from itertools import chain
+
 import diffusers
 import pytest
 import torch
@@ -43,11 +45,28 @@ def test_a_dynamic_block_has_a_bounded_number_of_kernels(graphs):
     assert sorted(launches(graph)) == sorted(SDXL_BLOCK)
     problems = [fused_problem(*layouts_of(node)) for node in fused_nodes(graph)]
     for target in map(core.Target, ("gfx942", "gfx1100", "sm_90")):
-        ahead = {source.text for source in likely_kernels(graph, lambda _, it=target: it)}
+        ahead = {source.text for source in chain(*likely_kernels(graph, lambda _, it=target: it))}
         sizes = (1, 2 * 77, 2 * 154, 2 * 231, *range(500, 40000, 1700))
         used = (core.emit_likely(each, target, tokens) for each in problems for tokens in sizes)
         assert {source.text for sources in used for source in sources} <= ahead
         assert len(ahead) <= 12 * len(SDXL_BLOCK)
+
+
+def test_only_a_gpu_that_is_timed_has_candidates_compiled_ahead(graphs, monkeypatch):
+    model = quantized(torch.nn.Sequential(torch.nn.Linear(640, 640)), "cpu", torch.float16)
+    compiled(model)(torch.ones(40, 640).half())
+
+    def kinds(target):
+        lists = likely_kernels(graphs[0], lambda _: core.Target(target))
+        return [{dict(source.properties)["kernel"] for source in each} for each in lists]
+
+    assert kinds("gfx1100") == [{"small_m"}, {"small_m", "tiled", "dequantize"}]
+    assert kinds("sm_90") == [{"warpgroup"}, set()]
+    torch.use_deterministic_algorithms(True)
+    assert kinds("gfx1100") == [{"small_m"}, set()]
+    torch.use_deterministic_algorithms(False)
+    monkeypatch.setenv("FPX_TIMING", "0")
+    assert kinds("gfx1100") == [{"small_m"}, set()]
 
 
 def test_llama(device, dtype, graphs):

@@ -8,8 +8,8 @@ namespace stand_in {
 namespace {
 
 constexpr std::align_val_t kAlignment{256};
-constexpr std::size_t kLargestAllocation = std::size_t{1} << 30;
 constexpr double kCopyMilliseconds = 0.001;
+constexpr double kBytesInAMillisecond = 1e9;
 
 Stream& stream_for_range(Call& call, Stream* handle, const char* begin, std::size_t bytes) {
   call.note("stream", handle);
@@ -30,7 +30,9 @@ int hipMalloc(char** address, std::size_t bytes) {
     call.note("bytes", bytes);
     forbid_capture();
     Device& device = device_at(current_device);
-    require(bytes <= kLargestAllocation, kOutOfMemory, "over the stand-in's limit");
+    const std::string limit = setting("STAND_IN_LARGEST_ALLOCATION");
+    require(bytes <= (limit.empty() ? std::size_t{1} << 30 : std::stoul(limit)), kOutOfMemory,
+            "over the stand-in's limit");
     *address = nullptr;
     if (bytes == 0) return;
     *address = static_cast<char*>(operator new(bytes, kAlignment));
@@ -55,9 +57,33 @@ int hipFree(char* address) {
 
 int hipMemsetD8Async(char* to, unsigned char value, std::size_t bytes, Stream* stream) {
   return serve(__func__, [&](Call& call) {
-    stream_for_range(call, stream, to, bytes).submit([=] {
+    stream_for_range(call, stream, to, bytes).submit([=, device = current_device] {
       std::memset(to, value, bytes);
+      device_at(device).touch(to, bytes);
+      return kCopyMilliseconds + static_cast<double>(bytes) / kBytesInAMillisecond;
+    });
+  });
+}
+
+int hipMemcpyDtoDAsync(char* to, const char* from, std::size_t bytes, Stream* stream) {
+  return serve(__func__, [&](Call& call) {
+    stream_for_range(call, stream, to, bytes);
+    stream_for_range(call, stream, from, bytes).submit([=, device = current_device] {
+      std::memcpy(to, from, bytes);
+      device_at(device).touch(from, bytes);
       return kCopyMilliseconds;
+    });
+  });
+}
+
+// Not HIP's. It stands for a kernel that takes these microseconds, with that address in the cache
+// or not, and for the host's own microseconds before it is launched.
+int standInRead(const char* address, std::size_t warm, std::size_t cold, std::size_t host,
+                Stream* stream) {
+  return serve(__func__, [&](Call& call) {
+    host_clock += static_cast<double>(host) / 1000;
+    stream_for_range(call, stream, address, 1).submit([=, device = current_device] {
+      return static_cast<double>(device_at(device).touch(address, 1) ? warm : cold) / 1000;
     });
   });
 }

@@ -2,6 +2,7 @@
 // here.
 #pragma once
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -26,28 +27,39 @@ using Graph = std::vector<Work>;
 
 enum Capture : int { kNone, kActive, kInvalidated };
 
+// It passes only while the host waits for a stream, or when a test says so.
+inline double host_clock = 0;
+
 // Work waits until someone waits for it, so a result that is read too soon, or behind another
 // stream, is never there by luck. No stream waits for another, the null stream included.
 struct Stream {
   int device;
-  std::deque<Work> queue{};
+  std::deque<std::pair<double, Work>> queue{};  // each with the time at which it was queued
   double clock = 0;
   Capture capture = kNone;
   Graph captured{};
 
   void submit(Work work) {
     require(capture != kInvalidated, kCaptureInvalidated, "the capture has failed");
-    capture == kActive ? captured.push_back(std::move(work)) : queue.push_back(std::move(work));
+    if (capture == kActive) {
+      captured.push_back(std::move(work));
+    } else {
+      queue.emplace_back(host_clock, std::move(work));
+    }
   }
 
+  double next_start() const { return std::max(clock, queue.front().first); }
+
   void run_next() {
-    const Work work = std::move(queue.front());
+    clock = next_start();
+    const Work work = std::move(queue.front().second);
     queue.pop_front();
     clock += work();
   }
 
   void drain() {
     while (!queue.empty()) run_next();
+    host_clock = std::max(host_clock, clock);
   }
 };
 
@@ -55,6 +67,17 @@ struct Device {
   std::string target;
   Stream* null_stream;
   std::map<const char*, std::size_t> allocations{};
+  // For the model of its cache: the bytes moved so far, and that count at each address's last use.
+  std::size_t traffic = 0;
+  std::map<const char*, std::size_t> last_use{};
+
+  // Returns whether it was in the cache, which is as large as RDNA3's.
+  bool touch(const char* address, std::size_t bytes) {
+    constexpr std::size_t kCacheBytes = std::size_t{96} << 20;
+    const bool was_cached = last_use.contains(address) && traffic - last_use[address] < kCacheBytes;
+    last_use[address] = traffic += bytes;
+    return was_cached;
+  }
 };
 
 struct State {

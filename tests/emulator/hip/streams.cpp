@@ -93,6 +93,19 @@ int hipEventSynchronize(Event* event) {
   });
 }
 
+int hipEventQuery(Event* event) {
+  return serve(__func__, [&](Call&) {
+    forbid_capture();
+    const std::shared_ptr<Record>& record = event->record;
+    if (!record) return;
+    Stream& stream = *record->stream;
+    while (!record->time && !stream.queue.empty() && stream.next_start() <= host_clock) {
+      stream.run_next();
+    }
+    require(record->time && *record->time <= host_clock, kNotReady, "the GPU has yet to reach it");
+  });
+}
+
 int hipEventElapsedTime(float* milliseconds, const Event* start, const Event* stop) {
   return serve(__func__, [&](Call&) {
     require(start->record && stop->record, kInvalidHandle, "an event was never recorded");
