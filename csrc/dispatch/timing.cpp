@@ -33,7 +33,7 @@ class ColdTimer {
   float milliseconds(const LoadedPlan& plan) {
     // Beyond this the plan waits for the GPU, or launches are serialized, and the gaps are real.
     constexpr int kMostFills = 64;
-    const Stream stream = caller_.stream();
+    Stream stream = caller_.stream();
     for (;; fills_ *= 2) {
       for (int i = 0; i < fills_; ++i) driver_.fill(buffer_.get(), 0x5A, bytes_, stream);
       if (!warm_.empty()) driver_.copy(buffer_.get(), warm_, stream);
