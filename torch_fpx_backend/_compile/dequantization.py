@@ -54,7 +54,7 @@ class Dequantization:
         self._check_writes(writes)
         if is_torchao:
             return read_values(Part.of(self.root), self._is_flipped() != transposed)
-        return self._read_bytes(transposed)
+        return self._read_bytes(transposed, dtype)
 
     def _check_writes(self, writes: Writes) -> None:
         """The op reads the codes and scales later than the steps did, and again for a gradient."""
@@ -93,7 +93,7 @@ class Dequantization:
                 raise Unsupported(f"{op_name(step.node)} changes the dequantized weight")
         return is_flipped
 
-    def _read_bytes(self, transposed: bool) -> ForeignWeight:
+    def _read_bytes(self, transposed: bool, dtype: torch.dtype) -> ForeignWeight:
         state = ScaledBytes(Part.of(self.root))
         for step in self.steps:
             if step.kind == "permute":
@@ -102,8 +102,10 @@ class Dequantization:
                 state.reshape(Part.of(step.node).shape)
             elif step.kind == "subtract":
                 state.subtract(step.operand)
-            elif step.kind in ("multiply", "divide"):
-                state.scale(step.operand, inverse=step.kind == "divide")
+            elif step.kind == "multiply":
+                state.multiply(step.operand)
+            elif step.kind == "divide":
+                state.divide(step.operand, dtype)
         if transposed:
             state.permute((1, 0))
         return state.finish()

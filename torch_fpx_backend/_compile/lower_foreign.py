@@ -127,8 +127,9 @@ class _Lowering:
         _check_operands(product, weight, example(node))
         x, spec = Part.of(product.x), weight.spec
         if weight.input_scales:
-            with self._graph.inserting_before(node):
-                x = x.call("mul", weight.input_scales.emit(self._graph))
+            if x.value.dtype == torch.float16:  # Under autocast the product may have more range.
+                x = x.to(example(node).dtype)
+            x = x.call("mul", weight.input_scales)
         grids = (weight.block_scales, weight.zeros)
         arguments = (weight.codes, weight.row_scales, spec.text(), spec.size_k, *grids)
         lower_to_op(node, x, product.bias, arguments, "strided")

@@ -1,6 +1,7 @@
 """Replays a hand-written dequantization on the codes and scales, without making the weight."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from .graphs import torch_name
 from .writes import is_plain, memory
 
 Shape = tuple[int, ...]
+
+# The reciprocal of a subnormal float32 overflows. Below _TINY a divisor is first multiplied by
+# _SHIFT, which also leaves room for a second scale.
+_TINY = 2.0**-100
+_SHIFT = 2.0**48
 
 
 class ScaledBytes:
@@ -27,6 +33,7 @@ class ScaledBytes:
         self._codes = codes.detach()
         self._scales: list[Part] = []
         self._zero_points: list[Part] = []
+        self._input_scale: Part | None = None
 
     def permute(self, order: Shape) -> None:
         self._codes = self._codes.call("permute", order)
@@ -48,12 +55,29 @@ class ScaledBytes:
             raise Unsupported("what is subtracted from its weight is not an int8 zero point")
         self._zero_points.append(self._grid(operand))
 
-    def scale(self, operand: Any, inverse: bool) -> None:
+    def multiply(self, operand: Any) -> None:
+        self._scales.append(self._grid(operand))
+
+    def divide(self, operand: Any, dtype: torch.dtype) -> None:
+        """`dtype` is that of the product."""
         grid = self._grid(operand)
-        self._scales.append(grid.to(torch.float32).call("reciprocal") if inverse else grid)
+        divisors = grid.to(torch.float32)
+        is_ordinary = isinstance(operand, int | float) and abs(operand) >= _TINY
+        if not (is_ordinary or grid.value.dtype == torch.float16):
+            is_tiny = divisors.call("abs").call("lt", _TINY)
+            # In float16 each quotient by a tiny divisor is 0 or infinite, with or without the
+            # shift. The other dtypes have the range for x to make up for it, and so share one.
+            is_shifted = is_tiny if dtype == torch.float16 else is_tiny.call("any")
+            shift = is_shifted.to(torch.float32).call("mul", _SHIFT).call("clamp_min", 1)
+            divisors = divisors.call("mul", shift)
+            if dtype != torch.float16:
+                earlier = self._input_scale
+                self._input_scale = shift.call("mul", earlier) if earlier else shift
+        self._scales.append(divisors.call("reciprocal"))
 
     def finish(self) -> ForeignWeight:
-        return byte_matrix(self._codes, self._scales, *self._zero_points)
+        weight = byte_matrix(self._codes, self._scales, *self._zero_points)
+        return replace(weight, input_scales=self._input_scale)
 
     def _grid(self, operand: Any) -> Part:
         shape = self._codes.shape

@@ -43,7 +43,8 @@ class Part:
         return None if getattr(self.value, name, None) is None else self.attribute(name)
 
     def call(self, method: str, *arguments: Any, **named: Any) -> "Part":
-        value = getattr(self.value, method)(*map(example, arguments), **named)
+        values = (each.value if isinstance(each, Part) else example(each) for each in arguments)
+        value = getattr(self.value, method)(*values, **named)
         return Part(value, self, method, arguments, named)
 
     def detach(self) -> "Part":
@@ -64,7 +65,8 @@ class Part:
         if isinstance(self.origin, Node):
             return self.origin
         assert self.origin is not None
-        arguments = (self.origin.emit(graph), *self.arguments)
+        operands = (self.origin, *self.arguments)
+        arguments = tuple(each.emit(graph) if isinstance(each, Part) else each for each in operands)
         if self.method is None:
             node = graph.call_function(getattr, arguments)
         else:

@@ -129,6 +129,32 @@ def test_other_arithmetic(dequantize, device, graphs):
     assert not {"aten.mm", "aten.sub", "aten.div"} & {*graphs[0]}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("grid", [(N, 1), (N, 2), (1, 1)], ids=str)
+@torch.no_grad()
+def test_a_subnormal_divisor(grid, dtype, device, graphs):
+    """Its reciprocal overflows, though no quotient does."""
+
+    def function(m, x, t):
+        weight = m.w.float().view(N, grid[1], -1) / m.s[..., None]
+        return linear(x, weight.view(N, K).to(t), m.b)
+
+    layer, x = Layer(function, grid, device, dtype=dtype), inputs(device, 3, dtype=dtype)
+    layer.s = torch.rand(grid, device=device) + 0.5
+    run = compiled(layer)
+    assert_product(run(x), x, layer.w.double() / spread(layer.s, (N, K)), layer.b)
+
+    layer.s[:2, 0] = torch.tensor([-(2.0**-130), 2.0**-149])[: grid[0]]
+    divisors = spread(layer.s, (N, K))
+    codes = layer.w.double().masked_fill(divisors.abs() < 2.0**-126, 0)
+    if dtype != torch.float16:
+        codes[0, 5] = 2.0**-9
+    layer.w.copy_(codes)
+    assert layer(x).isfinite().all()
+    assert_product(run(x), x, codes / divisors, layer.b)
+    assert [work(graph)[-1] for graph in graphs] == [LINEAR]
+
+
 @torch.no_grad()
 def test_weights_that_are_arguments_with_symbolic_sizes(device, graphs):
     run = compiled(lambda x, w, s, c: linear(x, w.to(x.dtype) * s * c), dynamic=True)
