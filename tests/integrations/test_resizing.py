@@ -1,10 +1,19 @@
-"""A quantized head, when transformers is asked for one of another size."""
+"""What the libraries make of a quantized model's sizes, and of a head of another size."""
 
 import pytest
 import torch
-from support.hub_models import llama
+from support.hub_models import flux, llama
 
 from torch_fpx_backend import FpxConfig, FpxLinear, quantize_
+
+
+@pytest.mark.parametrize("make", [llama, flux])
+def test_parameters_are_counted_as_in_the_dense_model(make):
+    model = make()
+    counts = [model.num_parameters(exclude_embeddings=flag) for flag in (False, True)]
+    weights = sum(n * k for n, k in (layer.shape for layer in quantize_(model).layers))
+    assert [model.num_parameters(exclude_embeddings=flag) for flag in (False, True)] == counts
+    assert model.num_parameters(only_trainable=True) == counts[0] - weights
 
 
 @pytest.mark.parametrize("is_trained", [True, False])
@@ -29,5 +38,5 @@ def test_a_resized_head_is_trained_if_the_model_is(way, is_trained, tmp_path):
 def test_a_saved_head_of_another_size_is_refused(tmp_path):
     quantize_(model := llama())
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"lm_head.*\[80, 32\].*ignore_mismatched_sizes"):
+    with pytest.raises(ValueError, match=r"lm_head.*N=80.*ignore_mismatched_sizes"):
         type(model).from_pretrained(tmp_path, vocab_size=80, ignore_mismatched_sizes=True)

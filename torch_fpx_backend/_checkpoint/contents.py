@@ -1,6 +1,7 @@
 """What the headers of our own checkpoints say. docs/file-format.md defines the format."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +14,13 @@ from .headers import MOST_LAYERS, Headers
 
 # A state dict describes each layer in a tensor, which save_pretrained calls its weight.
 DESCRIPTION_KEYS = ("_extra_state", "weight")
+ACTIVATION_SCALE = re.compile(
+    r"(^|\.)("
+    r"(input|output|prob_output|[qkv]|kv)_(scale|zero_point)|input_global_scale|input_scale_2"
+    r"|scale_input|activation_scale|(input|output)_quantizer\._amax"
+    r"|k_proj\.k_bias|v_proj\.v_bias"  # the offsets of ModelOpt's affine KV cache
+    r")$"
+)
 
 
 @dataclass
@@ -33,6 +41,16 @@ class Contents:
 
 def is_from_save(headers: Headers) -> bool:
     return any("fpx_version" in metadata for metadata in headers.metadata)
+
+
+def unplaced_metadata(names: Iterable[str]) -> dict[str, str]:
+    return {"fpx_unplaced": json.dumps({"names": sorted(names)})}
+
+
+def unplaced_names(headers: Headers) -> set[str]:
+    """The tensors that `fpx quantize` took along, though the model had no place for them."""
+    lists = (field(each, "names", list, []) for each in headers.objects("fpx_unplaced"))
+    return {str(name) for names in lists for name in names}
 
 
 def read_contents(headers: Headers) -> Contents | None:
@@ -97,7 +115,12 @@ def packed_layers(keys: Iterable[str]) -> list[str]:
         layer, _, part = key.rpartition(".")
         parts[layer].add(part)
     optional = {"weight", "bias", "_extra_state"}
-    return [layer for layer, found in parts.items() if found - optional == {"codes", "scales"}]
+    packed = {"codes", "scales"}
+    return [
+        layer
+        for layer, found in parts.items()
+        if packed <= found and all(map(ACTIVATION_SCALE.search, found - optional - packed))
+    ]
 
 
 def join(module_name: str, attribute: str) -> str:

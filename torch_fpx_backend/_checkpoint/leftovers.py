@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.messages import some
-from .contents import attribute_of, join, owner_of
-from .other_tensors import ACTIVATION_SCALE, CHANGES_RESULT
+from .contents import ACTIVATION_SCALE, attribute_of, join, owner_of
+from .other_tensors import CHANGES_RESULT
 from .places import Places
 
 _log = logging.getLogger("torch_fpx_backend.checkpoint")

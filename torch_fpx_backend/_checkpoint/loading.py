@@ -22,7 +22,7 @@ from .._quantize.layer_choice import check_is_module, is_plain_linear
 from . import own_format
 from .changes import Changes
 from .choose_reader import has_quantized_parts, read_foreign_weight
-from .contents import attribute_of, join, owner_of
+from .contents import attribute_of, join, owner_of, unplaced_names
 from .conventions import Conventions, Request
 from .files import Checkpoint, open_checkpoint
 from .leftovers import check_leftovers
@@ -120,6 +120,9 @@ def _plan(
         raise ValueError(
             f"the model has a place for none of the tensors, such as {some(leftovers)}"
         )
+    if contents is not None and not missing:  # Else the model may want them in another form.
+        for name in unplaced_names(checkpoint.headers):
+            leftovers.pop(name, None)
     check_leftovers(leftovers, places, quantized, missing, has_bare_fp8, strict)
     _check_missing(missing, places, strict)
 

@@ -13,13 +13,6 @@ from .headers import Headers
 from .schemes import check_comfy_mark
 
 SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale_weight")  # all are multipliers
-ACTIVATION_SCALE = re.compile(
-    r"(^|\.)("
-    r"(input|output|prob_output|[qkv]|kv)_(scale|zero_point)|input_global_scale|input_scale_2"
-    r"|scale_input|activation_scale|(input|output)_quantizer\._amax"
-    r"|k_proj\.k_bias|v_proj\.v_bias"  # the offsets of ModelOpt's affine KV cache
-    r")$"
-)
 # These act on the activations, so they matter beside an unquantized weight too.
 CHANGES_RESULT = re.compile(
     r"(^|\.)("

@@ -1,7 +1,6 @@
 """The work of `fpx quantize`: reads a model, and writes it quantized."""
 
 import json
-import logging
 import tempfile
 import zipfile
 from collections import Counter
@@ -23,8 +22,7 @@ from .._integrations.config import FpxConfig
 from .._quantize.report import Report
 from .model_files import Weights, is_saved_weight
 from .quantize_plan import Plan, in_one_line, need
-
-_log = logging.getLogger("torch_fpx_backend.checkpoint")
+from .unplaced import add_shard, find_unplaced
 
 # transformers would load an adapter too, and then save nothing else. It also reads generation
 # settings that it refuses to write.
@@ -57,11 +55,12 @@ class Job:
                 )
         if missing := info["missing_keys"]:
             raise ValueError(f"{title} lacks {some(missing)}")
-        if unused := info["unexpected_keys"]:
-            # Some tools describe their scales outside config.json, and loading then ignores them.
-            if any(t.itemsize == 1 and k.endswith("weight") for k, t in _stored_tensors(shards)):
-                raise ValueError(f"{title} is already quantized: its weights need {some(unused)}")
-            _log.warning("%s has no place for %s, which stay behind", kind.__name__, some(unused))
+        unused = info["unexpected_keys"]
+        # Some tools describe their scales outside config.json, and loading then ignores them.
+        if unused and any(
+            t.itemsize == 1 and k.endswith("weight") for k, t in _stored_tensors(shards)
+        ):
+            raise ValueError(f"{title} is already quantized: its weights need {some(unused)}")
         report: Report = model.hf_quantizer.report
         if not report.layers:
             reasons = "".join(dict.fromkeys(f"; {layer.reason}" for layer in report.skipped))
@@ -71,6 +70,9 @@ class Job:
                 _restore_other_dtypes(model, shards, dtype, report)
         with in_one_line("cannot write the checkpoint"):
             _save(model, weights, out)
+            if unplaced := find_unplaced(model, _stored_tensors(shards), {*unused}):
+                add_shard(out, weights.variant, unplaced, dtype if self.dtype else None)
+                print(f"{kind.__name__} has no place for {some(unplaced)}, which are copied")
         # The dtype that "auto" loads, which transformers takes from whichever tensor comes first.
         given = not self.dtype and (config.get("dtype") or config.get("torch_dtype"))
         _amend_config(out, given or str(dtype).removeprefix("torch."))

@@ -41,6 +41,11 @@ _ADAPTERS = {
         "lora.with_weights_in_state_dict"
     ),
     "transformers.modeling_utils:PreTrainedModel._resize_token_embeddings": "dense_weights.resize",
+    "transformers.modeling_utils:ModuleUtilsMixin.num_parameters": "dense_weights.count",
+    "diffusers.models.modeling_utils:ModelMixin.num_parameters": "dense_weights.count",
+    "transformers.modeling_utils:PreTrainedModel._adjust_missing_and_unexpected_keys": (
+        "dense_weights.excuse_missing"
+    ),
     "torch.nn.utils.parametrize:register_parametrization": "dense_weights.reparametrize",
     "torch.nn.utils.prune:BasePruningMethod.apply": "dense_weights.reparametrize",
     "torch.nn.utils.spectral_norm:SpectralNorm.apply": "dense_weights.reparametrize",

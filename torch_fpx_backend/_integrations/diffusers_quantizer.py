@@ -30,6 +30,7 @@ from .stored import (
     drop_description,
     hook_state_dicts,
     read_tensors,
+    read_unplaced,
     replacing,
 )
 
@@ -77,6 +78,7 @@ class FpxQuantizer(Quantizer, DiffusersQuantizer):
             layers = self._stored.prepare(model)
             if unplaced := self._stored.layers.keys() - layers.keys():
                 raise ValueError(f"the model has no place for {some(unplaced)}")
+            keys -= read_unplaced(self._files) - model.state_dict().keys()
             for name in filter(stays_in_float32, layers):
                 layers[name]._dtype = torch.float32
         else:

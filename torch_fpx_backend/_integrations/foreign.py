@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .._base.messages import printable
-from .._checkpoint.contents import attribute_of, owner_of
+from .._checkpoint.contents import ACTIVATION_SCALE, attribute_of, owner_of
 from .._checkpoint.other_tensors import (
-    ACTIVATION_SCALE,
     CHANGES_RESULT,
     SCALE_NAMES,
     has_scales,

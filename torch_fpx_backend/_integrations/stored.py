@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._base.json_objects import check_limit
 from .._base.messages import blaming
 from .._checkpoint import own_format
-from .._checkpoint.contents import packed_layers
+from .._checkpoint.contents import packed_layers, unplaced_names
 from .._checkpoint.headers import MOST_TENSORS, read_headers
 from .._layer.conv1d import weight_matrix
 from .._linear import FpxLinear
@@ -33,6 +33,13 @@ def read_tensors(files: list[str], read_pickle: Callable[[str], Any]) -> dict[st
             else:
                 tensors |= read_pickle(str(file))
     return tensors
+
+
+def read_unplaced(files: list[str]) -> set[str]:
+    """`fpx quantize` puts them in the last shard."""
+    last = Path(max(map(str, files)))
+    with blaming(last):
+        return unplaced_names(read_headers(last)) if last.suffix == ".safetensors" else set()
 
 
 def config_to_save(model: nn.Module) -> FpxConfig | None:
@@ -105,11 +112,11 @@ class StoredLayers:
 
 def _check_shape(tensors: dict[str, Tensor], name: str, size_k: int, expected: list[int]) -> None:
     scales = tensors.get(f"{name}.scales")
-    if scales is not None and (shape := [*scales.shape, size_k]) != expected:
+    if scales is not None and scales.dim() == 1 and [len(scales), size_k] != expected:
         raise ValueError(
-            f"it is quantized with shape {shape}, but the model's has {expected}. "
-            "ignore_mismatched_sizes replaces only dense layers, so load the model with its saved "
-            "sizes, and then replace or resize this layer"
+            f"the file has K={size_k} and N={len(scales)}, but the model has K={expected[1]} and "
+            f"N={expected[0]}. ignore_mismatched_sizes replaces only dense layers, so load the "
+            "model with its saved sizes, and then replace or resize this layer"
         )
 
 

@@ -65,6 +65,7 @@ def finalize(method: Callable[..., Any], model: Any, load_config: Any, loading_i
     loading_info.unexpected_keys = {
         key for key in loading_info.unexpected_keys if key.removeprefix(prefix) not in described
     }
+    loading_info.unexpected_keys -= load_config.hf_quantizer.unplaced
     loading_info = method(model, load_config, loading_info)
     # Another head or a pooler may be new, but no part of the class's own blocks.
     lost = [key for key in loading_info.missing_keys if any(map(str.isdigit, key.split(".")))]

@@ -28,6 +28,7 @@ from .stored import (
     drop_description,
     hook_state_dicts,
     read_tensors,
+    read_unplaced,
     replacing,
 )
 
@@ -35,6 +36,7 @@ from .stored import (
 class FpxQuantizer(Quantizer, HfQuantizer):
     state_dict_to_save: dict[str, Tensor] | None = None
     _has_own_names = False
+    unplaced: frozenset[str] = frozenset()  # stored tensors that are known to have no place
 
     def validate_environment(self, *args: Any, weights_only: bool = True, **kwargs: Any) -> None:
         self._weights_only = weights_only
@@ -61,7 +63,7 @@ class FpxQuantizer(Quantizer, HfQuantizer):
         if (stored := StoredLayers(tensors)).is_quantized:
             self.pre_quantized = True  # even if the config has lost its entry
             self._folder = Path(files[0]).parent
-            self._prepare_stored_layers(model, stored)
+            self._prepare_stored_layers(model, stored, read_unplaced(files))
             return
         ties = model.all_tied_weights_keys
         ties = {**{source: alias for alias, source in ties.items()}, **ties}
@@ -93,9 +95,13 @@ class FpxQuantizer(Quantizer, HfQuantizer):
         patterns = model._get_dtype_plan(self._dtype)
         return any(re.search(each.replace("*", ".*"), f"{name}.weight") for each in patterns)
 
-    def _prepare_stored_layers(self, model: Any, stored: StoredLayers) -> None:
+    def _prepare_stored_layers(self, model: Any, stored: StoredLayers, copied: set[str]) -> None:
+        own = model.state_dict().keys()
+        if copied:  # Another class may have a place for them, under the source's renamings.
+            locate = self.locator(model)
+            self.unplaced = frozenset(key for key in copied if locate(key)[0] not in own)
         keys = stored.other_keys | {f"{name}.weight" for name in stored.layers}
-        self._has_own_names = keys <= model.state_dict().keys()
+        self._has_own_names = keys - self.unplaced <= own
         locate = self.locator(model)
         layers = stored.prepare(model, lambda n: locate(f"{n}.weight")[0].removesuffix(".weight"))
         self._hooks = hook_state_dicts(model, drop_description)
@@ -169,6 +175,8 @@ class FpxQuantizer(Quantizer, HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         _check_shapes(self._finish_loading(model))
+        if self.unplaced:  # They are stored as in the source, so an MTP head needs all conversions.
+            model._weight_conversions = None
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

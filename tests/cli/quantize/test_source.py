@@ -263,7 +263,7 @@ def test_names_from_the_files_stay_text(command, source, tmp_path, caplog):
     assert status == 0
     assert "\x1b" not in text + "".join(caplog.messages)
     assert r"\x1b[2Jfile" in text
-    assert any(r"has no place for \x1b[2Jtensor" in message for message in caplog.messages)
+    assert r"has no place for \x1b[2Jtensor" in text
 
 
 def test_a_tilde_that_no_shell_has_expanded(command, source, tmp_path, monkeypatch):
