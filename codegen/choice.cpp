@@ -32,6 +32,18 @@ i64 max_split_k(const Problem& problem) {
   return std::clamp<i64>(ceil_div(problem.size_k, kTileK) / 2, 1, kMaxSplitK);
 }
 
+// A lane that holds their codes has few registers left. Where a tile of 8-bit steps is one stage,
+// none of them is free before the next tile arrives.
+TiledConfig for_two_whole_rows(TiledConfig config, const Problem& problem, const Target& target) {
+  if (problem.layout().scales_accumulators()) config.block_m = 32;
+  const int threads = config.waves * target.family->hardware.lanes;
+  const int tokens_per_load = threads * kVectorK / (2 * kStepK);
+  if (problem.input != InputType::same && config.block_m % tokens_per_load == 0) {
+    config.stage_steps = 2;
+  }
+  return config;
+}
+
 // Where both kernels read the weight once, and neither rounds it.
 std::vector<Kind> small_m_paths(const Problem& problem, const Target& target, i64 size_m) {
   const std::vector<WarpgroupConfig> configs = warpgroup_configs(problem, target, size_m);
@@ -159,15 +171,8 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
         config.block_m /= 2;
       }
     }
-    // The codes of two whole rows leave a lane few registers. Where a tile is one stage, none of
-    // them is free before the next tile arrives.
     if (unit.lane_quarters == kQuarters && info(problem.epilogue).operands == 2) {
-      if (layout.scales_accumulators()) config.block_m = 32;
-      const int tokens_per_load =
-          config.waves * target.family->hardware.lanes * kVectorK / (2 * kStepK);
-      if (problem.input != InputType::same && config.block_m % tokens_per_load == 0) {
-        config.stage_steps = 2;
-      }
+      config = for_two_whole_rows(config, problem, target);
     }
     if (std::ranges::count(configs, config) == 0) configs.push_back(config);
   }
