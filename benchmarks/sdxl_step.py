@@ -42,15 +42,23 @@ BLOCKS = {"block of width 640": (640, 4096), "block of width 1280": (1280, 1024)
 ROUNDS, STEPS_A_ROUND, PROFILED_STEPS = 3, 10, 3
 
 
-def build(subject: str) -> tuple[nn.Module, dict[str, Any]]:
+class Blocks(nn.ModuleList):
+    def forward(self, hidden_states: Tensor, encoder_hidden_states: Tensor) -> Tensor:
+        for block in self:
+            hidden_states = block(hidden_states, encoder_hidden_states=encoder_hidden_states)
+        return hidden_states
+
+
+def build(subject: str, depth: int) -> tuple[nn.Module, dict[str, Any]]:
     """The model and its inputs, which are the same in every process."""
     torch.manual_seed(0)
     with building_on("cuda", torch.float16):
         inputs: dict[str, Any] = {"encoder_hidden_states": torch.randn(2, 77, 2048)}
         if subject in BLOCKS:
             width, tokens = BLOCKS[subject]
-            block: Any = BasicTransformerBlock(width, width // 64, 64, cross_attention_dim=2048)
-            return block.eval(), {**inputs, "hidden_states": torch.randn(2, tokens, width)}
+            block: Any = partial(BasicTransformerBlock, cross_attention_dim=2048)
+            blocks = Blocks(block(width, width // 64, 64) for _ in range(depth))
+            return blocks.eval(), {**inputs, "hidden_states": torch.randn(2, tokens, width)}
         sizes = torch.tensor([[1024.0, 1024, 0, 0, 1024, 1024]] * 2)
         inputs["added_cond_kwargs"] = {"text_embeds": torch.randn(2, 1280), "time_ids": sizes}
         inputs |= {"sample": torch.randn(2, 4, 128, 128), "timestep": torch.tensor(500)}
@@ -97,13 +105,13 @@ def profile(step: Callable[[], object]) -> list[tuple[str, float, float]]:
 
 
 @torch.no_grad()
-def serve(subject: str, variant: str, gpu_turn: Any, parent: Connection) -> None:
+def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connection) -> None:
     format, *suffixes = variant.split("+")
     options: dict[str, Any] = {"triton.cudagraphs": True}  # as mode="reduce-overhead" sets it
     for suffix in suffixes:
         options |= SUFFIXES[suffix]
     with gpu_turn:
-        model, inputs = build(subject)
+        model, inputs = build(subject, depth)
         dense = copy.deepcopy(model)
         if format != BASELINE:
             fpx.quantize_(model, format)
@@ -129,7 +137,7 @@ def serve(subject: str, variant: str, gpu_turn: Any, parent: Connection) -> None
         error = float((tree_leaves(step())[0] - exact).norm() / exact.norm())
     parent.send((sum(parameter.nbytes for parameter in model.parameters()), error))
     # One block is so short that the wait for the GPU would be much of its time.
-    repeats = 20 if subject in BLOCKS else 1
+    repeats = max(20 // depth, 1) if subject in BLOCKS else 1
     while parent.recv() == "time":
         parent.send([milliseconds(step, repeats) for _ in range(STEPS_A_ROUND)])
     parent.send(profile(step))
@@ -138,12 +146,14 @@ def serve(subject: str, variant: str, gpu_turn: Any, parent: Connection) -> None
 class Worker:
     """A variant that fails is left out, so that the others' compiles are not lost."""
 
-    def __init__(self, context: Any, subject: str, variant: str, gpu_turn: Any) -> None:
+    def __init__(self, context: Any, subject: str, variant: str, depth: int, gpu_turn: Any) -> None:
         self.subject, self.variant, self.has_failed = subject, variant, False
         self.weight_bytes, self.error = 0, 0.0
         self.times: list[float] = []
         self._pipe, other_end = context.Pipe()
-        self._process = context.Process(target=serve, args=(subject, variant, gpu_turn, other_end))
+        self._process = context.Process(
+            target=serve, args=(subject, variant, depth, gpu_turn, other_end)
+        )
         self._process.start()
         other_end.close()
 
@@ -179,7 +189,8 @@ def report(workers: list[Worker], kernels_shown: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="*", default=[BASELINE, "fp6_e3m2", "fp6_e3m2+fp8"])
-    parser.add_argument("--block", action="store_true", help="one transformer block of each width")
+    parser.add_argument("--block", action="store_true", help="transformer blocks of each width")
+    parser.add_argument("--depth", type=int, default=1, help="the blocks in a row, with --block")
     parser.add_argument("--kernels", type=int, default=16, help="the lines of each profile")
     arguments = parser.parse_args()
     suffixes = {suffix for variant in arguments.variants for suffix in variant.split("+")[1:]}
@@ -194,7 +205,7 @@ def main() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(cores // len(cases), 1)))
     context = multiprocessing.get_context("spawn")
     gpu_turn = context.Lock()
-    workers = [Worker(context, *case, gpu_turn) for case in cases]
+    workers = [Worker(context, *case, arguments.depth, gpu_turn) for case in cases]
     for worker in workers:
         worker.weight_bytes, worker.error = worker.ask(None, (0, 0.0))
     for worker in workers * ROUNDS:

@@ -45,7 +45,8 @@ constexpr std::string_view kOutputMembers = R"(
   using Value = {value};
   using Epilogue = {epilogue};
   static constexpr bool kHasGate = {has_gate};
-  static constexpr bool kHasResidual = {has_residual};)";
+  static constexpr bool kHasResidual = {has_residual};
+  static constexpr int kConcatenatedN = {concatenated_n};)";
 
 std::string spell(const Layout& layout) {
   const Element element = layout.element;
@@ -131,14 +132,17 @@ void describe_shape(KernelSource& source, Dtype dtype, const std::string& size_n
 std::string output_members(const Problem& problem) {
   return fmt::format(kOutputMembers, arg("value", info(problem.dtype).device_type),
                      arg("epilogue", info(problem.epilogue).device_type),
-                     arg("has_gate", problem.has_gate), arg("has_residual", problem.has_residual));
+                     arg("has_gate", problem.has_gate), arg("has_residual", problem.has_residual),
+                     arg("concatenated_n", problem.concatenates ? problem.output_width(0) : 0));
 }
 
 void describe_epilogue(KernelSource& source) {
   const Problem& problem = source.problem;
-  source.properties.emplace_back("epilogue", fmt::format("{}{}{}", info(problem.epilogue).name,
-                                                         problem.has_gate ? ",gate" : "",
-                                                         problem.has_residual ? ",residual" : ""));
+  source.properties.emplace_back(
+      "epilogue",
+      fmt::format("{}{}{}{}", info(problem.epilogue).name, problem.has_gate ? ",gate" : "",
+                  problem.has_residual ? ",residual" : "",
+                  problem.concatenates ? ",concatenated" : ""));
 }
 
 }  // namespace fpx

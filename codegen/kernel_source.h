@@ -36,7 +36,8 @@ struct LaunchConfig {
   i64 tensor_map_k = 0;
   int input_bytes = 0;
 
-  // `size` is M, or the items of a conversion, whose threads take several if they must.
+  // `size` is M, the rows to dequantize, or the items of a conversion, whose threads take several
+  // if they must.
   Grid grid(i64 size) const {
     constexpr i64 kMaxConversionBlocks = i64{1} << 20;
     if (blocks == 0)

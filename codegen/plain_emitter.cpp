@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <bit>
+
 #include "codegen/instantiate.h"
 
 namespace fpx {
@@ -10,63 +13,96 @@ namespace {
 using fmt::arg;
 
 constexpr std::string_view kEpilogueMembers = R"(
+  using Product = {product};
+  static constexpr bool kAppliesScales = {applies_scales};
+  static constexpr int kProductExponent = {product_exponent};
   static constexpr int kN = {size_n};
   static constexpr int kThreadItems = {thread_items};)";
 
 constexpr std::string_view kDequantizeMembers = R"(
   using Value = {value};
-  static constexpr int kN = {size_n};
+  using Input = {input};
   static constexpr int kK = {size_k};
+  static constexpr int kBlockN = {block_n};
+  static constexpr int kWeights = {weights};
+  static constexpr int kGemmExponent = {gemm_exponent};
   static constexpr int {own_name} = {own_value};)";
 
 constexpr std::string_view kCastMembers = R"(
   using Value = {value};
   static constexpr int kThreadItems = {thread_items};)";
 
+// An activation is under 2^9, and a decoded weight is under 2^(2^exponent_bits - 7). The largest
+// possible product then stays under 2^15, and float16 has 29 octaves of normal numbers below that.
+int gemm_exponent(const Problem& problem) {
+  if (problem.input == InputType::same || problem.input == InputType::int8) return 0;
+  const int sum_bits = static_cast<int>(std::bit_width(static_cast<u32>(problem.size_k - 1))) +
+                       (1 << problem.layout().element.exponent_bits) + 2;
+  return (15 - sum_bits) >> 1;
+}
+
+void describe_input(KernelSource& source) {
+  if (source.problem.input == InputType::same) return;
+  source.properties.emplace_back("activations", info(source.problem.input).name);
+}
+
 }  // namespace
 
-KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Target& target) {
-  const Problem output = problem.epilogue_of(segment);
-  const i64 size_n = output.segments[0].size_n;
-  const int thread_items = size_n % 8 == 0 ? 16 / info(output.dtype).bytes : 1;
+float gemm_scale(const Problem& problem) { return power_of_two(gemm_exponent(problem)); }
+
+KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Target& target,
+                           i64 size_n) {
+  Problem output = problem;
+  output.segments = SegmentShapes({size_n, false});
+  output.concatenates = false;
+  const int thread_items =
+      problem.output_width(segment) % 8 == 0 ? 16 / info(output.dtype).bytes : 1;
   const Template kernel{
       Kind::epilogue, "kernels/epilogue.h", "EpilogueArguments",
       output_members(output) +
-          fmt::format(kEpilogueMembers, arg("size_n", size_n), arg("thread_items", thread_items))};
+          fmt::format(kEpilogueMembers,
+                      arg("product", problem.input == InputType::int8 ? "int" : "Value"),
+                      arg("applies_scales", problem.input != InputType::same),
+                      arg("product_exponent", 2 * gemm_exponent(problem)), arg("size_n", size_n),
+                      arg("thread_items", thread_items))};
   KernelSource source = instantiate(kernel, output, target, 256);
   source.launch.thread_items = thread_items;
   source.properties.emplace_back("dtype", info(output.dtype).name);
   source.properties.emplace_back("n", std::to_string(size_n));
   describe_epilogue(source);
+  describe_input(source);
   return source;
 }
 
-KernelSource emit_dequantize(const Problem& problem, std::size_t segment, const Target& target) {
-  constexpr int kTilesPerBlock = 2;
-  constexpr int kForeignBlockN = 32;
-  const i64 size_n = problem.segments[segment].size_n;
-  const Problem weight = problem.weight_of(segment);
-  validate(weight);
-  const bool is_foreign = weight.storage.is_foreign();
+KernelSource emit_dequantize(const Problem& problem, const Target& target) {
+  validate(problem);
+  const bool is_foreign = problem.storage.is_foreign();
+  const int block_tiles = is_foreign ? 2 : 1;
+  const i64 size_n = problem.segments[0].size_n;
+  const int weights = problem.segments.size() == 1 ? 1 : kMaxSegments;
   // The padding is one store of each quarter, which puts neighbouring rows in different banks.
-  const int row_bytes = (kTileK + 2 * kQuarters) * info(weight.dtype).bytes;
+  const int row_bytes =
+      kTileK * problem.input_bytes() + kQuarters * std::max(2 * problem.input_bytes(), 4);
   const Template kernel{
       Kind::dequantize, is_foreign ? "kernels/foreign_dequantize.h" : "kernels/dequantize.h",
-      "DequantizeArguments",
-      fmt::format(kDequantizeMembers, arg("value", info(weight.dtype).device_type),
-                  arg("size_n", size_n), arg("size_k", weight.size_k),
-                  arg("own_name", is_foreign ? "kBlockN" : "kRowBytes"),
-                  arg("own_value", is_foreign ? kForeignBlockN : row_bytes))};
+      fmt::format("DequantizeArguments<{}>", weights),
+      fmt::format(kDequantizeMembers, arg("value", info(problem.dtype).device_type),
+                  arg("input", info(problem.input).device_type), arg("size_k", problem.size_k),
+                  arg("block_n", block_tiles * kTileN), arg("weights", weights),
+                  arg("gemm_exponent", gemm_exponent(problem)),
+                  arg("own_name", is_foreign ? "kN" : "kRowBytes"),
+                  arg("own_value", is_foreign ? size_n : row_bytes))};
 
-  KernelSource source = instantiate(kernel, weight, target, kTilesPerBlock * kChunks);
-  if (is_foreign) {
-    source.launch.blocks = ceil_div(size_n, kForeignBlockN) * ceil_div(weight.size_k, kTileK);
-  } else {
-    source.launch.shared_bytes = kTilesPerBlock * kTileN * row_bytes;
-    source.launch.blocks = ceil_div(tile_count(size_n, weight.size_k), kTilesPerBlock);
-  }
+  KernelSource source = instantiate(kernel, problem, target, block_tiles * kChunks);
+  source.launch.shared_bytes = is_foreign ? 0 : kTileN * row_bytes;
+  source.launch.blocks = ceil_div(problem.size_k, kTileK);
+  source.launch.block_m = block_tiles * kTileN;
   source.launch.uses_pdl = target.family->has_pdl;
-  describe_shape(source, weight.dtype, std::to_string(size_n), weight.size_k);
+  source.properties.emplace_back("dtype", info(problem.dtype).name);
+  if (is_foreign) source.properties.emplace_back("n", std::to_string(size_n));
+  source.properties.emplace_back("k", std::to_string(problem.size_k));
+  if (weights > 1) source.properties.emplace_back("weights", "several");
+  describe_input(source);
   return source;
 }
 

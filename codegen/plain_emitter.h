@@ -5,10 +5,16 @@
 
 namespace fpx {
 
-// For the output that starts at this segment.
-KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Target& target);
+// For `size_n` columns of the output that starts at this segment. With 8-bit activations it takes
+// the products of an unscaled GEMM.
+KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Target& target,
+                           i64 size_n);
 
-KernelSource emit_dequantize(const Problem& problem, std::size_t segment, const Target& target);
+// With 8-bit activations it writes their type. In our layout, one kernel serves every N.
+KernelSource emit_dequantize(const Problem& problem, const Target& target);
+
+// An unscaled fp8 GEMM multiplies each operand by this, so that no product overflows float16.
+float gemm_scale(const Problem& problem);
 
 // For Kind::encode, decode or pack. The dtype is that of the values to encode.
 KernelSource emit_conversion(Kind conversion, const Format& format, const Target& target,

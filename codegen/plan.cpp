@@ -3,41 +3,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "codegen/plain_emitter.h"
+#include "codegen/vendor_plan.h"
 
 namespace fpx {
 namespace {
 
 constexpr std::size_t kTunedConfigs = 6;
-constexpr i64 kScratchAlignment = 256;  // the vendor's GEMM is slower on less
-
-// Returns the kernel's index.
-std::size_t add_once(std::vector<KernelSource>& kernels, KernelSource kernel) {
-  const auto found = std::ranges::find(kernels, kernel.text, &KernelSource::text);
-  if (found != kernels.end()) return found - kernels.begin();
-  kernels.push_back(std::move(kernel));
-  return kernels.size() - 1;
-}
-
-// The scratch memory holds one dequantized weight, and then a gated unit's second operand.
-PlanSource vendor_plan(const Problem& problem, const Target& target) {
-  PlanSource plan{{Kind::vendor_gemm, "", {}}, {}};
-  const std::size_t operands = info(problem.epilogue).operands;
-  i64 row_bytes = 0;
-  for (std::size_t i = 0; i < problem.segments.size(); ++i) {
-    const std::size_t dequantize = add_once(plan.kernels, emit_dequantize(problem, i, target));
-    plan.launches.push_back({Kind::dequantize, i, dequantize});
-    plan.launches.push_back({Kind::vendor_gemm, i});
-    if (!problem.is_plain() && (i + 1) % operands == 0) {
-      const std::size_t epilogue = add_once(plan.kernels, emit_epilogue(problem, i, target));
-      plan.launches.push_back({Kind::epilogue, i, epilogue});
-    }
-    row_bytes = std::max(row_bytes, problem.segments[i].size_n * info(problem.dtype).bytes);
-  }
-  plan.scratch_bytes = ceil_div(row_bytes * problem.size_k, kScratchAlignment) * kScratchAlignment;
-  plan.scratch_token_bytes = operands == 2 ? row_bytes : 0;
-  return plan;
-}
 
 void add_plans(std::vector<PlanSource>& plans, Kind path, const Problem& problem,
                const Target& target, i64 size_m, bool tunes) {
@@ -62,7 +33,10 @@ void add_plans(std::vector<PlanSource>& plans, Kind path, const Problem& problem
     add_fused(tiled_short_list(problem, target, size_m), tiled_configs(problem, target),
               emit_tiled);
   } else {
-    plans.push_back(vendor_plan(problem, target));
+    for (const VendorGemm gemm : eight_bit_gemms(problem, target, size_m)) {
+      plans.push_back(vendor_plan(problem, gemm, target));
+    }
+    plans.push_back(vendor_plan(problem, VendorGemm::wide, target));
   }
 }
 
@@ -76,6 +50,13 @@ std::vector<KernelSource> kernels_of(std::vector<PlanSource> plans) {
 
 }  // namespace
 
+std::size_t add_once(std::vector<KernelSource>& kernels, KernelSource kernel) {
+  const auto found = std::ranges::find(kernels, kernel.text, &KernelSource::text);
+  if (found != kernels.end()) return found - kernels.begin();
+  kernels.push_back(std::move(kernel));
+  return kernels.size() - 1;
+}
+
 std::string Plan::label() const {
   return std::string(name_of(path)) + (config.empty() ? "" : " ") + config;
 }
@@ -85,6 +66,12 @@ std::vector<PlanSource> emit_plans(const Problem& problem, const Target& target,
   std::vector<PlanSource> plans;
   for (const Kind path : paths(problem, target, size_m)) {
     add_plans(plans, path, problem, target, size_m, tunes);
+  }
+  if (leading_gemm(problem, target, size_m)) {
+    // The 8-bit GEMMs go first.
+    const auto is_8_bit = [](const Plan& plan) { return plan.gemm != VendorGemm::wide; };
+    const auto first = std::ranges::find_if(plans, is_8_bit);
+    std::rotate(plans.begin(), first, std::find_if_not(first, plans.end(), is_8_bit));
   }
   return plans;
 }
@@ -123,7 +110,7 @@ std::vector<KernelSource> emit_all(const Problem& problem, const Target& target)
       add_plans(plans, path, problem, target, bucket, false);
     }
   }
-  plans.push_back(vendor_plan(problem, target));
+  add_plans(plans, Kind::vendor_gemm, problem, target, kMBuckets.back(), false);
   return kernels_of(std::move(plans));
 }
 

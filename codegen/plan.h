@@ -9,26 +9,52 @@
 
 namespace fpx {
 
+// Adjacent rows of one weight, and where they are while they are dense.
+struct WeightRows {
+  std::size_t segment;
+  i64 first_row;
+  i64 size_n;
+  i64 place;  // their first row in the scratch memory
+};
+
 struct Launch {
   Kind kind;
-  std::size_t segment = 0;  // the weight that it works on. A fused kernel takes them all
-  std::size_t kernel = 0;   // among the plan's. The vendor's GEMM has none
+  std::size_t kernel = 0;  // among the plan's. The vendor's GEMM has none
+  // What it works on, by rising place. A fused kernel takes all weights, and has none of these.
+  std::vector<WeightRows> rows{};  // NOLINT(*-redundant-member-init)
+
+  i64 size_n() const { return rows.back().place + rows.back().size_n - rows.front().place; }
+};
+
+enum class VendorGemm : std::uint8_t {
+  wide,     // in the dtype of the output. 8-bit activations are widened for it
+  scaled,   // fp8. It applies the scales of tokens and rows, and the bias
+  unscaled  // fp8 or int8. The epilogue kernel applies those
 };
 
 struct Plan {
-  Kind path;           // the kind of its GEMM
-  std::string config;  // of a fused kernel
+  Kind path;  // the kind of its GEMM
+  std::string config;
   std::vector<Launch> launches;
-  // The scratch memory is this many bytes, and then that many for each token.
-  i64 scratch_bytes = 0;
-  i64 scratch_token_bytes = 0;
+  i64 scratch_token_bytes = 0;  // of a fused kernel
 
+  // The vendor's GEMM reads this many rows of weights from scratch memory. Unless it can write to
+  // the output, it writes this many columns there too.
+  VendorGemm gemm = VendorGemm::wide;
+  i64 dense_rows = 0;
+  i64 product_columns = 0;
+
+  // Such a plan runs even if its kernels are wrong, in a slower way.
+  bool is_last_resort() const { return path == Kind::vendor_gemm && gemm == VendorGemm::wide; }
   std::string label() const;
 };
 
 struct PlanSource : Plan {
   std::vector<KernelSource> kernels;
 };
+
+// Returns the kernel's index.
+std::size_t add_once(std::vector<KernelSource>& kernels, KernelSource kernel);
 
 // The default first, and the vendor's GEMM among them. Tuning adds more configs of each path.
 std::vector<PlanSource> emit_plans(const Problem& problem, const Target& target, i64 size_m,

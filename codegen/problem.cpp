@@ -56,20 +56,14 @@ std::string_view Problem::format_name() const {
   return storage.is_foreign() ? kElements[format->element_index].name : format->name;
 }
 
-Problem Problem::weight_of(std::size_t segment) const {
-  return plain_problem({format, segments[segment].size_n, size_k, storage}, dtype, false);
+i64 Problem::first_column(std::size_t segment) const {
+  i64 column = 0;
+  for (std::size_t i = 0; concatenates && i < segment; ++i) column += segments[i].size_n;
+  return column;
 }
 
-Problem Problem::epilogue_of(std::size_t segment) const {
-  return {format,
-          dtype,
-          0,
-          SegmentShapes({segments[segment].size_n, false}),
-          epilogue,
-          {},
-          InputType::same,
-          has_gate,
-          has_residual};
+i64 Problem::output_width(std::size_t segment) const {
+  return concatenates ? first_column(segments.size()) : segments[segment].size_n;
 }
 
 void validate(const Problem& problem) {
@@ -87,6 +81,14 @@ void validate(const Problem& problem) {
   }
   if ((problem.has_gate || problem.has_residual) && std::cmp_not_equal(count, epilogue.operands)) {
     throw std::invalid_argument("a gate or a residual needs exactly one output");
+  }
+  if (problem.concatenates) {
+    const auto is_ragged = [](const SegmentShape& shape) { return shape.size_n % kTileN != 0; };
+    if (!problem.is_plain() || std::ranges::any_of(problem.segments, is_ragged)) {
+      throw std::invalid_argument(
+          "concatenated products take no activation, gate or residual, and 16 must divide each N");
+    }
+    validate_extent("N", problem.output_width(0));
   }
   if (problem.input == InputType::same) return;
   if (problem.storage.is_foreign()) {

@@ -70,15 +70,16 @@ struct Problem {
   InputType input = InputType::same;
   bool has_gate = false;
   bool has_residual = false;
+  bool concatenates = false;  // the products along N, into one output
 
   int input_bytes() const { return input == InputType::same ? info(dtype).bytes : 1; }
   bool is_plain() const { return epilogue == Epilogue::identity && !has_gate && !has_residual; }
   Layout layout() const;
   std::string_view format_name() const;
 
-  // All that the kernels around the vendor's GEMM depend on.
-  Problem weight_of(std::size_t segment) const;
-  Problem epilogue_of(std::size_t segment) const;
+  // Where a segment's product starts in its output, and that output's width.
+  i64 first_column(std::size_t segment) const;
+  i64 output_width(std::size_t segment) const;
 
   auto operator<=>(const Problem&) const = default;
 };

@@ -5,6 +5,7 @@ from pathlib import Path
 EPILOGUES: dict[str, tuple[str, int]]  # the activation, and the weights that make one output
 LAYOUT_VERSION: int
 MAX_SEGMENTS: int
+MAX_DENSE_ROWS: int
 TILE_N: int
 TILE_K: int
 
@@ -61,6 +62,7 @@ class Problem:
         input: str = ...,
         has_gate: bool = ...,
         has_residual: bool = ...,
+        concatenates: bool = ...,
     ) -> None: ...
 
 class SmallMConfig:
@@ -187,6 +189,29 @@ class Plan:
     path: str
     config: str
     reason: str
+    has_lost_dequantizer: bool
+
+class VendorGemm(Enum):
+    wide = ...
+    scaled = ...
+    unscaled = ...
+
+class WeightRows:
+    segment: int
+    first_row: int
+    size_n: int
+    place: int
+
+class Launch:
+    kind: str
+    kernel: int
+    rows: list[WeightRows]
+
+class PlanSource:
+    label: str
+    launches: list[Launch]
+    kernels: list[KernelSource]
+    dense_rows: int
 
 class LoadedKernel: ...
 
@@ -208,7 +233,6 @@ class Gpu:
         x: int = ...,
         x_bytes: int = ...,
     ) -> Plan: ...
-    def has_lost_dequantizer(self, problem: Problem, /) -> bool: ...
     def find_fault(self, source: KernelSource, /) -> str: ...
     def load_unchecked(self, source: KernelSource, /) -> LoadedKernel: ...
     def launch(
@@ -267,6 +291,11 @@ def emit_epilogue(problem: Problem, segment: int, target: Target, /) -> KernelSo
 def emit_defaults(
     problem: Problem, target: Target, size_m: int | None, /
 ) -> list[KernelSource]: ...
+def emit_dequantize(problem: Problem, target: Target, /) -> KernelSource: ...
+def emit_plans(
+    problem: Problem, target: Target, size_m: int, autotune: bool = ...
+) -> list[PlanSource]: ...
+def leading_gemm(problem: Problem, target: Target, size_m: int, /) -> VendorGemm | None: ...
 def emit_likely(
     problem: Problem, target: Target, size_m: int | None, autotune: bool = ...
 ) -> list[KernelSource]: ...

@@ -48,12 +48,12 @@ _STRIDED_SCHEMAS = (
     f"dequantize({_WEIGHT}, str dtype, {_GRIDS}) -> Tensor",
     # What the fusion passes emit; it has no gradient. Several weights of one format multiply x, and
     # an epilogue takes each product, or each two. A lone output may then be residual + gate * that,
-    # where each row of the gate serves an equal run of tokens. Bit i of bias_mask says whether
-    # weight i has one of the biases. An 8-bit x has one scale a token, and among each 16 of its
-    # values, k and k + 8 are neighbours.
+    # where each row of the gate serves an equal run of tokens. Plain products may instead be
+    # concatenated into one output. Bit i of bias_mask says whether weight i has one of the biases.
+    # An 8-bit x has one scale a token, and among each 16 of its values, k and k + 8 are neighbours.
     "fused_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor[] biases, int bias_mask, "
-    "str format, int in_features, str epilogue, Tensor? gate, Tensor? residual, Tensor? x_scales, "
-    "str dtype, bool autotune) -> Tensor[]",
+    "str format, int in_features, str epilogue, bool concatenate, Tensor? gate, Tensor? residual, "
+    "Tensor? x_scales, str dtype, bool autotune) -> Tensor[]",
 )
 
 _library = torch.library.Library("fpx", "DEF")
@@ -189,9 +189,10 @@ def _pack_shape(codes: Tensor, block_scales: Tensor | None, format: str, *zeros:
 def _fused_linear_shapes(
     x: Tensor, codes: list[Tensor], scales: list[Tensor], *others: Any
 ) -> list[Tensor]:
-    *_, epilogue, _, _, _, dtype, _ = others
-    firsts = scales[:: core.EPILOGUES[epilogue][1]]
-    return [x.new_empty((*x.shape[:-1], n.shape[0]), dtype=getattr(torch, dtype)) for n in firsts]
+    *_, epilogue, concatenate, _, _, _, dtype, _ = others
+    widths = [first.shape[0] for first in scales[:: core.EPILOGUES[epilogue][1]]]
+    widths = [sum(widths)] if concatenate else widths
+    return [x.new_empty((*x.shape[:-1], n), dtype=getattr(torch, dtype)) for n in widths]
 
 
 def _linear_backward(grad: Tensor, *weight: Any) -> Tensor:

@@ -62,6 +62,9 @@ const LoadedPlan& plan_timed(Gpu& gpu, const Problem& problem, i64 size_m, const
         : PlainCaller(driver, stream), queue(function), tuning(tunes), input(x) {}
     bool wants_tuning() const override { return tuning; }
     bool allows_timing() const override { return true; }
+    bool vendor_accepts(const LoadedPlan& plan) const override {
+      return queue(name_of(plan.path), plan.config);
+    }
     void run(const LoadedPlan& plan) const override {
       if (!queue(name_of(plan.path), plan.config)) throw std::runtime_error("it cannot run");
     }
@@ -93,6 +96,8 @@ void bind_devices(py::module_& module) {
   py::class_<LoadedPlan>(module, "Plan")
       .def_property_readonly("path", [](const LoadedPlan& plan) { return name_of(plan.path); })
       .def_readonly("config", &LoadedPlan::config)
+      .def_property_readonly("has_lost_dequantizer",
+                             [](const LoadedPlan& plan) { return plan.kernels.front() == nullptr; })
       .def_readonly("reason", &LoadedPlan::reason);
   py::class_<LoadedKernel>(module, "LoadedKernel").doc() = "For Gpu.launch.";
 
@@ -104,7 +109,6 @@ void bind_devices(py::module_& module) {
            "autotune"_a = false, py::return_value_policy::reference)
       .def("plan_timed", plan_timed, "problem"_a, "size_m"_a, "run"_a, "autotune"_a = false,
            "stream"_a = 0, "x"_a = 0, "x_bytes"_a = 0, py::return_value_policy::reference)
-      .def("has_lost_dequantizer", &Gpu::has_lost_dequantizer)
       .def("find_fault", check_afresh, ReleasesGil())
       .def("load_unchecked", &Gpu::load_unchecked, ReleasesGil())
       .def("launch", launch, "kernel"_a, "x"_a, "x_stride"_a, "size_m"_a, "segments"_a, "stream"_a,

@@ -4,6 +4,7 @@
 
 #include "codegen/plain_emitter.h"
 #include "codegen/plan.h"
+#include "codegen/vendor_plan.h"
 #include "csrc/base/log.h"
 #include "csrc/bindings/bindings.h"
 #include "csrc/dispatch/gpu.h"
@@ -27,10 +28,17 @@ void log_to_python(LogLevel level, std::string_view message) {
 
 Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k,
                      const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue,
-                     std::string_view input, bool has_gate, bool has_residual) {
-  Problem problem{
-      &find_format(format), find_dtype(dtype), size_k,      {}, find_epilogue(epilogue), {},
-      find_input(input),    has_gate,          has_residual};
+                     std::string_view input, bool has_gate, bool has_residual, bool concatenates) {
+  Problem problem{&find_format(format),
+                  find_dtype(dtype),
+                  size_k,
+                  {},
+                  find_epilogue(epilogue),
+                  {},
+                  find_input(input),
+                  has_gate,
+                  has_residual,
+                  concatenates};
   for (const auto& [size_n, has_bias] : segments) problem.segments.push_back({size_n, has_bias});
   validate(problem);
   return problem;
@@ -54,7 +62,7 @@ void bind_generator(py::module_& module) {
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "size_k"_a, "segments"_a,
            "epilogue"_a = "identity", "input"_a = "", "has_gate"_a = false,
-           "has_residual"_a = false);
+           "has_residual"_a = false, "concatenates"_a = false);
   py::class_<SmallMConfig>(module, "SmallMConfig")
       .def(py::init<int, int, int, int, bool, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
            "stages"_a, "early_pdl"_a = false, "split_k"_a = 1)
@@ -105,8 +113,12 @@ void bind_generator(py::module_& module) {
       "conversion"_a, "format"_a, "target"_a, "dtype"_a = "float32");
   module.def("warpgroup_configs", warpgroup_configs);
   module.def("emit_warpgroup", emit_warpgroup);
-  module.def("emit_epilogue", emit_epilogue);
   module.def("emit_defaults", emit_defaults);
+  module.def("emit_epilogue",
+             [](const Problem& problem, std::size_t segment, const Target& target) {
+               return emit_epilogue(problem, segment, target, problem.output_width(segment));
+             });
+  module.def("emit_dequantize", emit_dequantize);
   module.def("emit_likely", emit_likely, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
   module.def("emit_all", emit_all);
   module.def("activation_type",
@@ -121,6 +133,30 @@ void bind_generator(py::module_& module) {
   }
 }
 
+void bind_plans(py::module_& module) {
+  py::enum_<VendorGemm>(module, "VendorGemm")
+      .value("wide", VendorGemm::wide)
+      .value("scaled", VendorGemm::scaled)
+      .value("unscaled", VendorGemm::unscaled);
+  py::class_<WeightRows>(module, "WeightRows")
+      .def_readonly("segment", &WeightRows::segment)
+      .def_readonly("first_row", &WeightRows::first_row)
+      .def_readonly("size_n", &WeightRows::size_n)
+      .def_readonly("place", &WeightRows::place);
+  py::class_<Launch>(module, "Launch")
+      .def_property_readonly("kind", [](const Launch& launch) { return name_of(launch.kind); })
+      .def_readonly("kernel", &Launch::kernel)
+      .def_readonly("rows", &Launch::rows);
+  py::class_<PlanSource>(module, "PlanSource")
+      .def_property_readonly("label", &PlanSource::label)
+      .def_readonly("launches", &PlanSource::launches)
+      .def_readonly("kernels", &PlanSource::kernels)
+      .def_readonly("dense_rows", &PlanSource::dense_rows);
+  module.def("emit_plans", emit_plans, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
+  module.def("leading_gemm", leading_gemm);
+  module.attr("MAX_DENSE_ROWS") = kMaxDenseRows;
+}
+
 }  // namespace
 }  // namespace fpx
 
@@ -128,6 +164,7 @@ PYBIND11_MODULE(_core, module) {
   fpx::set_log_sink(fpx::log_to_python);
   fpx::bind_formats(module);
   fpx::bind_generator(module);
+  fpx::bind_plans(module);
   fpx::bind_cache(module);
   fpx::bind_isa(module);
   fpx::bind_devices(module);

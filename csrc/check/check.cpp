@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "csrc/check/comparison.h"
+#include "csrc/check/dequantize.h"
 #include "csrc/check/linear.h"
 #include "csrc/check/trial.h"
 #include "csrc/cpu/conversions.h"
@@ -12,32 +13,6 @@ namespace fpx {
 namespace {
 
 constexpr std::size_t kCastCount = 8192 + 259;  // a whole block, and a rest
-
-// The output is the size of a whole layer, so only its first and last rows come back.
-std::string check_dequantize(const Problem& problem, Trial& trial, Random& random) {
-  const i64 size_n = problem.segments[0].size_n;
-  const i64 row_bytes = problem.size_k * info(problem.dtype).bytes;
-  const SyntheticWeight weight(problem, size_n, random);
-  u8* const out = trial.output(size_n * row_bytes);
-  const DequantizeArguments arguments{weight.upload(trial), out};
-  if (!trial.launch(0, &arguments)) return kOverrun;
-
-  Comparison comparison;
-  const i64 count = std::min(size_n, weight.samples());
-  for (const i64 first : {i64{0}, size_n - count}) {
-    const std::vector<u8> sample = trial.read<u8>(out + first * row_bytes, count * row_bytes);
-    for (i64 row = first; row < first + count; ++row) {
-      const std::optional<i64> index = weight.sample_of(row);
-      for (i64 k = 0; k < problem.size_k; ++k) {
-        const double value = index ? double{weight.sample(*index)[k]} * weight.factor(row) : 0;
-        comparison.add(
-            value_at(problem.dtype, sample.data(), (row - first) * problem.size_k + k),
-            index ? rounded({value, 0x1p-22 * std::abs(value)}, problem.dtype) : kUnknown, row, k);
-      }
-    }
-  }
-  return comparison.fault();
-}
 
 std::vector<u8> random_codes(const Format& format, std::size_t count, Random& random) {
   std::vector<u8> codes = random_bytes(count, random);

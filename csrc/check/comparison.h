@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <string>
 #include <vector>
@@ -49,6 +50,25 @@ inline std::vector<u16> to_dtype(const std::vector<float>& values, Dtype dtype) 
   });
   return bits;
 }
+
+inline std::vector<u8> to_bytes(const std::vector<float>& values, Dtype dtype) {
+  const std::size_t size = info(dtype).bytes;
+  std::vector<u8> bytes(values.size() * size);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const u32 bits = bits_of(scale_type_of(dtype), values[i]);
+    std::memcpy(&bytes[i * size], &bits, size);
+  }
+  return bytes;
+}
+
+// Of 8-bit activations.
+inline Element element_of(InputType input) {
+  if (input == InputType::int8) return {0, 7, Encoding::integer};
+  return input == InputType::e4m3 ? e4m3() : Element{4, 3, Encoding::unsigned_zero};
+}
+
+// Among each 16 of them, k and k + 8 are neighbours.
+inline std::size_t place_of_byte(std::size_t k) { return k / 16 * 16 + k % 8 * 2 + k / 8 % 2; }
 
 // A weight in place may have no scale to bring it near 1, and then some outputs overflow.
 inline Expected rounded(Expected exact, Dtype dtype) {

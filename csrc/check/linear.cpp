@@ -1,8 +1,8 @@
 #include "csrc/check/linear.h"
 
-#include <cstring>
 #include <numbers>
 
+#include "codegen/plain_emitter.h"
 #include "csrc/check/comparison.h"
 
 namespace fpx {
@@ -10,16 +10,6 @@ namespace {
 
 constexpr i64 kTokenPeriod = 13;
 constexpr i64 kGateTokens = 3;  // of a gate
-
-std::vector<u8> to_bytes(const std::vector<float>& values, Dtype dtype) {
-  const std::size_t size = info(dtype).bytes;
-  std::vector<u8> bytes(values.size() * size);
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    const u32 bits = bits_of(scale_type_of(dtype), values[i]);
-    std::memcpy(&bytes[i * size], &bits, size);
-  }
-  return bytes;
-}
 
 // Random values for each token, which repeat after kTokenPeriod.
 class Rows {
@@ -30,6 +20,15 @@ class Rows {
   double at(i64 token, i64 row) const { return values_[token % kTokenPeriod * width_ + row]; }
   const u8* upload(Trial& trial, Dtype dtype, i64 count) const {
     return trial.input(to_bytes(values_, dtype), count * width_ * info(dtype).bytes);
+  }
+
+  // Times kWholeFactor, which makes whole numbers of them.
+  static constexpr float kWholeFactor = 256;
+  const int* upload_whole(Trial& trial, i64 count) const {
+    std::vector<int> whole(values_.size());
+    std::ranges::transform(values_, whole.begin(),
+                           [](float value) { return static_cast<int>(value * kWholeFactor); });
+    return trial.input(whole, count * width_);
   }
 
  private:
@@ -72,14 +71,13 @@ class Activations {
 
  private:
   void round_to_bytes(const Problem& problem) {
-    Element element = problem.input == InputType::int8 ? Element{0, 7, Encoding::integer} : e4m3();
-    if (problem.input == InputType::e4m3_fnuz) element.encoding = Encoding::unsigned_zero;
+    const Element element = element_of(problem.input);
     for (int token = 0; token < kTokenPeriod; ++token)
       scales_.push_back(static_cast<float>(16 + token) / 2048);
     bytes_.resize(values_.size());
     for (std::size_t i = 0; i < values_.size(); ++i) {
       const u32 code = encode_value(element, 127 * values_[i]);
-      bytes_[i / 16 * 16 + i % 8 * 2 + i / 8 % 2] = static_cast<u8>(code);
+      bytes_[place_of_byte(i)] = static_cast<u8>(code);
       values_[i] = decode_code(element, code) * scales_[i / problem.size_k];
     }
   }
@@ -172,28 +170,25 @@ class OutputReference {
         gate_(problem.has_gate ? size_n : 0, random),
         residual_(problem.has_residual ? size_n : 0, random) {}
 
-  u8* upload(Trial& trial, i64 tokens, EpilogueInputs& fused) {
+  void upload(Trial& trial, i64 tokens, EpilogueInputs& fused) {
     if (problem_.has_gate)
       fused.gate = gate_.upload(trial, problem_.dtype, ceil_div(tokens, kGateTokens));
     if (problem_.has_residual) fused.residual = residual_.upload(trial, problem_.dtype, tokens);
     fused.gate_stride = fused.residual_stride = size_n_;
     fused.gate_tokens = kGateTokens;
     tokens_ = tokens;
-    out_ = trial.output(bytes());
-    return out_;
   }
 
-  // operand(i, token, row) repeats after kTokenPeriod.
+  // operand(i, token, row) repeats after kTokenPeriod. `out` has rows of `stride` values.
   template <class Operand>
-  void compare(const Trial& trial, Operand operand, Comparison& comparison) const {
-    const std::vector<u8> out = trial.read<u8>(out_, bytes());
+  void compare(const u8* out, i64 stride, Operand operand, Comparison& comparison) const {
     const int last = info(problem_.epilogue).operands - 1;
     for (i64 first = 0; first < kTokenPeriod; ++first) {
       for (i64 row = 0; row < size_n_; ++row) {
         const Expected applied =
             apply(problem_.epilogue, operand(0, first, row), operand(last, first, row));
         for (i64 token = first; token < tokens_; token += kTokenPeriod) {
-          comparison.add(value_at(problem_.dtype, out.data(), token * size_n_ + row),
+          comparison.add(value_at(problem_.dtype, out, token * stride + row),
                          rounded(with_gate_and_residual(applied, token, row), problem_.dtype),
                          token, row);
         }
@@ -202,8 +197,6 @@ class OutputReference {
   }
 
  private:
-  std::size_t bytes() const { return tokens_ * size_n_ * info(problem_.dtype).bytes; }
-
   Expected with_gate_and_residual(Expected applied, i64 token, i64 row) const {
     const double gate = problem_.has_gate ? gate_.at(token / kGateTokens, row) : 1;
     const double residual = problem_.has_residual ? residual_.at(token, row) : 0;
@@ -217,7 +210,6 @@ class OutputReference {
   Rows gate_;
   Rows residual_;
   i64 tokens_ = 0;
-  u8* out_ = nullptr;
 };
 
 }  // namespace
@@ -232,22 +224,30 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
   const std::size_t operands = info(problem.epilogue).operands;
   std::vector<SegmentReference> segments;
   std::vector<OutputReference> outputs;
+  const i64 value_bytes = info(problem.dtype).bytes;
+  const auto bytes_of_output = [&](std::size_t i) {
+    return tokens * problem.output_width(i) * value_bytes;
+  };
+  u8* memory = nullptr;
   for (std::size_t i = 0; i < problem.segments.size(); ++i) {
     arguments.segment[i] =
         segments.emplace_back(source, problem.segments[i], x, random).upload(trial, problem.dtype);
     if (i % operands != 0) continue;
-    arguments.segment[i].out = outputs.emplace_back(problem, problem.segments[i].size_n, random)
-                                   .upload(trial, tokens, arguments.fused);
+    outputs.emplace_back(problem, problem.segments[i].size_n, random)
+        .upload(trial, tokens, arguments.fused);
+    if (problem.first_column(i) == 0) memory = trial.output(bytes_of_output(i));
+    arguments.segment[i].out = memory + problem.first_column(i) * value_bytes;
   }
   if (!trial.launch(arguments)) return kOverrun;
 
   Comparison comparison;
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    outputs[i].compare(
-        trial,
-        [&](int operand, i64 token, i64 row) {
-          return segments[i * operands + operand].at(token, row);
-        },
+  std::vector<u8> out;
+  for (std::size_t i = 0; i < problem.segments.size(); i += operands) {
+    const i64 column = problem.first_column(i);
+    if (column == 0) out = trial.read<u8>(arguments.segment[i].out, bytes_of_output(i));
+    outputs[i / operands].compare(
+        &out[column * value_bytes], problem.output_width(i),
+        [&](int operand, i64 token, i64 row) { return segments[i + operand].at(token, row); },
         comparison);
   }
   return comparison.fault();
@@ -258,19 +258,38 @@ std::string check_epilogue(const Problem& problem, Trial& trial, Random& random)
   const i64 size_n = problem.segments[0].size_n;
   const std::array operands{Rows(size_n, random), Rows(size_n, random)};
   OutputReference output(problem, size_n, random);
-  EpilogueArguments arguments{{operands[0].upload(trial, problem.dtype, kTokens),
-                               operands[1].upload(trial, problem.dtype, kTokens)},
-                              nullptr,
-                              kTokens,
-                              {}};
-  arguments.out = output.upload(trial, kTokens, arguments.fused);
+  const bool is_int8 = problem.input == InputType::int8;
+  const auto upload = [&](const Rows& rows) -> const void* {
+    if (is_int8) return rows.upload_whole(trial, kTokens);
+    return rows.upload(trial, problem.dtype, kTokens);
+  };
+  EpilogueArguments arguments{
+      {upload(operands[0]), upload(operands[1])}, nullptr, kTokens, {}, size_n, size_n};
+  const i64 bytes = kTokens * size_n * info(problem.dtype).bytes;
+  arguments.out = trial.output(bytes);
+  output.upload(trial, kTokens, arguments.fused);
+
+  // After an unscaled GEMM. The tokens' scales bring the products back near 1.
+  const std::vector<float> token_scales = random_values(kTokenPeriod, random);
+  const std::vector<float> scales = random_values(2 * size_n, random);
+  const std::vector<float> biases = random_values(2 * size_n, random);
+  std::vector<float> x_scales = token_scales;
+  for (float& scale : x_scales) {
+    scale *= is_int8 ? 1 / Rows::kWholeFactor : gemm_scale(problem) * gemm_scale(problem);
+  }
+  arguments.fused.x_scales = trial.input(x_scales, kTokens);
+  arguments.scales = trial.input(scales);
+  arguments.biases = trial.input(to_bytes(biases, problem.dtype));
   if (!trial.launch(kTokens * size_n, &arguments)) return kOverrun;
 
   Comparison comparison;
   output.compare(
-      trial,
+      trial.read<u8>(arguments.out, bytes).data(), size_n,
       [&](int operand, i64 token, i64 row) {
-        return Expected{operands.at(operand).at(token, row), 0};
+        const double product = operands.at(operand).at(token, row);
+        if (problem.input == InputType::same) return Expected{product, 0};
+        const i64 index = operand * size_n + row;
+        return Expected{product * token_scales[token] * scales[index] + biases[index], 0x1p-22};
       },
       comparison);
   return comparison.fault();

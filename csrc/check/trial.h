@@ -53,6 +53,11 @@ class Trial {
     return kept_inside();
   }
 
+  bool launch(const DequantizeArguments<kMaxSegments>& arguments, i64 weights) const {
+    launch_dequantize(driver_, kernel_, caller_.stream(), arguments, weights);
+    return kept_inside();
+  }
+
   template <class T>
   std::vector<T> read(const void* from, std::size_t count) const {
     std::vector<T> items(count);

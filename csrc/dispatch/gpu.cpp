@@ -107,12 +107,7 @@ const LoadedKernel* Gpu::load_checked(const KernelSource& source, const Caller& 
 
 const LoadedKernel* Gpu::dequantizer(const Problem& problem, const Caller& caller) {
   return dequantizers_.find_or_make(
-      problem, [&] { return load_checked(emit_dequantize(problem, 0, target_), caller); });
-}
-
-bool Gpu::has_lost_dequantizer(const Problem& problem) const {
-  const auto* const known = kernels_.find(emit_dequantize(problem, 0, target_).text);
-  return known != nullptr && !known->has_value();
+      problem, [&] { return load_checked(emit_dequantize(problem, target_), caller); });
 }
 
 const LoadedKernel* Gpu::converter(Kind conversion, const Format& format, Dtype dtype,

@@ -37,7 +37,6 @@ class Gpu {
 
   const LoadedKernel* converter(Kind conversion, const Format& format, Dtype dtype,
                                 const Caller& caller);
-  bool has_lost_dequantizer(const Problem& problem) const;
 
   // Neither checked nor remembered: for tuning, for tests, and for the check itself.
   LoadedKernel load_unchecked(const KernelSource& source);
@@ -56,7 +55,9 @@ class Gpu {
   bool has_time_for(const PlanSource& source) const;
   Timing timing(bool allows_timing, bool wants_tuning) const;
 
-  std::optional<LoadedPlan> load_plan(const PlanSource& source, const Caller& caller);
+  // If there is none, it says why in `obstacle`, unless that holds an earlier reason.
+  std::optional<LoadedPlan> load_plan(const PlanSource& source, const Caller& caller,
+                                      std::string_view& obstacle);
   LoadedPlan first_working_plan(const std::vector<PlanSource>& order, const Caller& caller);
   std::pair<std::vector<LoadedPlan>, bool> warm_up(const std::vector<PlanSource>& order,
                                                    const Caller& caller);

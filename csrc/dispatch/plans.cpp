@@ -19,6 +19,7 @@ namespace {
 
 constexpr std::string_view kLostKernel =
     "a faster kernel did not compile or failed its check on this GPU";
+constexpr std::string_view kRefused = "the vendor's library refused the usual 8-bit GEMM";
 constexpr std::string_view kWonTiming = "it was the fastest when timed on this GPU";
 
 // Changes with the method, so that an older one's winners are timed again.
@@ -31,19 +32,28 @@ void charge(const Stopwatch& stopwatch) {
 
 }  // namespace
 
-std::optional<LoadedPlan> Gpu::load_plan(const PlanSource& source, const Caller& caller) {
+std::optional<LoadedPlan> Gpu::load_plan(const PlanSource& source, const Caller& caller,
+                                         std::string_view& obstacle) {
   LoadedPlan plan{source, {}, ""};
   for (const KernelSource& kernel : source.kernels) {
     plan.kernels.push_back(load_checked(kernel, caller));
-    if (plan.kernels.back() == nullptr && plan.path != Kind::vendor_gemm) return std::nullopt;
+    if (plan.kernels.back() == nullptr && !plan.is_last_resort()) {
+      if (obstacle.empty()) obstacle = kLostKernel;
+      return std::nullopt;
+    }
   }
-  return plan;
+  if (plan.gemm == VendorGemm::wide || caller.vendor_accepts(plan)) return plan;
+  log(LogLevel::warning, fmt::format("torch refuses {} on {}, so another path takes its place",
+                                     plan.label(), description_.name));
+  if (obstacle.empty()) obstacle = kRefused;
+  return std::nullopt;
 }
 
 LoadedPlan Gpu::first_working_plan(const std::vector<PlanSource>& order, const Caller& caller) {
+  std::string_view obstacle;
   for (const PlanSource& source : order) {
-    if (std::optional<LoadedPlan> plan = load_plan(source, caller)) {
-      if (&source != &order.front()) plan->reason = kLostKernel;
+    if (std::optional<LoadedPlan> plan = load_plan(source, caller, obstacle)) {
+      plan->reason = obstacle;
       return *plan;
     }
   }
@@ -78,11 +88,11 @@ std::pair<std::vector<LoadedPlan>, bool> Gpu::warm_up(const std::vector<PlanSour
     }
     const Stopwatch stopwatch;
     try {
-      if (std::optional<LoadedPlan> plan = load_plan(source, caller)) {
+      if (std::optional<LoadedPlan> plan = load_plan(source, caller, reason)) {
         caller.run(*plan);
         plans.emplace_back(*std::move(plan)).reason = reason;
       }
-      if (&source == &order.front()) reason = plans.empty() ? kLostKernel : kWonTiming;
+      if (&source == &order.front() && !plans.empty()) reason = kWonTiming;
     } catch (const std::runtime_error& error) {
       if (plans.empty() && &source == &order.back()) throw;
       failure = std::current_exception();

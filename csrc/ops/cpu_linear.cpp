@@ -33,6 +33,15 @@ void multiply(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias
                [&](i64 first, i64 end) { linear.run(first, end); });
 }
 
+void multiply_and_concatenate(const LinearCall& call, Tensor& x, const Tensor& out) {
+  const Problem problem = call.problem();
+  for (std::size_t i = 0; i < call.weights.size(); ++i) {
+    const Tensor product = Tensor::empty(call.shape(i), x.dtype(), x.device());
+    multiply(x, call.weights[i], call.biases[i], product);
+    out.view(product.sizes(), out.strides(), problem.first_column(i)).copy_from(product);
+  }
+}
+
 }  // namespace
 
 void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, const Tensor& out) {
@@ -55,6 +64,10 @@ void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, con
 
 void run_on_cpu(const LinearCall& call, std::span<const Tensor> outputs) {
   Tensor x = call.input == InputType::same ? as_cpu_floats(call.x) : call.widened_x();
+  if (call.concatenates) {
+    multiply_and_concatenate(call, x, outputs.front());
+    return;
+  }
   const bool is_plain = call.problem().is_plain();
   std::size_t weight = 0;
   for (const Tensor& out : outputs) {

@@ -19,6 +19,8 @@ struct TorchGpu {
       library["aoti_torch_get_current_cuda_stream"];
   decltype(&aoti_torch_cuda_mm_out) mm = library["aoti_torch_cuda_mm_out"];
   decltype(&aoti_torch_cuda_addmm_out) addmm = library["aoti_torch_cuda_addmm_out"];
+  decltype(&aoti_torch_cuda__int_mm_out) int_mm = library["aoti_torch_cuda__int_mm_out"];
+  decltype(&aoti_torch_cuda__scaled_mm_out) scaled_mm = library["aoti_torch_cuda__scaled_mm_out"];
 };
 
 TorchGpu find_torch_gpu() {
@@ -92,6 +94,21 @@ void gpu_matmul(const Tensor& out, const Tensor& left, const Tensor& right, cons
             ? torch_gpu().addmm(out.handle(), bias->handle(), left.handle(), right.handle(), 1, 1)
             : torch_gpu().mm(out.handle(), left.handle(), right.handle()),
         "multiply two matrices");
+}
+
+bool gpu_int8_matmul(const Tensor& out, const Tensor& left, const Tensor& right) {
+  return torch_gpu().int_mm(out.handle(), left.handle(), right.handle()) == 0;
+}
+
+bool gpu_fp8_matmul(const Tensor& out, const Tensor& left, const Tensor& right,
+                    const Tensor& left_scales, const Tensor& right_scales, const Tensor* bias) {
+  // The matrix unit's own sums, as in our fused kernels.
+  constexpr bool kFastAccumulation = true;
+  AtenTensorHandle bias_handle = bias != nullptr ? bias->handle() : nullptr;
+  std::int32_t dtype = out.dtype();
+  return torch_gpu().scaled_mm(out.handle(), left.handle(), right.handle(), left_scales.handle(),
+                               right_scales.handle(), bias != nullptr ? &bias_handle : nullptr,
+                               nullptr, &dtype, kFastAccumulation) == 0;
 }
 
 }  // namespace fpx::ops

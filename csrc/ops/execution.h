@@ -40,4 +40,11 @@ bool wants_determinism();
 // out = left * right + bias, by the vendor's library. Neither autograd nor autocast sees it.
 void gpu_matmul(const Tensor& out, const Tensor& left, const Tensor& right, const Tensor* bias);
 
+// The same in 8 bits, where `right` is column-major. They return whether torch took the call.
+[[nodiscard]] bool gpu_int8_matmul(const Tensor& out, const Tensor& left, const Tensor& right);
+// The scales are [M, 1] and [1, N], or one number each.
+[[nodiscard]] bool gpu_fp8_matmul(const Tensor& out, const Tensor& left, const Tensor& right,
+                                  const Tensor& left_scales, const Tensor& right_scales,
+                                  const Tensor* bias);
+
 }  // namespace fpx::ops

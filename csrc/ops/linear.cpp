@@ -97,11 +97,15 @@ std::vector<Tensor> fused_linear(const LinearCall& call) {
   for (std::size_t i = 0; i < call.weights.size(); ++i) {
     validate(call.x, call.dtype, call.weights[i], call.biases[i]);
   }
-  validate(call.problem());
+  const Problem problem = call.problem();
+  validate(problem);
   validate_fused_operands(call);
   std::vector<Tensor> outputs;
-  for (std::size_t i = 0; i < call.weights.size(); i += call.operands()) {
-    outputs.push_back(Tensor::empty(call.shape(i), torch_dtype(call.dtype), call.x.device()));
+  for (std::size_t i = 0; i < call.weights.size(); ++i) {
+    if (call.output_of(i) < outputs.size()) continue;
+    Shape shape = call.shape(i);
+    shape.back() = problem.output_width(i);
+    outputs.push_back(Tensor::empty(shape, torch_dtype(call.dtype), call.x.device()));
   }
   if (call.size_m() > 0) run(call, outputs);
   return outputs;

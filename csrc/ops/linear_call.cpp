@@ -22,12 +22,13 @@ Problem LinearCall::problem() const {
   all.input = input;
   all.has_gate = gate != nullptr;
   all.has_residual = residual != nullptr;
+  all.concatenates = concatenates;
   return all;
 }
 
 EpilogueInputs LinearCall::fused() const {
-  const i64 size_n = weights.front().size_n();
-  const auto stride_of = [&](Tensor& tensor) {
+  const auto stride_of = [](Tensor& tensor) {
+    const i64 size_n = tensor.sizes().back();
     if (size_n % 8 == 0) return make_matrix(tensor, 8);
     tensor.make_dense(16);
     return size_n;

@@ -20,10 +20,14 @@ struct LinearCall {
   Tensor* gate = nullptr;
   Tensor* residual = nullptr;
   bool autotunes = false;
+  bool concatenates = false;
 
   i64 size_k() const { return weights.front().size_k(); }
   i64 size_m() const { return x.count() / size_k(); }
   std::size_t operands() const { return info(epilogue).operands; }
+
+  // Which output a weight's product goes to.
+  std::size_t output_of(std::size_t weight) const { return concatenates ? 0 : weight / operands(); }
 
   // The shape of that weight's product.
   Shape shape(std::size_t weight) const;

@@ -72,12 +72,19 @@ AOTITorchError torch_library_impl(TorchLibraryHandle, const char* name,
 AOTITorchError torch_call_dispatcher(const char* name, const char* overload, StableIValue* stack,
                                      std::uint64_t torch_version);
 
-// These three are in libtorch_cuda or libtorch_hip, and are looked up at run time.
+// These are in libtorch_cuda or libtorch_hip, and are looked up at run time.
 AOTITorchError aoti_torch_get_current_cuda_stream(std::int32_t device_index, void**);
 AOTITorchError aoti_torch_cuda_mm_out(AtenTensorHandle out, AtenTensorHandle, AtenTensorHandle);
 AOTITorchError aoti_torch_cuda_addmm_out(AtenTensorHandle out, AtenTensorHandle bias,
                                          AtenTensorHandle, AtenTensorHandle, double beta,
                                          double alpha);
+AOTITorchError aoti_torch_cuda__int_mm_out(AtenTensorHandle out, AtenTensorHandle,
+                                           AtenTensorHandle);
+AOTITorchError aoti_torch_cuda__scaled_mm_out(AtenTensorHandle out, AtenTensorHandle,
+                                              AtenTensorHandle, AtenTensorHandle left_scales,
+                                              AtenTensorHandle right_scales, AtenTensorHandle* bias,
+                                              AtenTensorHandle* out_scale, std::int32_t* out_dtype,
+                                              std::int32_t use_fast_accum);
 
 }  // extern "C"
 

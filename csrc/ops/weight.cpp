@@ -72,21 +72,22 @@ Tensor Weight::dequantize(Dtype dtype) const {
   // The kernel comes first, so that its check has freed its own copy of the layer.
   const TorchCaller caller(device());
   const LoadedKernel* const kernel = caller.gpu().dequantizer(problem(dtype, false), caller);
+  if (kernel == nullptr) return dequantize_slowly(dtype);
   Tensor out = allocate();
-  dequantize(out, kernel, caller);
+  const DequantizeArguments<1> arguments{
+      out.data(), nullptr, nullptr, nullptr, {{data(), nullptr, 0, size_n(), 0}}};
+  caller.launch(*kernel, size_n(), &arguments);
   return out;
 }
 
-void Weight::dequantize(const Tensor& out, const LoadedKernel* kernel,
-                        const TorchCaller& caller) const {
-  if (kernel != nullptr) {
-    const DequantizeArguments arguments{data(), out.data()};
-    caller.launch(*kernel, 0, &arguments);
-  } else if (view_.storage.is_foreign() || !scales_) {
+Tensor Weight::dequantize_slowly(Dtype dtype) const {
+  Tensor out = Tensor::empty(dims(size_n(), size_k()), torch_dtype(dtype), device());
+  if (view_.storage.is_foreign() || !scales_) {
     dequantize_through_cpu(out);
   } else {
     dequantize_with_aten(*scales_, out);
   }
+  return out;
 }
 
 // The parts keep their strides, because the gaps in them move too.

@@ -27,8 +27,8 @@ class Weight {
 
   // [N, K]
   Tensor dequantize(Dtype dtype) const;
-  // On a GPU. Without a kernel, which has then failed its check, it takes a slower way.
-  void dequantize(const Tensor& out, const LoadedKernel* kernel, const TorchCaller& caller) const;
+  // The same on a GPU with no kernel of ours, for when that has failed its check.
+  Tensor dequantize_slowly(Dtype dtype) const;
 
  private:
   void dequantize_with_aten(const Tensor& scales, const Tensor& out) const;

@@ -26,6 +26,9 @@ class Caller {
   // For use on that stream. torch keeps the memory that it has freed, so the driver may have none.
   virtual DeviceMemory allocate(std::size_t bytes) const = 0;
 
+  // Whether the vendor's library takes the plan's 8-bit GEMM, which only a try can show.
+  virtual bool vendor_accepts(const LoadedPlan&) const { return true; }
+
   // Whether a choice may depend on a timing. If so, `run` queues the call in that way.
   virtual bool allows_timing() const { return false; }
   virtual bool wants_tuning() const { return false; }  // of configs too, and on any GPU

@@ -1,4 +1,4 @@
-// Launches a fused kernel, twice if it splits K.
+// Launches the kernels whose grid does not follow from one size.
 #pragma once
 
 #include "codegen/device/common/arguments.h"
@@ -6,7 +6,7 @@
 
 namespace fpx {
 
-// `scratch` has the kernel's scratch_token_bytes for each token.
+// Twice, if it splits K. `scratch` has the kernel's scratch_token_bytes for each token.
 inline void launch_linear(const Driver& driver, const LoadedKernel& kernel, Stream stream,
                           const LinearArguments<kMaxSegments>& arguments, void* scratch) {
   const Grid grid = kernel.launch.grid(arguments.size_m);
@@ -18,6 +18,14 @@ inline void launch_linear(const Driver& driver, const LoadedKernel& kernel, Stre
   driver.launch(kernel, grid, stream, &split);
   split.is_reduction = 1;
   driver.launch(kernel, grid, stream, &split);
+}
+
+// For the first `weights` of the arguments' rows.
+inline void launch_dequantize(const Driver& driver, const LoadedKernel& kernel, Stream stream,
+                              const DequantizeArguments<kMaxSegments>& arguments, i64 weights) {
+  i64 most_rows = 0;
+  for (i64 i = 0; i < weights; ++i) most_rows = larger(most_rows, arguments.rows[i].size_n);
+  driver.launch(kernel, {kernel.launch.grid(most_rows).x, weights}, stream, &arguments);
 }
 
 }  // namespace fpx

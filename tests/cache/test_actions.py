@@ -33,9 +33,9 @@ def age(file, days):
 )
 def test_list_filters(fpx, filters, expected):
     files = [
-        store(tiny()),
+        store(tiny(dtype="bfloat16")),
         store(tiny(target="gfx90a:sramecc+:xnack-", depth=512)),
-        store(tiny(target="gfx90a", format="nvfp4", rows=64)),
+        store(tiny(target="gfx90a", format="nvfp4", rows=64, dtype="bfloat16")),
     ]
     listed = json.loads(fpx("cache", "list", "--json", *filters)[1])
     assert {kernel["key"] for kernel in listed} == {files[index].stem for index in expected}

@@ -62,8 +62,9 @@ def cache(hiprtc, filled_once, tmp_path):
 
 
 def test_compile_builds_both_kernels_with_and_without_a_bias(cache):
-    built = kernels(cache, target="gfx1100", format="fp6_e3m2", dtype="float16", n="32", k="256")
+    built = kernels(cache, target="gfx1100", format="fp6_e3m2", dtype="float16", k="256")
     assert built == kernels(cache)
+    assert {kernel["n"] for kernel in built if kernel["kernel"] != "dequantize"} == {"32"}
     kinds = {(kernel["kernel"], kernel.get("bias")) for kernel in built}
     assert kinds >= {("small_m", "no"), ("small_m", "yes"), ("dequantize", None)}
 
@@ -103,8 +104,8 @@ def test_list_has_a_row_a_kernel_and_passes_over_other_files(cache):
 
 
 def test_list_orders_sizes_as_numbers(hiprtc, tmp_path):
-    output(tmp_path, *COMPILE_ONE, "--shape", "1,128,256")
-    assert [kernel["n"] for kernel in kernels(tmp_path)] == ["32", "128"]
+    output(tmp_path, *COMPILE_ONE, "--shape", "1,32,1024")
+    assert [kernel["k"] for kernel in kernels(tmp_path)] == ["256", "1024"]
 
 
 def test_show_takes_a_unique_start_of_a_key(cache):

@@ -8,6 +8,7 @@ from emulator.fused_cases import DTYPES, FAMILIES, KINDS, run, verify
 from emulator.launch import Kernel
 from support.linear_case import ACTIVATIONS, FP8_FORMATS, INT8_FORMATS, LinearCase
 from support.sampling import sampled
+from support.vendor_kernels import epilogue_fields
 
 from torch_fpx_backend._native import core
 
@@ -35,8 +36,7 @@ def test_as_a_kernel_of_its_own(emulator, epilogue, target):
     case = LinearCase("fp6_e3m2", "float16", 21, rows, 64, epilogue, gates=3, residual=True)
     sums = [segment.expected(case.x).detach().half() for segment in case.segments]
     outputs = case.poisoned_outputs()
-    extras = dict([*case.arguments(outputs).items()][3:10])
-    fields = {"first": sums[0], "last": sums[-1], "out": outputs[0], "tokens": 21, **extras}
+    fields = epilogue_fields(case, sums, outputs[0])
     source = core.emit_epilogue(case.problem, 0, core.Target(target))
     emulator.launch(Kernel.generated(source), source.grid(outputs[0].numel()), fields, ["out"])
     case.check(outputs, rounds_sums=True)
@@ -45,6 +45,12 @@ def test_as_a_kernel_of_its_own(emulator, epilogue, target):
 def test_the_most_segments(emulator):
     rows = [random.Random(i).randint(1, 20) for i in range(core.MAX_SEGMENTS)]
     verify(emulator, LinearCase("fp6_e3m2", "float16", 2, rows, 40), "small_m", "gfx1100")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_concatenated_products(emulator, kind):
+    case = LinearCase("fp6_e3m2", "float16", 21, [48, 16, 32], 72, concatenates=True)
+    verify(emulator, case, kind, "gfx1201")
 
 
 def verify_bytes(emulator, kind, format, target):

@@ -145,6 +145,33 @@ def test_a_path_that_cannot_run_is_left_out_and_no_winner_is_kept(stand_in, capf
     assert timed_path(stand_in, small_m=3, tiled=2, vendor_gemm=1)[0] == "vendor_gemm"
 
 
+def test_a_refused_gemm_gives_way_with_its_reason(stand_in, monkeypatch, capfd):
+    monkeypatch.setenv("FPX_TIMING", "0")
+    stand_in.targets = ["gfx942"]
+    problem = ("fp6_e3m2", "float16", 64, [(16, False)], "identity", "float8_e4m3fnuz")
+    path, reason, _ = stand_in.connect().plan_timed(problem, 300, {"vendor_gemm": None})
+    stand_in.close()
+    assert (path, reason) == ("tiled", "the vendor's library refused the usual 8-bit GEMM")
+    assert "torch refuses vendor_gemm fp8" in capfd.readouterr().err
+
+
+def test_the_check_sees_faults_around_an_8_bit_gemm(stand_in):
+    stand_in.targets = ["gfx942"]
+    shapes = [(32, True), (16, False)]
+    problem = ("fp6_e2m3", "float16", 80, shapes, "identity", "float8_e4m3fnuz", False, False, True)
+    bugs = {
+        "dequantize": ("kStep * kQuarters + quarter]", "kStep * kQuarters + (quarter ^ 1)]"),
+        "epilogue": ("power_of_two(-Spec::kProductExponent)", "1"),
+        "tiled": ("Spec::kConcatenatedN == 0 ?", "true ?"),
+    }
+    hip = stand_in.connect()
+    assert [hip.find_fault(problem, kind) for kind in bugs] == [""] * 3
+    for kind, bug in bugs.items():
+        stand_in.mutate(*bug, kernel=kind)
+    hip = stand_in.connect()
+    assert all("outputs are wrong" in hip.find_fault(problem, kind) for kind in bugs)
+
+
 @pytest.mark.parametrize("error", [-1e6, -0.99])
 def test_one_false_time_does_not_choose_the_path(stand_in, monkeypatch, error):
     monkeypatch.setenv("STAND_IN_TIME_ERRORS", f"0 0 {error}")

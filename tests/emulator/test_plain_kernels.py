@@ -3,8 +3,9 @@
 import pytest
 import torch
 from emulator.launch import Kernel
-from support.linear_case import LinearCase, weight_data
+from support.linear_case import LinearCase
 from support.reference import nearest_code, value_table
+from support.vendor_kernels import dequantize_fields
 
 from torch_fpx_backend._native import core
 
@@ -30,11 +31,10 @@ from torch_fpx_backend._native import core
 def test_dequantize(emulator, target, format, dtype, rows, depth):
     linear = LinearCase(format, dtype, 1, [rows], depth)
     (case,) = linear.segments
-    sources = core.emit_all(linear.problem, core.Target(target))
-    (source,) = (each for each in sources if ("kernel", "dequantize") in each.properties)
+    source = core.emit_dequantize(linear.problem, core.Target(target))
     out = torch.full((rows, depth), torch.nan, dtype=getattr(torch, dtype))
-    arguments = weight_data(case.layer) | {"out": out}
-    emulator.launch(Kernel.generated(source), source.grid(0), arguments, ["out"])
+    arguments = dequantize_fields(linear, [out])
+    emulator.launch(Kernel.generated(source), source.grid(rows), arguments, ["out"])
     info = torch.finfo(out.dtype)
     rounding, float32_products = info.eps / 2, 2**-22
     torch.testing.assert_close(

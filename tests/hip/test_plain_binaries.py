@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support.linear_case import LinearCase, weight_data
+from support.linear_case import LinearCase
 from support.reference import nearest_code, value_table
+from support.vendor_kernels import dequantize_fields, epilogue_fields
 
 from torch_fpx_backend._native import core
 
@@ -24,10 +25,9 @@ from torch_fpx_backend._native import core
 def test_dequantize(amd, format, dtype, rows, depth):
     linear = LinearCase(format, dtype, 1, [rows], depth)
     (case,) = linear.segments
-    sources = core.emit_all(linear.problem, amd.target)
-    (source,) = (each for each in sources if ("kernel", "dequantize") in each.properties)
+    source = core.emit_dequantize(linear.problem, amd.target)
     out = torch.full((rows, depth), torch.nan, dtype=linear.dtype)
-    amd.run_plain(source, 0, weight_data(case.layer) | {"out": out})
+    amd.run_plain(source, rows, dequantize_fields(linear, [out]))
     info = torch.finfo(out.dtype)
     rounding, float32_products = info.eps / 2, 2**-22
     torch.testing.assert_close(
@@ -42,10 +42,21 @@ def test_the_epilogue(amd, epilogue, dtype, rows):
     case = LinearCase("fp6_e2m3", dtype, 21, rows, 64, epilogue, gates=3, residual=True)
     products = [segment.expected(case.x).detach().to(case.dtype) for segment in case.segments]
     (out,) = case.poisoned_outputs()
-    extras = dict([*case.arguments([out]).items()][3:10])
-    fields = {"first": products[0], "last": products[-1], "out": out, "tokens": 21, **extras}
+    fields = epilogue_fields(case, products, out)
     amd.run_plain(core.emit_epilogue(case.problem, 0, amd.target), out.numel(), fields)
     case.check([out], rounds_sums=True)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+def test_the_kernels_around_an_8_bit_gemm_pass_their_check(amd, kind):
+    try:
+        input = core.activation_type(kind, "fp6_e2m3", amd.target)
+    except ValueError as error:
+        pytest.skip(str(error))
+    problem = core.Problem("fp6_e2m3", "float16", 208, [(48, True)] * 2, "geglu", input)
+    plans = core.emit_plans(problem, amd.target, 4096)
+    sources = [source for plan in plans if plan.dense_rows for source in plan.kernels]
+    assert {amd.gpu.find_fault(source) for source in sources} == {""}
 
 
 @pytest.mark.parametrize(

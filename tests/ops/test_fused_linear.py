@@ -30,6 +30,7 @@ def arguments(case, device, **changes):
         "format": format,
         "in_features": depth,
         "epilogue": epilogue,
+        "concatenate": case.concatenates,
         "gate": moved(case.gate),
         "residual": moved(case.residual),
         "x_scales": moved(case.x_scales),
@@ -57,7 +58,8 @@ def verify(case, device, **changes):
     # Other families leave many tokens to the vendor's GEMM, unless a timing says otherwise.
     if not timed and (case.tokens <= 32 or gpu_of(device).target.family == "Hopper"):
         assert by_vendor == (case.dtype == torch.float32)
-    case.check(outputs, by_vendor, by_vendor, short_sums=case.x.dtype == torch.float8_e4m3fn)
+    short_sums = case.x.dtype == torch.float8_e4m3fn
+    case.check(outputs, by_vendor, by_vendor, short_sums, rounds_x="widened" in plan.config)
     return plan
 
 
@@ -86,6 +88,11 @@ def test_8_bit_activations(format, kind, dtype, device):
     target = gpu_of(device).target if device.type == "cuda" else None
     input = core.activation_type(kind, format, target)
     verify(LinearCase(format, dtype, 70, [72, 72], 272, "geglu", input, residual=True), device)
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 300])
+def test_concatenated_products(tokens, device):
+    verify(LinearCase("fp6_e3m2", "float16", tokens, [48, 16, 144], 136, concatenates=True), device)
 
 
 def test_a_residual_with_any_strides(device):
@@ -129,6 +136,7 @@ def test_the_traced_shapes_are_the_real_ones():
         ({"gate": torch.ones(4, 8).half()}, "4 rows must divide M=6"),
         ({"gate": torch.ones(8).half()}, "gate must have shape"),
         ({"epilogue": "swiglu"}, "pairs of equal N"),
+        ({"concatenate": True}, "16 must divide each N"),
         ({"epilogue": "relu"}, "unknown epilogue"),
         ({"bias_mask": 2}, "do not go together"),
         ({"x": torch.ones(6, 64)}, "input must be float16"),

@@ -19,6 +19,7 @@ class Launch(NamedTuple):
     gate: bool = False
     residual: bool = False
     activations: torch.dtype | None = None
+    concatenates: bool = False
 
 
 def ops(graph):
@@ -34,9 +35,10 @@ def launches(graph):
     found = []
     for node in graph.nodes:
         if str(node.target).startswith(FUSED):
-            x, codes, *_, epilogue, gate, residual, x_scales, _, _ = node.args
+            x, codes, *_, epilogue, concatenates, gate, residual, x_scales, _, _ = node.args
             activations = x_scales and x.meta["val"].dtype
-            found.append(Launch(len(codes), epilogue, bool(gate), bool(residual), activations))
+            operands = bool(gate), bool(residual)
+            found.append(Launch(len(codes), epilogue, *operands, activations, concatenates))
         elif str(node.target).startswith(("fpx.linear.", "fpx.linear_no_grad.")):
             found.append(Launch())
     return found

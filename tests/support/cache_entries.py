@@ -23,9 +23,9 @@ def record_of_0_1_0(kind):
 OLD_ENTRY, OLD_NOTE = record_of_0_1_0(b"k"), record_of_0_1_0(b"n")
 
 
-def tiny(number=0, target="gfx1100", format="fp6_e3m2", rows=32, depth=256):
+def tiny(number=0, target="gfx1100", format="fp6_e3m2", rows=32, depth=256, dtype="float32"):
     """It has a real kernel's properties, and a text that is quick to compile."""
-    problem = core.Problem(format, "float32", depth, [(rows, False)])
+    problem = core.Problem(format, dtype, depth, [(rows, False)])
     source = core.emit_all(problem, core.Target(target))[0]
     kernel = f"__attribute__((global)) void k(int* p) {{ *p = {number}; }}"
     source.text = f'extern "C" {kernel}  // {source}'

@@ -64,11 +64,13 @@ class LinearCase:
         input="",
         gates=0,
         residual=False,
+        concatenates=False,
     ):
-        self.tokens, self.epilogue = tokens, epilogue
+        self.tokens, self.epilogue, self.concatenates = tokens, epilogue, concatenates
         self.operands = 2 if "glu" in epilogue else 1
         shapes = [(n, i % 2 == 0) for i, n in enumerate(rows)]
-        self.description = (format, dtype, depth, shapes, epilogue, input, gates > 0, residual)
+        fused = (gates > 0, residual, concatenates)
+        self.description = (format, dtype, depth, shapes, epilogue, input, *fused)
         element = self.dtype = getattr(torch, dtype)
         if format.startswith("in place "):
             kind = format.removeprefix("in place ")
@@ -92,10 +94,15 @@ class LinearCase:
         return in_order * self.x_scales.double()[:, None]
 
     def poisoned_outputs(self):
-        return [
-            torch.full((self.tokens, len(segment.weight)), torch.nan, dtype=self.dtype)
-            for segment in self.segments[:: self.operands]
-        ]
+        widths = [len(segment.weight) for segment in self.segments[:: self.operands]]
+        widths = [sum(widths)] if self.concatenates else widths
+        return [torch.full((self.tokens, n), torch.nan, dtype=self.dtype) for n in widths]
+
+    def _apart(self, outputs):
+        """One tensor for each product or GLU."""
+        if not self.concatenates:
+            return outputs
+        return next(iter(outputs)).split([len(segment.weight) for segment in self.segments], 1)
 
     def arguments(self, outputs):
         """The fields of LinearArguments."""
@@ -105,6 +112,7 @@ class LinearCase:
             fields |= {name: rows, f"{name} stride": None if rows is None else rows.stride(0)}
         fields["run tokens"] = None if self.gate is None else self.tokens // len(self.gate)
         fields["earlier tokens"] = 0
+        outputs = self._apart(outputs)
         for i, segment in enumerate(self.segments):
             fields |= {f"{name} {i}": part for name, part in weight_data(segment.layer).items()}
             fields[f"bias {i}"] = segment.layer.bias
@@ -119,15 +127,25 @@ class LinearCase:
         return emit(self.problem, config or choose(self.problem, target, self.tokens), target)
 
     @torch.no_grad()
-    def check(self, outputs, rounds_weights=False, rounds_sums=False, short_sums=False, drift=0):
+    def check(
+        self,
+        outputs,
+        rounds_weights=False,
+        rounds_sums=False,
+        short_sums=False,
+        drift=0,
+        rounds_x=False,
+    ):
         """`rounds_sums` is for a vendor's GEMM, which writes the dtype before the epilogue.
 
-        `drift` is what the hardware is known to add to each sum.
+        `rounds_x` is for 8-bit activations that were widened to the dtype. `drift` is what the
+        hardware is known to add to each sum.
         """
         info = torch.finfo(self.dtype)
-        for i, out in enumerate(outputs):
+        for i, out in enumerate(self._apart(outputs)):
             segments = self.segments[self.operands * i :][: self.operands]
-            sums = [self._sum(each, rounds_weights, rounds_sums, short_sums) for each in segments]
+            roundings = (rounds_weights, rounds_sums, short_sums, rounds_x)
+            sums = [self._sum(each, *roundings) for each in segments]
             sums = [(exact + drift, allowed) for exact, allowed in sums]
             expected, allowed = self._with_extras(*self._activate(*sums))
             allowed += info.eps / 2 * (expected.abs() + info.tiny)
@@ -138,7 +156,7 @@ class LinearCase:
                     f"{wrong.nonzero()[0].tolist()}: {out[wrong][0]} for {expected[wrong][0]}"
                 )
 
-    def _sum(self, segment, rounds_weights, rounds_sums, short_sums):
+    def _sum(self, segment, rounds_weights, rounds_sums, short_sums, rounds_x):
         x, info = self.values(), torch.finfo(self.dtype)
         expected = segment.expected(x)
         allowed = segment.sum_allowance(x, self.dtype if rounds_weights else None)
@@ -146,8 +164,11 @@ class LinearCase:
         if short_sums:  # Hopper adds products of 8-bit floats with 14 bits
             allowed += 2.0**-11 * magnitudes
         if rounds_sums:
-            allowed += info.eps / 2 * (expected.abs() + allowed + info.tiny)
-        if rounds_sums and self.x_scales is not None:  # which were widened to the dtype
+            # An unscaled GEMM rounds before the bias is added.
+            unbiased = (x @ segment.weight.T).abs() if self.x_scales is not None else 0
+            size = expected.abs().clamp(min=unbiased)
+            allowed += info.eps / 2 * (size + allowed + info.tiny)
+        if rounds_x:
             allowed += info.eps / 2 * magnitudes
         return expected, allowed
 

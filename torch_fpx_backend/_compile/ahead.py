@@ -6,7 +6,6 @@ The code runs on the CPU and takes the backend's usual way, up to the end of our
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,11 +15,14 @@ from torch.fx import Graph, GraphModule
 
 from .. import _torch_private
 from .._native import core
+from .fusion.eight_bits import FEWEST_TOKENS
 from .fusion.rewrite import rewrite
 from .graphs import all_nodes, dequantized_inputs, is_fpx_linear
 from .kernel_choice import assuming, linear_problem
 from .likely_kernels import calls_of, layouts_of
 from .options import Options
+
+_MANY_TOKENS = 8192
 
 
 class _Finished(BaseException):
@@ -61,10 +63,10 @@ class Survey:
         return partial(self._run_without_weights, module)
 
     def _read(self, settings: Options, graph: Graph) -> None:
-        # M decides which launches take 8 bits, and another call may have another M.
-        for activations in dict.fromkeys([None, settings.activations]):
+        # M decides what is fused and which launches take 8 bits, and another call may have another.
+        for size_m in (1, FEWEST_TOKENS, _MANY_TOKENS):
             rewritten = copy.deepcopy(graph)
-            rewrite(rewritten, replace(settings, activations=activations), at_any_m=True)
+            rewrite(rewritten, settings, size_m)
             self._add_ops(rewritten)
         # The bodies of conditions and regions come first. Only the root's output is described.
         if "desc" in graph.output_node().meta:
@@ -79,8 +81,7 @@ class Survey:
             codes, scales, format, size_k, dtype, *grids = layouts_of(node)
             weight = (codes, scales, format, size_k)
             problem = linear_problem(getattr(torch, dtype), *weight, None, *grids)
-            sources = core.emit_all(problem, self.target)
-            self.keep(s for s in sources if dict(s.properties)["kernel"] == "dequantize")
+            self.keep([core.emit_dequantize(problem, self.target)])
 
     def add(self, problem: core.Problem) -> None:
         self.keep(core.emit_all(problem, self.target))

@@ -71,13 +71,12 @@ def _name(dtype: torch.dtype) -> str:
 
 def fused_problem(x: Tensor, *arguments: Any) -> core.Problem:
     """The same for fpx.fused_linear."""
-    _, scales, _, bias_mask, format, size_k, epilogue, gate, residual, x_scales, dtype, _ = (
-        arguments
-    )
+    _, scales, _, bias_mask, format, size_k, epilogue, concatenate, *others = arguments
+    gate, residual, x_scales, dtype, _ = others
     segments = [(int(n.shape[0]), bool(bias_mask >> i & 1)) for i, n in enumerate(scales)]
     input = "" if x_scales is None else _name(x.dtype)
     operands = gate is not None, residual is not None
-    return core.Problem(format, dtype, size_k, segments, epilogue, input, *operands)
+    return core.Problem(format, dtype, size_k, segments, epilogue, input, *operands, concatenate)
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,7 @@ class LinearCall:
         gpu = gpu_of(self.device)
         if size_m == 0 or self.is_empty or (plan := self.known_plan(size_m)) is None:
             return "no kernel, as there is nothing to multiply", None
-        if plan.path == "vendor_gemm" and gpu.has_lost_dequantizer(self.problem):
+        if plan.has_lost_dequantizer:
             name = f"torch's ops + vendor GEMM ({gpu.target.name})"
             return name, "the dequantize kernel failed its check on this GPU"
         details = ", ".join(filter(None, [gpu.target.name, plan.config]))

@@ -27,7 +27,7 @@ struct TileCoord {
 struct Segment {
   WeightData weight;
   const void* bias;  // [N] in the dtype of x, if the problem has one
-  void* out;         // [M, N], dense and 16-byte aligned. A GLU uses its first segment's
+  void* out;         // [M, N], 16-byte aligned, and dense unless concatenated. A GLU uses its first
 };
 
 // The optional inputs of a fused linear. Strides count elements. When 8 divides N, each row of the
@@ -71,16 +71,44 @@ struct SplitKArguments {
   LinearArguments<kSegments> linear;
 };
 
+// Rows are aligned like those of the gate. The CPU takes only dense ones, and no scales.
 struct EpilogueArguments {
-  const void* operands[2];  // like out
-  void* out;                // [M, N], dense and 16-byte aligned. It may be the first operand
+  const void* operands[2];  // [M, N]
+  void* out;                // [M, N]. It may be the first operand
   i64 size_m;
   EpilogueInputs fused;
+  i64 operand_stride = 0;
+  i64 out_stride = 0;
+  // [operands, N], after an unscaled GEMM
+  const float* scales = nullptr;
+  const void* biases = nullptr;
 };
 
-struct DequantizeArguments {
+// Adjacent rows of a weight, from the start of a tile.
+struct RowsToDequantize {
   WeightData weight;
-  void* out;  // [N, K], dense and 16-byte aligned
+  const void* bias;  // [N], or null
+  i64 first_row;
+  i64 size_n;
+  i64 place;  // their first row in the outputs
+};
+
+// The grid's y counts the weights. The host always passes kMaxSegments.
+template <int kWeights>
+struct DequantizeArguments {
+  void* out;     // [rows, K], dense and 16-byte aligned
+  void* biases;  // [rows], with 0 where a weight has none. Null if they are not wanted
+  // Only if `out` has 8 bits: what each row is to be multiplied by, and gemm_scale().
+  float* scales;
+  float* gemm_scale;
+  RowsToDequantize rows[kWeights];
+
+  template <class Value>
+  FPX_INLINE void copy_bias(const RowsToDequantize& from, i64 row) const {
+    if (biases == nullptr) return;
+    static_cast<Value*>(biases)[from.place + row] =
+        from.bias ? static_cast<const Value*>(from.bias)[from.first_row + row] : Value{};
+  }
 };
 
 // Both are 16-byte aligned.

@@ -132,7 +132,8 @@ struct OutputBlock {
   }
 
   FPX_INLINE Value* out(int token, int row) const {
-    return static_cast<Value*>(segment[0].out) + (first_token + token) * size_n + first_row + row;
+    const int stride = Spec::kConcatenatedN == 0 ? size_n : Spec::kConcatenatedN;
+    return static_cast<Value*>(segment[0].out) + (first_token + token) * stride + first_row + row;
   }
 };
 

@@ -1,4 +1,5 @@
-// An epilogue as a kernel of its own, after the vendor's GEMM.
+// An epilogue as a kernel of its own, after the vendor's GEMM. After an unscaled 8-bit GEMM it also
+// applies the scales and the bias.
 #pragma once
 
 #include "codegen/device/common/arguments.h"
@@ -8,36 +9,61 @@
 
 namespace fpx {
 
+FPX_INLINE float to_float(int sum) { return static_cast<float>(sum); }
+
+template <class Spec>
+struct EpilogueKernel {
+  using Value = typename Spec::Value;
+  static constexpr int kItems = Spec::kThreadItems;
+  static constexpr int kOperands = Spec::Epilogue::kOperands;
+
+  template <class T>
+  FPX_INLINE static Items<T, kItems> load(const void* values, i64 index) {
+    return *reinterpret_cast<const Items<T, kItems>*>(static_cast<const T*>(values) + index);
+  }
+
+  FPX_INLINE static void load_operand(const EpilogueArguments& args, int operand, i64 token,
+                                      int row, float (&acc)[kItems][kOperands]) {
+    const auto products =
+        load<typename Spec::Product>(args.operands[operand], token * args.operand_stride + row);
+    FPX_UNROLL
+    for (int j = 0; j < kItems; ++j) acc[j][operand] = to_float(products.of[j]);
+    if constexpr (Spec::kAppliesScales) {
+      const auto scales = load<float>(args.scales, operand * Spec::kN + row);
+      const auto biases = load<Value>(args.biases, operand * Spec::kN + row);
+      const float token_scale = args.fused.x_scales[token];
+      FPX_UNROLL
+      for (int j = 0; j < kItems; ++j) {
+        const float sum = acc[j][operand] * power_of_two(-Spec::kProductExponent);
+        acc[j][operand] = sum * token_scale * scales.of[j] + to_float(biases.of[j]);
+      }
+    }
+  }
+
+  FPX_INLINE static void finish(const EpilogueArguments& args, i64 token, int row) {
+    float acc[kItems][kOperands];
+    FPX_UNROLL
+    for (int i = 0; i < kOperands; ++i) load_operand(args, i, token, row, acc);
+    Items<Value, kItems> gate, residual, outputs;
+    if constexpr (Spec::kHasGate) gate = load<Value>(args.fused.gates<Value>(token), row);
+    if constexpr (Spec::kHasResidual) {
+      residual = load<Value>(args.fused.residuals<Value>(token), row);
+    }
+    FPX_UNROLL
+    for (int j = 0; j < kItems; ++j) {
+      outputs.of[j] = round_to<Value>(combine<Spec::kHasGate, Spec::kHasResidual>(
+          Spec::Epilogue::apply(acc[j]), gate.of[j], residual.of[j]));
+    }
+    Value* const to = static_cast<Value*>(args.out) + token * args.out_stride + row;
+    *reinterpret_cast<Items<Value, kItems>*>(to) = outputs;
+  }
+};
+
 template <class Spec>
 FPX_INLINE void epilogue(const EpilogueArguments& args) {
-  using Value = typename Spec::Value;
-  using Values = Items<Value, Spec::kThreadItems>;
-  constexpr int kOperands = Spec::Epilogue::kOperands;
   constexpr int kRowItems = Spec::kN / Spec::kThreadItems;
   for_each_item<Spec>(0, args.size_m * kRowItems, [&](i64 item) {
-    const i64 token = item / kRowItems;
-    const int row = item % kRowItems * Spec::kThreadItems;
-    Values operands[kOperands], gate, residual, outputs;
-    FPX_UNROLL
-    for (int i = 0; i < kOperands; ++i) {
-      operands[i] = static_cast<const Values*>(args.operands[i])[item];
-    }
-    if constexpr (Spec::kHasGate) {
-      gate = *reinterpret_cast<const Values*>(args.fused.template gates<Value>(token) + row);
-    }
-    if constexpr (Spec::kHasResidual) {
-      residual =
-          *reinterpret_cast<const Values*>(args.fused.template residuals<Value>(token) + row);
-    }
-    FPX_UNROLL
-    for (int j = 0; j < Spec::kThreadItems; ++j) {
-      float acc[kOperands];
-      FPX_UNROLL
-      for (int i = 0; i < kOperands; ++i) acc[i] = to_float(operands[i].of[j]);
-      outputs.of[j] = round_to<Value>(combine<Spec::kHasGate, Spec::kHasResidual>(
-          Spec::Epilogue::apply(acc), gate.of[j], residual.of[j]));
-    }
-    static_cast<Values*>(args.out)[item] = outputs;
+    EpilogueKernel<Spec>::finish(args, item / kRowItems, item % kRowItems * Spec::kThreadItems);
   });
 }
 

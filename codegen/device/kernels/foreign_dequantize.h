@@ -1,4 +1,4 @@
-// Expands another library's weight to a dense [N, K] matrix, on any GPU.
+// Expands rows of another library's weight to a dense matrix, on any GPU.
 //
 // A block takes Spec::kBlockN rows by 128 k. Several threads read parts of the same bytes, and
 // count on the cache for that.
@@ -34,9 +34,10 @@ struct ForeignDequantize {
     }
   }
 
-  FPX_INLINE static void run(const DequantizeArguments& args) {
+  FPX_INLINE static void run(const DequantizeArguments<1>& args) {
+    const RowsToDequantize& rows = args.rows[0];
     const ForeignWeight weight{Spec::layout().element, Spec::storage(), Spec::kN, Spec::kK,
-                               args.weight};
+                               rows.weight};
     const u32 block = block_x();
     const u32 thread = thread_index();
     const int first_row = block / kKTiles * Spec::kBlockN + thread / kVectors;
@@ -49,21 +50,21 @@ struct ForeignDequantize {
     FPX_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       weight.read(
-          smaller(first_row + pass * kPassRows, Spec::kN - 1), k,
+          smaller(static_cast<int>(rows.first_row) + first_row + pass * kPassRows, Spec::kN - 1), k,
           [](u32 code) { return decode_code(Spec::layout().element, code); }, weights[pass]);
     }
     FPX_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const i64 row = first_row + pass * kPassRows;
-      if (row < Spec::kN) {
-        store(weights[pass], static_cast<Value*>(args.out) + row * Spec::kK + k, k);
-      }
+      if (row >= rows.size_n) break;
+      store(weights[pass], static_cast<Value*>(args.out) + (rows.place + row) * Spec::kK + k, k);
+      if (k == 0) args.template copy_bias<Value>(rows, row);
     }
   }
 };
 
 template <class Spec>
-FPX_INLINE void dequantize(const DequantizeArguments& args) {
+FPX_INLINE void dequantize(const DequantizeArguments<1>& args) {
   ForeignDequantize<Spec>::run(args);
 }
 

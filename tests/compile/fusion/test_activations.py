@@ -14,7 +14,6 @@ from torch.nn.functional import gelu, linear, silu
 import torch_fpx_backend as fpx
 from torch_fpx_backend._compile.fusion import eight_bits
 from torch_fpx_backend._compile.fusion.eight_bits import activation_dtype
-from torch_fpx_backend._compile.kernel_choice import gpu_of
 
 FORMAT = "fp6_e2m3"  # exact in both kinds
 both_kinds = pytest.mark.parametrize("kind", ["fp8", "int8"])
@@ -147,9 +146,9 @@ def test_it_is_refused_where_the_pass_would_not_run():
 
 
 def test_a_narrow_linear_keeps_16_bits_where_that_is_faster(gpu, monkeypatch):
-    monkeypatch.setattr(eight_bits, "FEWEST_OUTPUTS", {gpu_of(gpu).target.family: 128})
+    monkeypatch.setattr(eight_bits, "FEWEST_OUTPUTS", 128)
     model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.Linear(128, 64)).to(gpu).half()
     fpx.quantize_(model, "fp6_e2m3")
     model = torch.compile(model, backend="fpx", options={"activations": "int8"})
-    explanation = str(fpx.explain(model, torch.randn(256, 64, device=gpu).half()))
+    explanation = str(fpx.explain(model, torch.randn(512, 64, device=gpu).half()))
     assert explanation.count("int8 activations") == explanation.count("under 128 outputs") == 1

@@ -1,6 +1,5 @@
 """Activations of 8 bits, with one scale a token that is found at run time."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,15 +10,17 @@ from ... import _torch_private
 from ..._native import core
 from ..kernel_choice import target_of
 from ..options import Options
+from .forecast import Forecast
 from .launch import Launch
-from .nodes import CASTS, aten, call, leading_sizes, value
+from .nodes import CASTS, aten, call, is_cheap_and_pure, is_view, keeps_rows, leading_sizes, value
 
 _STEP = 16  # of K
 # Below this the weight's bytes are the whole cost.
-_FEWEST_TOKENS = 64
+FEWEST_TOKENS = 64
 _LONGEST_HELD_ROW = 8192
-# For a lower N, rounding the input takes longer than it saves. Only this family was timed.
-FEWEST_OUTPUTS = {"Hopper": 1536}
+# For a lower N, a pass that rounds the input takes longer than it saves. This was timed on Hopper,
+# and the other cards with 8 bits have about its ratio of arithmetic to bandwidth.
+FEWEST_OUTPUTS = 1536
 
 
 def activation_dtype(kind: str, format: str, device: torch.device) -> torch.dtype:
@@ -40,21 +41,46 @@ def reading_rows_once(options: Options) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def choose_activations(launch: Launch, kind: str, at_any_m: bool) -> None:
-    x = value(launch.x)
-    target = target_of(x.device)
-    fewest = FEWEST_OUTPUTS.get(target.family, 0) if target else 0
-    if not at_any_m and _torch_private.is_known(math.prod(x.shape[:-1]) < _FEWEST_TOKENS):
-        launch.why_not_8_bits = f"under {_FEWEST_TOKENS} tokens gain nothing from 8 bits"
-    elif obstacle := k_obstacle(launch.size_k):
-        launch.why_not_8_bits = obstacle
-    elif sum(weight.size_n for weight in launch.weights) < fewest:
-        launch.why_not_8_bits = f"under {fewest} outputs gain less than the rounding costs here"
-    else:
+class Rounding:
+    """Which launches take 8 bits. `kind` is "fp8", "int8" or None."""
+
+    def __init__(self, kind: str | None, launches: list[Launch], forecast: Forecast) -> None:
+        self._kind, self._forecast = kind, forecast
+        self._results = {result.node for launch in launches for result in launch.results}
+
+    def choose(self, launch: Launch) -> tuple[torch.dtype | None, str | None]:
+        """The dtype of its activations, or else why they stay as they are."""
+        if self._kind is None:
+            return None, None
+        if self._forecast.has_under(FEWEST_TOKENS, launch):
+            return None, f"under {FEWEST_TOKENS} tokens gain nothing from 8 bits"
+        if obstacle := k_obstacle(launch.size_k):
+            return None, obstacle
+        if sum(weight.size_n for weight in launch.weights) < (fewest := self._fewest(launch)):
+            return None, f"under {fewest} outputs gain less than the rounding costs here"
+        x = value(launch.x)
         # Under dynamic=True, K may still be a symbol. This makes it a constant.
         if (size_k := int(x.shape[-1])) != launch.size_k:
             raise ValueError(f"the weight has K={launch.size_k}, but the input has K={size_k}")
-        launch.activations = activation_dtype(kind, launch.format, x.device)
+        return activation_dtype(self._kind, launch.format, x.device), None
+
+    def _fewest(self, launch: Launch) -> int:
+        """The outputs that pay for the rounding."""
+        if (target := target_of(value(launch.x).device)) is None:
+            return 0
+        by_vendor = self._forecast.vendor_gemm(launch, None) is not None
+        if target.family == "Hopper" or (by_vendor and not self._is_inductors(launch.x)):
+            return FEWEST_OUTPUTS
+        return 0
+
+    def _is_inductors(self, node: Node) -> bool:
+        """Whether Inductor computes it, and so can round it in the same kernel."""
+        while node not in self._results and is_cheap_and_pure(node):
+            source: Any = node.args[0]
+            if not (is_view(node) or (isinstance(source, Node) and keeps_rows(node, source))):
+                return True
+            node = source
+        return False
 
 
 def quantize(x: Node, dtype: torch.dtype) -> tuple[Node, Node]:

@@ -1,6 +1,7 @@
 """Writes launches into the graph, in place of the nodes that they stand for."""
 
 import operator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class _Emitter:
         x: Any = first.args[0]
         with graph.inserting_before(self._successor(launch)):
             op = call(graph, fused_linear_op, *self._arguments(launch, x))
-            outputs = [call(graph, operator.getitem, op, i) for i in range(len(launch.results))]
+            outputs = self._outputs(launch, op)
         op.meta.update({key: first.meta[key] for key in _KEPT_META if key in first.meta})
         with _torch_private.fake_mode_of(graph):
             _torch_private.require_strides(op, map_arg(op.args, _wanted_layout))
@@ -62,6 +63,14 @@ class _Emitter:
                     output = call(graph, aten.reshape.default, output, shape)
             self.replacements[result.node] = output
         return op
+
+    def _outputs(self, launch: Launch, op: Node) -> list[Node]:
+        graph = self._graph
+        outputs = [call(graph, operator.getitem, op, i) for i in range(len(value(op)))]
+        if not launch.concatenates:
+            return outputs
+        edges = accumulate((weight.size_n for weight in launch.weights), initial=0)
+        return [call(graph, aten.slice.Tensor, *outputs, -1, *edge) for edge in pairwise(edges)]
 
     def _arguments(self, launch: Launch, x: Node) -> tuple[Any, ...]:
         graph, place = self._graph, self.place_of(launch)
@@ -80,7 +89,8 @@ class _Emitter:
                 self._quantized[key] = quantize(x, launch.activations)
             x, x_scales = self._quantized[key]
         weights = (codes, scales, [*filter(None, biases)], bias_mask, launch.format, launch.size_k)
-        return (x, *weights, launch.epilogue, gate, residual, x_scales, dtype, self._autotune)
+        epilogue = (launch.epilogue, launch.concatenates, gate, residual)
+        return (x, *weights, *epilogue, x_scales, dtype, self._autotune)
 
     def _tensors(self, weight: Weight, place: int) -> list[Node | None]:
         tensors = [node and self._available(node, place) for node in weight.tensors]

@@ -51,6 +51,7 @@ class Launch:
     weights: list[Weight]
     results: list[Result]
     epilogue: str = "identity"
+    concatenates: bool = False  # its results are slices of one output
     gate: Node | None = None
     residual: Node | None = None
     activations: torch.dtype | None = None  # of 8 bits

@@ -49,6 +49,13 @@ def has_even_rows(tensor: Tensor) -> bool:
     return is_even and (step == 1 or width == 1) and all(stride >= width for _, stride in leading)
 
 
+def is_view(node: Node) -> bool:
+    """Whether it may share the memory of its first argument."""
+    if node.target is operator.getitem or node.target in RESHAPES:
+        return True
+    return isinstance(node.target, _torch_private.Op) and node.target.is_view
+
+
 def is_cheap_and_pure(node: Node) -> bool:
     """A view, a cast or a pointwise op, whose result depends on its arguments alone."""
     if node.target is operator.getitem or node.target in (*CASTS, *RESHAPES, *_COPIES):

@@ -1,0 +1,53 @@
+"""Each plan that dequantizes for the vendor's GEMM, whether or not it is the fastest here."""
+
+import pytest
+import torch
+from ops.test_fused_linear import arguments
+from support.eight_bits import skip_without_8_bits
+from support.linear_case import LinearCase
+
+from torch_fpx_backend._compile.kernel_choice import gpu_of
+from torch_fpx_backend._native import core
+from torch_fpx_backend._ops import fused_linear_op
+
+SHAPES = {
+    "shared": {"rows": [48, 16, 32]},
+    "concatenated": {"rows": [48, 16, 32], "concatenates": True},
+    "glu": {"rows": [48, 48], "epilogue": "swiglu", "gates": 3, "residual": True},
+    "residual": {"rows": [48], "residual": True},
+    "split": {"rows": [core.MAX_DENSE_ROWS + 48], "epilogue": "gelu", "gates": 3, "residual": True},
+    "split glu": {"rows": [core.MAX_DENSE_ROWS // 2 + 48] * 2, "epilogue": "geglu", "gates": 1},
+    "split concatenated": {"rows": [16, core.MAX_DENSE_ROWS + 48, 32], "concatenates": True},
+}
+# Each has an M from a bucket of its own, as a plan is settled once for each.
+TOKENS = {"": 75, "fp8": 75, "fp8 scaled afterwards": 105, "int8": 75, "activations widened": 135}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("config", TOKENS)
+def test_a_plan_gives_the_right_outputs(config, shape, gpu):
+    device, input = gpu_of(gpu), ""
+    if config:
+        kind = "fp8" if "fp8" in config else "int8"
+        skip_without_8_bits(kind, gpu)
+        input = core.activation_type(kind, "fp6_e2m3", device.target)
+    dtype = "bfloat16" if config == "fp8" and "glu" in shape else "float16"
+    case = LinearCase("fp6_e2m3", dtype, TOKENS[config], depth=144, input=input, **SHAPES[shape])
+    plans = core.emit_plans(case.problem, device.target, case.tokens)
+    if f"vendor_gemm {config}".strip() not in (plan.label for plan in plans):
+        pytest.skip("torch has no such GEMM here")
+
+    torch.use_deterministic_algorithms(False)
+    tunes = device.target.family == "Hopper"  # where nothing else is timed
+    wanted = ("vendor_gemm", config)
+    plan = device.plan_timed(case.problem, case.tokens, lambda *plan: plan == wanted, tunes)
+    assert (plan.path, plan.config) == wanted
+    outputs = [out.cpu() for out in fused_linear_op(**arguments(case, gpu, autotune=tunes))]
+    is_widened = config == "activations widened"
+    case.check(
+        outputs,
+        rounds_weights=is_widened or not config,
+        rounds_sums=config != "int8",
+        rounds_x=is_widened,
+        short_sums="fp8" in config and input == "float8_e4m3fn",
+    )

@@ -1,0 +1,38 @@
+"""Foresees which launches will dequantize for the vendor's GEMM, as that changes what to fuse."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ... import _torch_private
+from ..._native import core
+from ..._ops import dtype_name
+from ..kernel_choice import target_of
+from .launch import Launch
+from .nodes import value
+
+
+@dataclass(frozen=True)
+class Forecast:
+    assumed_m: int | None = None  # in place of each launch's own
+
+    def has_under(self, tokens: int, launch: Launch) -> bool:
+        """Whether M is always so small."""
+        size_m = self.assumed_m or math.prod(value(launch.x).shape[:-1])
+        return _torch_private.is_known(size_m < tokens)
+
+    def vendor_gemm(self, launch: Launch, input: torch.dtype | None) -> core.VendorGemm | None:
+        """None for a fused kernel. A symbolic M counts with the value that it was traced at."""
+        x = _torch_private.without_symbols(value(launch.x))
+        if (target := target_of(value(launch.x).device)) is None:
+            return None
+        problem = core.Problem(
+            launch.format,
+            dtype_name(x.dtype),
+            launch.size_k,
+            [(weight.size_n, False) for weight in launch.weights],
+            launch.epilogue,
+            str(input or "").removeprefix("torch."),
+        )
+        return core.leading_gemm(problem, target, self.assumed_m or math.prod(x.shape[:-1]))
