@@ -11,10 +11,10 @@ namespace fpx {
 namespace {
 
 constexpr std::array kInputs{
-    InputInfo{InputType::same, "", "Value"},
-    InputInfo{InputType::e4m3, "float8_e4m3fn", "E4m3"},
-    InputInfo{InputType::e4m3_fnuz, "float8_e4m3fnuz", "E4m3Fnuz"},
-    InputInfo{InputType::int8, "int8", "Int8"},
+    InputInfo{InputType::same, "", "Value", {}},
+    InputInfo{InputType::e4m3, "float8_e4m3fn", "E4m3", {4, 3, Encoding::top_is_nan}},
+    InputInfo{InputType::e4m3_fnuz, "float8_e4m3fnuz", "E4m3Fnuz", {4, 3, Encoding::unsigned_zero}},
+    InputInfo{InputType::int8, "int8", "Int8", {0, 7, Encoding::integer}},
 };
 
 std::string_view fp8_obstacle(InputType input, const Layout& layout) {

@@ -17,6 +17,7 @@ struct InputInfo {
   InputType input;
   std::string_view name;         // torch's
   std::string_view device_type;  // in device/common/dtypes.h
+  Element element;               // of an 8-bit type
 };
 
 const InputInfo& info(InputType input);

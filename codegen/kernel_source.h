@@ -24,7 +24,7 @@ struct LaunchConfig {
   i64 blocks = 0;    // along x, for each block of tokens if it has them; 0 for a conversion
   i64 blocks_y = 1;  // along y
   int block_m = 0;
-  int thread_items = 1;  // of a conversion
+  i64 block_items = 0;  // of a conversion or an epilogue. 0 is one for each thread
   // If not 0, blocks split K through this much memory a token, and there are two launches.
   i64 scratch_token_bytes = 0;
   bool uses_pdl = false;
@@ -41,7 +41,8 @@ struct LaunchConfig {
   Grid grid(i64 size) const {
     constexpr i64 kMaxConversionBlocks = i64{1} << 20;
     if (blocks == 0)
-      return {smaller(ceil_div(size, i64{threads} * thread_items), kMaxConversionBlocks)};
+      return {
+          smaller(ceil_div(size, block_items == 0 ? threads : block_items), kMaxConversionBlocks)};
     return {blocks * (block_m == 0 ? 1 : ceil_div(size, block_m)), blocks_y};
   }
 

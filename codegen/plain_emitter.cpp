@@ -14,6 +14,10 @@ using fmt::arg;
 
 constexpr std::string_view kEpilogueMembers = R"(
   using Product = {product};
+  static constexpr bool kRounds = {rounds};
+  FPX_INLINE static constexpr Element rounded() {{
+    return {{{exponent_bits}, {mantissa_bits}, Encoding{{{encoding}}}}};
+  }}
   static constexpr bool kAppliesScales = {applies_scales};
   static constexpr int kProductExponent = {product_exponent};
   static constexpr int kN = {size_n};
@@ -57,20 +61,29 @@ KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Ta
   output.concatenates = false;
   const int thread_items =
       problem.output_width(segment) % 8 == 0 ? 16 / info(output.dtype).bytes : 1;
+  const bool rounds = problem.output != InputType::same;
+  const Element rounded = info(problem.output).element;
   const Template kernel{
       Kind::epilogue, "kernels/epilogue.h", "EpilogueArguments",
       output_members(output) +
           fmt::format(kEpilogueMembers,
                       arg("product", problem.input == InputType::int8 ? "int" : "Value"),
+                      arg("rounds", rounds), arg("exponent_bits", rounded.exponent_bits),
+                      arg("mantissa_bits", rounded.mantissa_bits),
+                      arg("encoding", static_cast<int>(rounded.encoding)),
                       arg("applies_scales", problem.input != InputType::same),
                       arg("product_exponent", 2 * gemm_exponent(problem)), arg("size_n", size_n),
                       arg("thread_items", thread_items))};
-  KernelSource source = instantiate(kernel, output, target, 256);
-  source.launch.thread_items = thread_items;
+  const int lanes = target.family->hardware.lanes;
+  const int waves = rounds ? static_cast<int>(ceil_div(size_n, i64{kStepK} * lanes)) : 256 / lanes;
+  KernelSource source = instantiate(kernel, output, target, waves * lanes);
+  source.launch.block_items = rounds ? size_n : i64{waves} * lanes * thread_items;
+  source.launch.shared_bytes = rounds ? waves * static_cast<int>(sizeof(u32)) : 0;
   source.properties.emplace_back("dtype", info(output.dtype).name);
   source.properties.emplace_back("n", std::to_string(size_n));
   describe_epilogue(source);
   describe_input(source);
+  if (rounds) source.properties.emplace_back("output", info(problem.output).name);
   return source;
 }
 
@@ -120,7 +133,7 @@ KernelSource emit_conversion(Kind conversion, const Format& format, const Target
                         fmt::format(kCastMembers, arg("value", info(dtype).device_type),
                                     arg("thread_items", thread_items))};
   KernelSource source = instantiate(kernel, problem, target, kThreads);
-  source.launch.thread_items = thread_items;
+  source.launch.block_items = i64{kThreads} * thread_items;
   source.properties.emplace_back("dtype", info(dtype).name);
   return source;
 }

@@ -3,12 +3,21 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/plain_emitter.h"
 #include "codegen/vendor_plan.h"
 
 namespace fpx {
 namespace {
 
 constexpr std::size_t kTunedConfigs = 6;
+
+// A fused kernel's block sees too little of a token to find its scale.
+void add_rounding(PlanSource& plan, Problem problem, const Target& target) {
+  problem.epilogue = Epilogue::identity;
+  problem.input = InputType::same;
+  plan.launches.push_back({Kind::epilogue, plan.kernels.size()});
+  plan.kernels.push_back(emit_epilogue(problem, 0, target, problem.output_width(0)));
+}
 
 void add_plans(std::vector<PlanSource>& plans, Kind path, const Problem& problem,
                const Target& target, i64 size_m, bool tunes) {
@@ -20,6 +29,7 @@ void add_plans(std::vector<PlanSource>& plans, Kind path, const Problem& problem
     for (const auto& config : configs) {
       PlanSource plan{{path, describe(config), {{path}}}, {emit(problem, config, target)}};
       plan.scratch_token_bytes = plan.kernels.front().launch.scratch_token_bytes;
+      if (problem.output != InputType::same) add_rounding(plan, problem, target);
       plans.push_back(std::move(plan));
     }
   };

@@ -90,6 +90,15 @@ void validate(const Problem& problem) {
     }
     validate_extent("N", problem.output_width(0));
   }
+  if (const i64 size_n = problem.segments[0].size_n;
+      problem.output != InputType::same &&
+      (problem.epilogue == Epilogue::identity || std::cmp_not_equal(count, epilogue.operands) ||
+       problem.has_gate || problem.has_residual || size_n % kStepK != 0 || size_n > kMaxRoundedN)) {
+    throw std::invalid_argument(fmt::format(
+        "only one activation with no gate or residual can be rounded to 8 bits, and its N must be "
+        "a multiple of 16 up to {}",
+        kMaxRoundedN));
+  }
   if (problem.input == InputType::same) return;
   if (problem.storage.is_foreign()) {
     throw std::invalid_argument("8-bit activations need a weight in our own layout");

@@ -59,6 +59,9 @@ class SegmentShapes {
   std::array<SegmentShape, kMaxSegments> shapes_{};
 };
 
+// One block holds a token while it is rounded.
+constexpr i64 kMaxRoundedN = 16384;
+
 // Weights that multiply the same activations. One output may be residual + gate * epilogue.
 struct Problem {
   const Format* format;
@@ -71,6 +74,8 @@ struct Problem {
   bool has_gate = false;
   bool has_residual = false;
   bool concatenates = false;  // the products along N, into one output
+  // An activation's result may be rounded to the next linear's 8 bits, with a scale for each token.
+  InputType output = InputType::same;
 
   int input_bytes() const { return input == InputType::same ? info(dtype).bytes : 1; }
   bool is_plain() const { return epilogue == Epilogue::identity && !has_gate && !has_residual; }

@@ -106,7 +106,7 @@ PlanSource vendor_plan(const Problem& problem, VendorGemm gemm, const Target& ta
       Launch launch{Kind::vendor_gemm, 0, {first, first + step}};
       plan.launches.push_back(launch);
       if (problem.is_plain() && !is_unscaled) continue;
-      if (operands == 2 || is_unscaled) {
+      if (operands == 2 || is_unscaled || problem.output != InputType::same) {
         plan.product_columns = std::max(plan.product_columns, launch.size_n());
       }
       launch.kind = Kind::epilogue;

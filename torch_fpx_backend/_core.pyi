@@ -6,6 +6,7 @@ EPILOGUES: dict[str, tuple[str, int]]  # the activation, and the weights that ma
 LAYOUT_VERSION: int
 MAX_SEGMENTS: int
 MAX_DENSE_ROWS: int
+MAX_ROUNDED_N: int
 TILE_N: int
 TILE_K: int
 
@@ -63,6 +64,7 @@ class Problem:
         has_gate: bool = ...,
         has_residual: bool = ...,
         concatenates: bool = ...,
+        output: str = ...,
     ) -> None: ...
 
 class SmallMConfig:

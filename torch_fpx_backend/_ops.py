@@ -51,9 +51,10 @@ _STRIDED_SCHEMAS = (
     # where each row of the gate serves an equal run of tokens. Plain products may instead be
     # concatenated into one output. Bit i of bias_mask says whether weight i has one of the biases.
     # An 8-bit x has one scale a token, and among each 16 of its values, k and k + 8 are neighbours.
+    # `rounding` may name such a dtype for a lone activation, whose scales are then a second output.
     "fused_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor[] biases, int bias_mask, "
-    "str format, int in_features, str epilogue, bool concatenate, Tensor? gate, Tensor? residual, "
-    "Tensor? x_scales, str dtype, bool autotune) -> Tensor[]",
+    "str format, int in_features, str epilogue, bool concatenate, str rounding, Tensor? gate, "
+    "Tensor? residual, Tensor? x_scales, str dtype, bool autotune) -> Tensor[]",
 )
 
 _library = torch.library.Library("fpx", "DEF")
@@ -189,8 +190,11 @@ def _pack_shape(codes: Tensor, block_scales: Tensor | None, format: str, *zeros:
 def _fused_linear_shapes(
     x: Tensor, codes: list[Tensor], scales: list[Tensor], *others: Any
 ) -> list[Tensor]:
-    *_, epilogue, concatenate, _, _, _, dtype, _ = others
+    *_, epilogue, concatenate, rounding, _, _, _, dtype, _ = others
     widths = [first.shape[0] for first in scales[:: core.EPILOGUES[epilogue][1]]]
+    if rounding:
+        rounded = x.new_empty((*x.shape[:-1], *widths), dtype=getattr(torch, rounding))
+        return [rounded, x.new_empty(x.shape[:-1], dtype=torch.float32)]
     widths = [sum(widths)] if concatenate else widths
     return [x.new_empty((*x.shape[:-1], n), dtype=getattr(torch, dtype)) for n in widths]
 

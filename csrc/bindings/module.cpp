@@ -28,7 +28,8 @@ void log_to_python(LogLevel level, std::string_view message) {
 
 Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k,
                      const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue,
-                     std::string_view input, bool has_gate, bool has_residual, bool concatenates) {
+                     std::string_view input, bool has_gate, bool has_residual, bool concatenates,
+                     std::string_view output) {
   Problem problem{&find_format(format),
                   find_dtype(dtype),
                   size_k,
@@ -38,7 +39,8 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k
                   find_input(input),
                   has_gate,
                   has_residual,
-                  concatenates};
+                  concatenates,
+                  find_input(output)};
   for (const auto& [size_n, has_bias] : segments) problem.segments.push_back({size_n, has_bias});
   validate(problem);
   return problem;
@@ -62,7 +64,7 @@ void bind_generator(py::module_& module) {
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "size_k"_a, "segments"_a,
            "epilogue"_a = "identity", "input"_a = "", "has_gate"_a = false,
-           "has_residual"_a = false, "concatenates"_a = false);
+           "has_residual"_a = false, "concatenates"_a = false, "output"_a = "");
   py::class_<SmallMConfig>(module, "SmallMConfig")
       .def(py::init<int, int, int, int, bool, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
            "stages"_a, "early_pdl"_a = false, "split_k"_a = 1)
@@ -154,6 +156,7 @@ void bind_plans(py::module_& module) {
       .def_readonly("dense_rows", &PlanSource::dense_rows);
   module.def("emit_plans", emit_plans, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
   module.def("leading_gemm", leading_gemm);
+  module.attr("MAX_ROUNDED_N") = kMaxRoundedN;
   module.attr("MAX_DENSE_ROWS") = kMaxDenseRows;
 }
 

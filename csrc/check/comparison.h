@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "codegen/device/common/rounding.h"
 #include "csrc/check/synthetic.h"
 
 namespace fpx {
@@ -60,15 +61,6 @@ inline std::vector<u8> to_bytes(const std::vector<float>& values, Dtype dtype) {
   }
   return bytes;
 }
-
-// Of 8-bit activations.
-inline Element element_of(InputType input) {
-  if (input == InputType::int8) return {0, 7, Encoding::integer};
-  return input == InputType::e4m3 ? e4m3() : Element{4, 3, Encoding::unsigned_zero};
-}
-
-// Among each 16 of them, k and k + 8 are neighbours.
-inline std::size_t place_of_byte(std::size_t k) { return k / 16 * 16 + k % 8 * 2 + k / 8 % 2; }
 
 // A weight in place may have no scale to bring it near 1, and then some outputs overflow.
 inline Expected rounded(Expected exact, Dtype dtype) {

@@ -53,7 +53,7 @@ class RowsReference {
                    i64 k) const {
     const i64 index = row * problem_.size_k + k;
     if (problem_.input == InputType::same) return value_at(problem_.dtype, dense.data(), index);
-    return decode_code(element_of(problem_.input), dense[place_of_byte(index)]) *
+    return decode_code(info(problem_.input).element, dense[place_of_byte(index)]) *
            value_at(Dtype::float32, scales.data(), row);
   }
 

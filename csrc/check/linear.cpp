@@ -71,13 +71,13 @@ class Activations {
 
  private:
   void round_to_bytes(const Problem& problem) {
-    const Element element = element_of(problem.input);
+    const Element element = info(problem.input).element;
     for (int token = 0; token < kTokenPeriod; ++token)
       scales_.push_back(static_cast<float>(16 + token) / 2048);
     bytes_.resize(values_.size());
     for (std::size_t i = 0; i < values_.size(); ++i) {
       const u32 code = encode_value(element, 127 * values_[i]);
-      bytes_[place_of_byte(i)] = static_cast<u8>(code);
+      bytes_[place_of_byte(static_cast<i64>(i))] = static_cast<u8>(code);
       values_[i] = decode_code(element, code) * scales_[i / problem.size_k];
     }
   }
@@ -212,6 +212,31 @@ class OutputReference {
   i64 tokens_ = 0;
 };
 
+// Of an epilogue that rounds to 8 bits.
+template <class Operand>
+void compare_rounded(const Problem& problem, const Trial& trial, const EpilogueArguments& arguments,
+                     Operand operand, Comparison& comparison) {
+  const Element element = info(problem.output).element;
+  const i64 size_n = problem.segments[0].size_n;
+  const std::vector<u8> codes = trial.read<u8>(arguments.out, arguments.size_m * size_n);
+  const std::vector<float> scales = trial.read<float>(arguments.out_scales, arguments.size_m);
+  const int last = info(problem.epilogue).operands - 1;
+  for (i64 token = 0; token < arguments.size_m; ++token) {
+    const double scale = scales[token];
+    double peak = 0;
+    for (i64 row = 0; row < size_n; ++row) {
+      const double code = decode_code(element, codes[place_of_byte(token * size_n + row)]);
+      const double half_step = element.is_integer() ? 0.5 : std::max(std::abs(code) / 16, 0x1p-10);
+      const Expected exact =
+          apply(problem.epilogue, operand(0, token, row), operand(last, token, row));
+      comparison.add(code * scale, {exact.value, exact.allowance + 1.001 * half_step * scale},
+                     token, row);
+      peak = std::max(peak, std::abs(code));
+    }
+    comparison.add(peak, {largest_value(element), 0}, token, size_n);
+  }
+}
+
 }  // namespace
 
 std::string check_linear(const KernelSource& source, Trial& trial, Random& random) {
@@ -258,6 +283,7 @@ std::string check_epilogue(const Problem& problem, Trial& trial, Random& random)
   const i64 size_n = problem.segments[0].size_n;
   const std::array operands{Rows(size_n, random), Rows(size_n, random)};
   OutputReference output(problem, size_n, random);
+  const bool rounds = problem.output != InputType::same;
   const bool is_int8 = problem.input == InputType::int8;
   const auto upload = [&](const Rows& rows) -> const void* {
     if (is_int8) return rows.upload_whole(trial, kTokens);
@@ -265,8 +291,9 @@ std::string check_epilogue(const Problem& problem, Trial& trial, Random& random)
   };
   EpilogueArguments arguments{
       {upload(operands[0]), upload(operands[1])}, nullptr, kTokens, {}, size_n, size_n};
-  const i64 bytes = kTokens * size_n * info(problem.dtype).bytes;
+  const i64 bytes = kTokens * size_n * (rounds ? 1 : info(problem.dtype).bytes);
   arguments.out = trial.output(bytes);
+  arguments.out_scales = reinterpret_cast<float*>(trial.output(kTokens * sizeof(float)));
   output.upload(trial, kTokens, arguments.fused);
 
   // After an unscaled GEMM. The tokens' scales bring the products back near 1.
@@ -283,15 +310,18 @@ std::string check_epilogue(const Problem& problem, Trial& trial, Random& random)
   if (!trial.launch(kTokens * size_n, &arguments)) return kOverrun;
 
   Comparison comparison;
-  output.compare(
-      trial.read<u8>(arguments.out, bytes).data(), size_n,
-      [&](int operand, i64 token, i64 row) {
-        const double product = operands.at(operand).at(token, row);
-        if (problem.input == InputType::same) return Expected{product, 0};
-        const i64 index = operand * size_n + row;
-        return Expected{product * token_scales[token] * scales[index] + biases[index], 0x1p-22};
-      },
-      comparison);
+  const auto operand = [&](int index, i64 token, i64 row) {
+    const double product = operands.at(index).at(token, row);
+    if (problem.input == InputType::same) return Expected{product, 0};
+    const i64 place = index * size_n + row;
+    return Expected{product * token_scales[token % kTokenPeriod] * scales[place] + biases[place],
+                    0x1p-22};
+  };
+  if (rounds) {
+    compare_rounded(problem, trial, arguments, operand, comparison);
+  } else {
+    output.compare(trial.read<u8>(arguments.out, bytes).data(), size_n, operand, comparison);
+  }
   return comparison.fault();
 }
 

@@ -1,5 +1,6 @@
 #include <vector>
 
+#include "codegen/device/common/rounding.h"
 #include "csrc/cpu/epilogue.h"
 #include "csrc/ops/execution.h"
 #include "csrc/ops/linear_call.h"
@@ -33,6 +34,30 @@ void multiply(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias
                [&](i64 first, i64 end) { linear.run(first, end); });
 }
 
+// `values` are dense floats on the CPU, and the outputs may be anywhere.
+void round_tokens(const Tensor& values, Element element, const Tensor& out,
+                  const Tensor& out_scales) {
+  const Tensor codes = Tensor::empty(out.sizes(), out.dtype(), Device::cpu());
+  const Tensor scales = Tensor::empty(out_scales.sizes(), out_scales.dtype(), Device::cpu());
+  const i64 size_n = out.sizes().back();
+  const float* const from = values.data<float>();
+  u8* const to = codes.data<u8>();
+  auto* const to_scales = scales.data<float>();
+  parallel_for(scales.count(), ceil_div(kWorkPerThread / 16, size_n), [&](i64 begin, i64 end) {
+    for (i64 token = begin; token < end; ++token) {
+      const i64 first = token * size_n;
+      u32 peak = 0;
+      for (i64 i = first; i < first + size_n; ++i) peak = larger(peak, magnitude_bits(from[i]));
+      const float scale = to_scales[token] = token_scale(element, peak);
+      for (i64 i = first; i < first + size_n; ++i) {
+        to[place_of_byte(i)] = static_cast<u8>(encode_value(element, from[i] / scale));
+      }
+    }
+  });
+  out.copy_from(codes);
+  out_scales.copy_from(scales);
+}
+
 void multiply_and_concatenate(const LinearCall& call, Tensor& x, const Tensor& out) {
   const Problem problem = call.problem();
   for (std::size_t i = 0; i < call.weights.size(); ++i) {
@@ -44,7 +69,8 @@ void multiply_and_concatenate(const LinearCall& call, Tensor& x, const Tensor& o
 
 }  // namespace
 
-void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, const Tensor& out) {
+void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, const Tensor& out,
+                   const Tensor* out_scales) {
   std::optional<Tensor> gate;
   std::optional<Tensor> residual;
   LinearCall wide = call;
@@ -59,7 +85,11 @@ void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, con
   parallel_for(arguments.size_m, ceil_div(kWorkPerThread / 16, size_n), [&](i64 begin, i64 end) {
     cpu::finish(call.epilogue, arguments, size_n, begin, end);
   });
-  if (first.data() != out.data()) out.copy_from(first);
+  if (out_scales != nullptr) {
+    round_tokens(first, info(call.output).element, out, *out_scales);
+  } else if (first.data() != out.data()) {
+    out.copy_from(first);
+  }
 }
 
 void run_on_cpu(const LinearCall& call, std::span<const Tensor> outputs) {
@@ -70,16 +100,17 @@ void run_on_cpu(const LinearCall& call, std::span<const Tensor> outputs) {
   }
   const bool is_plain = call.problem().is_plain();
   std::size_t weight = 0;
-  for (const Tensor& out : outputs) {
+  const bool rounds = call.output != InputType::same;
+  for (const Tensor& out : rounds ? outputs.first(1) : outputs) {
     std::vector<Tensor> operands;
     for (std::size_t i = 0; i < call.operands(); ++i, ++weight) {
-      const bool can_use_out = i == 0 && call.dtype == Dtype::float32;
+      const bool can_use_out = i == 0 && out.dtype() == x.dtype();
       operands.push_back(can_use_out ? out.alias()
                                      : Tensor::empty(out.sizes(), x.dtype(), x.device()));
       multiply(x, call.weights[weight], call.biases[weight], operands.back());
     }
     if (!is_plain) {
-      finish_on_cpu(call, operands, out);
+      finish_on_cpu(call, operands, out, rounds ? &outputs.back() : nullptr);
     } else if (call.dtype != Dtype::float32) {
       out.copy_from(operands.front());
     }

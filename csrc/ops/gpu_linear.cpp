@@ -42,7 +42,14 @@ class GpuLinear final : public TorchCaller {
     if (const i64 bytes = call_.size_m() * plan.scratch_token_bytes; bytes > 0) {
       scratch = Tensor::empty(dims(bytes), aoti_torch_dtype_uint8(), call_.x.device());
     }
-    run_fused(*plan.kernels.front(), scratch ? scratch->data() : nullptr);
+    void* const partials = scratch ? scratch->data() : nullptr;
+    if (call_.output == InputType::same) {
+      run_fused(*plan.kernels.front(), partials, outputs_);
+      return;
+    }
+    const Tensor values = Tensor::empty(call_.shape(0), torch_dtype(call_.dtype), call_.x.device());
+    run_fused(*plan.kernels.front(), partials, {&values, 1});
+    round(*plan.kernels.back(), values);
   }
 
   std::span<const u8> activations() const override {
@@ -51,7 +58,7 @@ class GpuLinear final : public TorchCaller {
   }
 
  private:
-  void run_fused(const LoadedKernel& kernel, void* scratch) const {
+  void run_fused(const LoadedKernel& kernel, void* scratch, std::span<const Tensor> outputs) const {
     // Keeps the grid inside HIP's limit of 2^32 threads along x.
     constexpr i64 kTokensAtOnce = i64{1} << 20;
     const int input_bytes = problem_.input_bytes();
@@ -65,13 +72,21 @@ class GpuLinear final : public TorchCaller {
                                               skip_tokens(fused, first),
                                               {}};
       for (std::size_t i = 0; i < call_.weights.size(); ++i) {
-        const Tensor& out = outputs_[call_.output_of(i)];
+        const Tensor& out = outputs[call_.output_of(i)];
         arguments.segment[i] = {
             call_.weights[i].data(), address_of(call_.biases[i]),
             out.data<u16>() + first * out.sizes().back() + problem_.first_column(i)};
       }
       launch_linear(gpu().driver(), kernel, stream(), arguments, scratch);
     }
+  }
+
+  void round(const LoadedKernel& kernel, const Tensor& values) const {
+    const i64 size_n = values.sizes().back();
+    EpilogueArguments arguments{
+        {values.data()}, outputs_.front().data(), call_.size_m(), {}, size_n, size_n};
+    arguments.out_scales = outputs_.back().data<float>();
+    launch(kernel, values.count(), &arguments);
   }
 
   const LinearCall& call_;

@@ -64,6 +64,12 @@ void validate_fused_operands(const LinearCall& call) {
   }
 }
 
+std::int32_t torch_dtype_of(InputType type) {
+  if (type == InputType::int8) return aoti_torch_dtype_int8();
+  return type == InputType::e4m3 ? aoti_torch_dtype_float8_e4m3fn()
+                                 : aoti_torch_dtype_float8_e4m3fnuz();
+}
+
 void run(const LinearCall& call, std::span<const Tensor> outputs) {
   (call.x.device().is_cpu() ? run_on_cpu : run_on_gpu)(call, outputs);
 }
@@ -100,12 +106,18 @@ std::vector<Tensor> fused_linear(const LinearCall& call) {
   const Problem problem = call.problem();
   validate(problem);
   validate_fused_operands(call);
+  const bool rounds = call.output != InputType::same;
   std::vector<Tensor> outputs;
   for (std::size_t i = 0; i < call.weights.size(); ++i) {
     if (call.output_of(i) < outputs.size()) continue;
     Shape shape = call.shape(i);
     shape.back() = problem.output_width(i);
-    outputs.push_back(Tensor::empty(shape, torch_dtype(call.dtype), call.x.device()));
+    outputs.push_back(Tensor::empty(
+        shape, rounds ? torch_dtype_of(call.output) : torch_dtype(call.dtype), call.x.device()));
+  }
+  if (rounds) {
+    outputs.push_back(Tensor::empty(call.x.sizes().first(call.x.sizes().size() - 1),
+                                    aoti_torch_dtype_float32(), call.x.device()));
   }
   if (call.size_m() > 0) run(call, outputs);
   return outputs;

@@ -23,6 +23,7 @@ Problem LinearCall::problem() const {
   all.has_gate = gate != nullptr;
   all.has_residual = residual != nullptr;
   all.concatenates = concatenates;
+  all.output = output;
   return all;
 }
 

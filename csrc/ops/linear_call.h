@@ -21,6 +21,7 @@ struct LinearCall {
   Tensor* residual = nullptr;
   bool autotunes = false;
   bool concatenates = false;
+  InputType output = InputType::same;
 
   i64 size_k() const { return weights.front().size_k(); }
   i64 size_m() const { return x.count() / size_k(); }
@@ -40,11 +41,14 @@ struct LinearCall {
   Tensor widened_x() const;
 };
 
-// Each writes one dense tensor for each output. No size is 0.
+// Each writes one dense tensor for each output. No size is 0. A rounded output is followed by its
+// scales.
 void run_on_cpu(const LinearCall& call, std::span<const Tensor> outputs);
 void run_on_gpu(const LinearCall& call, std::span<const Tensor> outputs);
 
-// The epilogue alone, for tensors on any device. `operands` are dense, and `out` may be the first.
-void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, const Tensor& out);
+// The epilogue alone, for tensors on any device. `out` may be the first operand, and has
+// scales if the call rounds it.
+void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, const Tensor& out,
+                   const Tensor* out_scales);
 
 }  // namespace fpx::ops

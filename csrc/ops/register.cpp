@@ -88,10 +88,11 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   const std::uint64_t bias_mask = stack[4];
   const String format(stack[5]);
   const String epilogue(stack[7]);
-  std::optional<Tensor> gate = take_optional_tensor(stack[9]);
-  std::optional<Tensor> residual = take_optional_tensor(stack[10]);
-  std::optional<Tensor> x_scales = take_optional_tensor(stack[11]);
-  const String dtype(stack[12]);
+  const String rounding(stack[9]);
+  std::optional<Tensor> gate = take_optional_tensor(stack[10]);
+  std::optional<Tensor> residual = take_optional_tensor(stack[11]);
+  std::optional<Tensor> x_scales = take_optional_tensor(stack[12]);
+  const String dtype(stack[13]);
   if (codes.size() != scales.size() || std::cmp_greater(std::bit_width(bias_mask), codes.size()) ||
       std::cmp_not_equal(std::popcount(bias_mask), given_biases.size())) {
     throw std::invalid_argument("the codes, scales, biases and bias mask do not go together");
@@ -109,9 +110,10 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
     if ((bias_mask & bit) != 0) biases[i] = std::move(*next_bias++);
   }
   const auto address = [](std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; };
-  stack[0] = give(fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue),
-                                input_of(x), address(x_scales), address(gate), address(residual),
-                                (stack[13] & 0xFF) != 0, (stack[8] & 0xFF) != 0}));
+  stack[0] =
+      give(fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue),
+                         input_of(x), address(x_scales), address(gate), address(residual),
+                         (stack[14] & 0xFF) != 0, (stack[8] & 0xFF) != 0, find_input(rounding)}));
 }
 
 void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {

@@ -85,6 +85,10 @@ class VendorLinear {
                      whole.sizes().back(), problem_.first_column(first.segment) + first.first_row);
   }
 
+  const Tensor* out_scales() const {
+    return call_.output == InputType::same ? nullptr : &outputs_.back();
+  }
+
   // What its GEMM writes.
   Tensor product(const Launch& launch) const {
     if (!product_) return output(launch);
@@ -193,6 +197,7 @@ class VendorLinear {
       arguments.scales = scales_->data<float>() + rows.place;
       arguments.biases = biases_->data<u8>() + rows.place * value_bytes;
     }
+    if (const Tensor* const scales = out_scales()) arguments.out_scales = scales->data<float>();
     caller_.launch(kernel, out.count(), &arguments);
   }
 
@@ -210,7 +215,7 @@ class VendorLinear {
     part.gate = columns_of(call_.gate, parts[0]);
     part.residual = columns_of(call_.residual, parts[1]);
     const std::array both = operands(launch);
-    finish_on_cpu(part, std::span(both).first(call_.operands()), out);
+    finish_on_cpu(part, std::span(both).first(call_.operands()), out, out_scales());
   }
 
   const LoadedPlan& plan_;

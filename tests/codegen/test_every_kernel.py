@@ -171,6 +171,20 @@ def test_the_most_segments_fit(toolchain, tokens):
     assert overflow(kernel) == {}
 
 
+@pytest.mark.parametrize(
+    "toolchain", [name for name in MAIN_TOOLCHAINS if not name.endswith("906")], indirect=True
+)
+def test_the_kernels_around_an_8_bit_gemm_fit(toolchain):
+    input = "float8_e4m3fnuz" if toolchain.target.family == "CDNA3" else "int8"
+    segments = [(core.MAX_ROUNDED_N, True)] * 2
+    problem = core.Problem("fp6_e2m3", "bfloat16", 1280, segments, "geglu", input, output=input)
+    sources = [
+        core.emit_dequantize(problem, toolchain.target),
+        core.emit_epilogue(problem, 0, toolchain.target),
+    ]
+    assert overflows(toolchain, sources) == {}
+
+
 EIGHT_BITS = [("fp8", "fp6_e3m2"), ("int8", "fp6_e2m3"), ("int8", "int4_g32_zp")]
 INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith("906")]
 

@@ -172,6 +172,13 @@ def test_the_check_sees_faults_around_an_8_bit_gemm(stand_in):
     assert all("outputs are wrong" in hip.find_fault(problem, kind) for kind in bugs)
 
 
+def test_the_check_sees_a_scale_from_part_of_a_token(stand_in):
+    problem = ("fp6_e2m3", "float32", 16, [(1040, False)], "gelu", "", False, False, False, "int8")
+    assert stand_in.connect().find_fault(problem, "epilogue") == ""
+    stand_in.mutate("larger(bits, of_wave[wave])", "of_wave[wave]", kernel="epilogue")
+    assert "outputs are wrong" in stand_in.connect().find_fault(problem, "epilogue")
+
+
 @pytest.mark.parametrize("error", [-1e6, -0.99])
 def test_one_false_time_does_not_choose_the_path(stand_in, monkeypatch, error):
     monkeypatch.setenv("STAND_IN_TIME_ERRORS", f"0 0 {error}")

@@ -40,16 +40,19 @@ def run(emulator, case, target, label):
             if label in ("", "fp8"):
                 sums += biases[places]
             product = sums.to(torch.int32 if label == "int8" else case.dtype)
-            if product.shape == out.shape:
+            if (product.shape, product.dtype) == (out.shape, out.dtype):
                 out.copy_(product)
         else:
             operands = product.chunk(case.operands, 1)
-            fields = epilogue_fields(case, operands, out, scales[places], biases[places])
-            emulator.launch(Kernel.generated(source), source.grid(out.numel()), fields, ["out"])
+            others = (scales[places], biases[places], outputs[-1] if case.rounding else None)
+            fields = epilogue_fields(case, operands, out, *others)
+            # Too few blocks, so that the kernel has to stride.
+            emulator.launch(Kernel.generated(source), (2, 1), fields, ["out", "out scales"])
     return outputs
 
 
 GLU = {"rows": [48, 48], "epilogue": "swiglu", "gates": 3, "residual": True}
+ROUNDED = {"rows": [1040, 1040], "epilogue": "geglu", "rounding": "float8_e4m3fnuz"}
 CONCATENATED = {"rows": [48, 16, 32], "concatenates": True}
 
 
@@ -62,6 +65,8 @@ CONCATENATED = {"rows": [48, 16, 32], "concatenates": True}
         ("gfx1201", "fp6_e3m2", "float16", "fp8 scaled afterwards", GLU),
         ("gfx942", "fp8_e4m3", "float16", "fp8 scaled afterwards", CONCATENATED),
         ("gfx90a", "fp6_e2m3", "float16", "int8", GLU),
+        ("gfx942", "fp6_e3m2", "float16", "fp8 scaled afterwards", ROUNDED),
+        ("gfx1100", "int8", "float16", "", {"rows": [528], "epilogue": "gelu", "rounding": "int8"}),
         ("gfx950", "int8", "bfloat16", "int8", {"rows": [32, 16]}),
     ],
 )

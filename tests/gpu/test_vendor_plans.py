@@ -5,6 +5,7 @@ import torch
 from ops.test_fused_linear import arguments
 from support.eight_bits import skip_without_8_bits
 from support.linear_case import LinearCase
+from support.mutation import DOUBLED_WEIGHTS, mutate
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
@@ -14,6 +15,7 @@ SHAPES = {
     "shared": {"rows": [48, 16, 32]},
     "concatenated": {"rows": [48, 16, 32], "concatenates": True},
     "glu": {"rows": [48, 48], "epilogue": "swiglu", "gates": 3, "residual": True},
+    "rounded": {"rows": [core.MAX_ROUNDED_N] * 2, "epilogue": "geglu", "rounding": "int8"},
     "residual": {"rows": [48], "residual": True},
     "split": {"rows": [core.MAX_DENSE_ROWS + 48], "epilogue": "gelu", "gates": 3, "residual": True},
     "split glu": {"rows": [core.MAX_DENSE_ROWS // 2 + 48] * 2, "epilogue": "geglu", "gates": 1},
@@ -51,3 +53,23 @@ def test_a_plan_gives_the_right_outputs(config, shape, gpu):
         rounds_x=is_widened,
         short_sums="fp8" in config and input == "float8_e4m3fn",
     )
+
+
+@pytest.mark.parametrize("shape", ["rounded", "split", "split concatenated", "glu"])
+def test_wrong_kernels_give_way_to_slower_ops(shape, gpu, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("FPX_CACHE_DIR", str(tmp_path))
+    # No other test has this format and dtype, since a process remembers a wrong kernel.
+    case = LinearCase("fp5_e1m3", "float32", 6, depth=24 + len(shape), **SHAPES[shape])
+    (plan,) = core.emit_plans(case.problem, gpu_of(gpu).target, case.tokens)
+    for source in plan.kernels:
+        bug = (
+            DOUBLED_WEIGHTS
+            if "dequantize" in source.name
+            else ("(products.of[j])", "(-products.of[j])")
+        )
+        right = core.build(source)
+        source.text = mutate(source.text, *bug)
+        right.entry.binary = core.build(source).entry.binary
+        core.write_entry(right.key, right.entry)
+    case.check([out.cpu() for out in fused_linear_op(**arguments(case, gpu))], True, True)
+    assert caplog.text.count("gives wrong results") == len(plan.kernels)

@@ -53,7 +53,9 @@ def test_the_kernels_around_an_8_bit_gemm_pass_their_check(amd, kind):
         input = core.activation_type(kind, "fp6_e2m3", amd.target)
     except ValueError as error:
         pytest.skip(str(error))
-    problem = core.Problem("fp6_e2m3", "float16", 208, [(48, True)] * 2, "geglu", input)
+    problem = core.Problem(
+        "fp6_e2m3", "float16", 208, [(48, True)] * 2, "geglu", input, output=input
+    )
     plans = core.emit_plans(problem, amd.target, 4096)
     sources = [source for plan in plans if plan.dense_rows for source in plan.kernels]
     assert {amd.gpu.find_fault(source) for source in sources} == {""}

@@ -31,6 +31,7 @@ def arguments(case, device, **changes):
         "in_features": depth,
         "epilogue": epilogue,
         "concatenate": case.concatenates,
+        "rounding": case.description[-1],
         "gate": moved(case.gate),
         "residual": moved(case.residual),
         "x_scales": moved(case.x_scales),
@@ -95,6 +96,21 @@ def test_concatenated_products(tokens, device):
     verify(LinearCase("fp6_e3m2", "float16", tokens, [48, 16, 144], 136, concatenates=True), device)
 
 
+@pytest.mark.parametrize("rounding", ["float8_e4m3fn", "float8_e4m3fnuz", "int8"])
+@pytest.mark.parametrize(("tokens", "dtype"), [(3, "float16"), (300, "bfloat16"), (5, "float32")])
+def test_a_rounded_activation(tokens, dtype, rounding, device):
+    verify(LinearCase("fp6_e3m2", dtype, tokens, [560] * 2, 64, "geglu", rounding=rounding), device)
+
+
+def test_rounding_keeps_zeros_and_nans_to_their_tokens(device):
+    case = LinearCase("fp6_e3m2", "float16", 3, [32], 64, "gelu", rounding="float8_e4m3fn")
+    case.x[0], case.x[1, 7] = 0, torch.nan
+    codes, scales = fused_linear_op(**arguments(case, device, biases=[], bias_mask=0))
+    values = codes.float() * scales[:, None]
+    assert (values[0] == 0).all()
+    assert values.isnan().sum(1).tolist() == [0, 32, 0]
+
+
 def test_a_residual_with_any_strides(device):
     case = LinearCase("fp6_e3m2", "float16", 70, [24], 64, gates=1, residual=True)
     case.residual = case.residual.T.contiguous().T
@@ -137,6 +153,7 @@ def test_the_traced_shapes_are_the_real_ones():
         ({"gate": torch.ones(8).half()}, "gate must have shape"),
         ({"epilogue": "swiglu"}, "pairs of equal N"),
         ({"concatenate": True}, "16 must divide each N"),
+        ({"rounding": "int8"}, "only one activation"),
         ({"epilogue": "relu"}, "unknown epilogue"),
         ({"bias_mask": 2}, "do not go together"),
         ({"x": torch.ones(6, 64)}, "input must be float16"),

@@ -139,7 +139,7 @@ def test_only_our_layout_is_fused():
     weights = ([codes], [scales], [], 0, format, size_k)
     with pytest.raises(KERNEL_ERROR, match="fusion needs our own layout"):
         _ops.fused_linear_op(
-            torch.ones(16), *weights, "identity", False, None, None, None, "float32", False
+            torch.ones(16), *weights, "identity", False, "", None, None, None, "float32", False
         )
 
 

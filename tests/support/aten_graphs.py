@@ -20,6 +20,7 @@ class Launch(NamedTuple):
     residual: bool = False
     activations: torch.dtype | None = None
     concatenates: bool = False
+    rounding: str = ""
 
 
 def ops(graph):
@@ -35,10 +36,13 @@ def launches(graph):
     found = []
     for node in graph.nodes:
         if str(node.target).startswith(FUSED):
-            x, codes, *_, epilogue, concatenates, gate, residual, x_scales, _, _ = node.args
+            x, codes, *_, epilogue, concatenates, rounding, gate, residual, x_scales, _, _ = (
+                node.args
+            )
             activations = x_scales and x.meta["val"].dtype
             operands = bool(gate), bool(residual)
-            found.append(Launch(len(codes), epilogue, *operands, activations, concatenates))
+            output = concatenates, rounding
+            found.append(Launch(len(codes), epilogue, *operands, activations, *output))
         elif str(node.target).startswith(("fpx.linear.", "fpx.linear_no_grad.")):
             found.append(Launch())
     return found

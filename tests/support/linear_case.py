@@ -46,11 +46,26 @@ def every_finite_byte(tokens, depth, dtype):
     return codes.view(dtype)[:, :depth]
 
 
+def in_order(codes):
+    """8-bit activations in float64, and in the usual order of k."""
+    return codes.double().unflatten(1, (-1, 8, 2)).transpose(2, 3).flatten(1)
+
+
+def unrounded(codes, scales):
+    """The values of 8-bit activations, and the most that rounding may have changed them."""
+    values, scales = in_order(codes), scales.double()[:, None]
+    limits = torch.finfo(codes.dtype) if codes.is_floating_point() else torch.iinfo(codes.dtype)
+    if (values.abs().amax(1) != limits.max).any():
+        raise WrongResult("a token's largest magnitude must have the largest code")
+    step = limits.eps * values.abs().clamp(min=limits.tiny) if codes.is_floating_point() else 1
+    return values * scales, (step / 2 + 2.0**-21 * values.abs()) * scales
+
+
 class LinearCase:
     """`rows` has one N for each segment. Every other segment has a bias, from the first on.
 
     The format may be a kind of weight that is read in place, after "in place ". `input` names
-    an 8-bit dtype, and `gates` counts the rows of the gate.
+    an 8-bit dtype, as does `rounding` for the output, and `gates` counts the rows of the gate.
     """
 
     def __init__(
@@ -65,11 +80,13 @@ class LinearCase:
         gates=0,
         residual=False,
         concatenates=False,
+        rounding="",
     ):
         self.tokens, self.epilogue, self.concatenates = tokens, epilogue, concatenates
         self.operands = 2 if "glu" in epilogue else 1
         shapes = [(n, i % 2 == 0) for i, n in enumerate(rows)]
-        fused = (gates > 0, residual, concatenates)
+        fused = (gates > 0, residual, concatenates, rounding)
+        self.rounding = rounding and getattr(torch, rounding)
         self.description = (format, dtype, depth, shapes, epilogue, input, *fused)
         element = self.dtype = getattr(torch, dtype)
         if format.startswith("in place "):
@@ -90,11 +107,13 @@ class LinearCase:
         """The activations in float64."""
         if self.x_scales is None:
             return self.x.double()
-        in_order = self.x.double().view(self.tokens, -1, 8, 2).transpose(2, 3).flatten(1)
-        return in_order * self.x_scales.double()[:, None]
+        return in_order(self.x) * self.x_scales.double()[:, None]
 
     def poisoned_outputs(self):
         widths = [len(segment.weight) for segment in self.segments[:: self.operands]]
+        if self.rounding:
+            codes = torch.full((self.tokens, *widths), 0x55, dtype=torch.uint8)
+            return [codes.view(self.rounding), torch.full((self.tokens,), torch.nan)]
         widths = [sum(widths)] if self.concatenates else widths
         return [torch.full((self.tokens, n), torch.nan, dtype=self.dtype) for n in widths]
 
@@ -142,13 +161,16 @@ class LinearCase:
         hardware is known to add to each sum.
         """
         info = torch.finfo(self.dtype)
+        rounding_error = 0
+        if self.rounding:
+            *outputs, rounding_error = unrounded(*outputs)
         for i, out in enumerate(self._apart(outputs)):
             segments = self.segments[self.operands * i :][: self.operands]
             roundings = (rounds_weights, rounds_sums, short_sums, rounds_x)
             sums = [self._sum(each, *roundings) for each in segments]
             sums = [(exact + drift, allowed) for exact, allowed in sums]
             expected, allowed = self._with_extras(*self._activate(*sums))
-            allowed += info.eps / 2 * (expected.abs() + info.tiny)
+            allowed += info.eps / 2 * (expected.abs() + info.tiny) + rounding_error
             wrong = ~((out.double() - expected).abs() <= allowed)
             if wrong.any():
                 raise WrongResult(

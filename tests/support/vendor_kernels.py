@@ -20,8 +20,9 @@ def dequantize_fields(case, outputs, rows=None):
     return fields | {f"unused {i}": 0 for i in range(unused)}
 
 
-def epilogue_fields(case, operands, out, scales=None, biases=None):
+def epilogue_fields(case, operands, out, scales=None, biases=None, out_scales=None):
     fused = dict([*case.arguments([out] * len(case.segments)).items()][3:10])
     fields = {"first": operands[0], "last": operands[-1], "out": out, "tokens": case.tokens}
     strides = {"operand stride": operands[0].stride(0), "out stride": out.stride(0)}
-    return fields | fused | strides | {"scales": scales, "biases": biases}
+    others = {"scales": scales, "biases": biases, "out scales": out_scales}
+    return fields | fused | strides | others

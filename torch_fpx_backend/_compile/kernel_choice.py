@@ -62,21 +62,21 @@ def linear_problem(
 def _shape(tensor: Tensor) -> tuple[str, int, list[int], list[int], bool]:
     meta = without_symbols(tensor)
     is_aligned = meta.storage_offset() * meta.itemsize % 16 == 0
-    return _name(meta.dtype), meta.itemsize, [*meta.shape], [*meta.stride()], is_aligned
+    return torch_name(meta.dtype), meta.itemsize, [*meta.shape], [*meta.stride()], is_aligned
 
 
-def _name(dtype: torch.dtype) -> str:
+def torch_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def fused_problem(x: Tensor, *arguments: Any) -> core.Problem:
     """The same for fpx.fused_linear."""
-    _, scales, _, bias_mask, format, size_k, epilogue, concatenate, *others = arguments
-    gate, residual, x_scales, dtype, _ = others
+    _, scales, _, bias_mask, format, size_k, epilogue, *others = arguments
+    concatenate, rounding, gate, residual, x_scales, dtype, _ = others
     segments = [(int(n.shape[0]), bool(bias_mask >> i & 1)) for i, n in enumerate(scales)]
-    input = "" if x_scales is None else _name(x.dtype)
-    operands = gate is not None, residual is not None
-    return core.Problem(format, dtype, size_k, segments, epilogue, input, *operands, concatenate)
+    input = "" if x_scales is None else torch_name(x.dtype)
+    fused = (gate is not None, residual is not None, concatenate, rounding)
+    return core.Problem(format, dtype, size_k, segments, epilogue, input, *fused)
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ struct EpilogueArguments {
   // [operands, N], after an unscaled GEMM
   const float* scales = nullptr;
   const void* biases = nullptr;
+  float* out_scales = nullptr;  // [M], if `out` is rounded to 8 bits
 };
 
 // Adjacent rows of a weight, from the start of a tile.

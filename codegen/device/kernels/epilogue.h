@@ -1,11 +1,12 @@
 // An epilogue as a kernel of its own, after the vendor's GEMM. After an unscaled 8-bit GEMM it also
-// applies the scales and the bias.
+// applies the scales and the bias, and it may round its result for the next linear.
 #pragma once
 
 #include "codegen/device/common/arguments.h"
 #include "codegen/device/common/epilogues.h"
 #include "codegen/device/common/items.h"
 #include "codegen/device/common/layout.h"
+#include "codegen/device/common/rounding.h"
 
 namespace fpx {
 
@@ -57,14 +58,66 @@ struct EpilogueKernel {
     Value* const to = static_cast<Value*>(args.out) + token * args.out_stride + row;
     *reinterpret_cast<Items<Value, kItems>*>(to) = outputs;
   }
+
+  FPX_INLINE static u32 largest_in_block(u32 bits) {
+    const int lane = thread_index() % kLanes;
+    FPX_UNROLL
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      bits = larger(bits, as_bits(shuffle(as_float(bits), lane ^ distance)));
+    }
+    u32* const of_wave = reinterpret_cast<u32*>(shared_memory());
+    if (lane == 0) of_wave[thread_index() / kLanes] = bits;
+    sync_block();
+    FPX_UNROLL
+    for (int wave = 0; wave < Spec::kThreads / kLanes; ++wave) bits = larger(bits, of_wave[wave]);
+    sync_block();
+    return bits;
+  }
+
+  // The block holds the whole token, 16 values in each thread. Spare threads repeat the last 16.
+  FPX_INLINE static void finish_and_round(const EpilogueArguments& args, i64 token) {
+    const int row = smaller(thread_index() * kStepK, Spec::kN - kStepK);
+    float values[kStepK];
+    u32 peak = 0;
+    FPX_UNROLL
+    for (int first = 0; first < kStepK; first += kItems) {
+      float acc[kItems][kOperands];
+      FPX_UNROLL
+      for (int i = 0; i < kOperands; ++i) load_operand(args, i, token, row + first, acc);
+      FPX_UNROLL
+      for (int j = 0; j < kItems; ++j) {
+        values[first + j] = Spec::Epilogue::apply(acc[j]);
+        peak = larger(peak, magnitude_bits(values[first + j]));
+      }
+    }
+    const float scale = token_scale(Spec::rounded(), largest_in_block(peak));
+    const float inverse = reciprocal(scale);
+    Words<4> codes{};
+    static_for<kStepK>([&](auto index) {
+      constexpr int kK = decltype(index)::value;
+      constexpr int kPlace = place_of_byte(kK);
+      codes.word[kPlace / 4] |= encode_value(Spec::rounded(), values[kK] * inverse)
+                                << kPlace % 4 * 8;
+    });
+    if (thread_index() == 0) args.out_scales[token] = scale;
+    if (thread_index() * kStepK != row) return;
+    *reinterpret_cast<Words<4>*>(static_cast<u8*>(args.out) + token * args.out_stride + row) =
+        codes;
+  }
 };
 
 template <class Spec>
 FPX_INLINE void epilogue(const EpilogueArguments& args) {
-  constexpr int kRowItems = Spec::kN / Spec::kThreadItems;
-  for_each_item<Spec>(0, args.size_m * kRowItems, [&](i64 item) {
-    EpilogueKernel<Spec>::finish(args, item / kRowItems, item % kRowItems * Spec::kThreadItems);
-  });
+  if constexpr (Spec::kRounds) {
+    for (i64 token = block_x(); token < args.size_m; token += block_count()) {
+      EpilogueKernel<Spec>::finish_and_round(args, token);
+    }
+  } else {
+    constexpr int kRowItems = Spec::kN / Spec::kThreadItems;
+    for_each_item<Spec>(0, args.size_m * kRowItems, [&](i64 item) {
+      EpilogueKernel<Spec>::finish(args, item / kRowItems, item % kRowItems * Spec::kThreadItems);
+    });
+  }
 }
 
 }  // namespace fpx

@@ -12,6 +12,7 @@ from torch_fpx_backend._native import core
 
 MANY, FEW = 200, 16  # tokens in each of two batches
 FP8 = torch.float8_e4m3fn
+ROUNDED = Launch(2, "geglu", activations=FP8, rounding="float8_e4m3fn")
 
 
 def attention(m, x, y, g):
@@ -78,16 +79,22 @@ def test_readers_of_a_slice(read, concatenates, graphs):
     torch.testing.assert_close(outputs, model(*inputs), rtol=0, atol=0)
 
 
-def test_an_activation_joins_the_rounding_of_the_next_input(graphs, monkeypatch):
+def test_an_activation_rounds_the_next_input(graphs, monkeypatch):
     monkeypatch.setattr(eight_bits, "FEWEST_OUTPUTS", 64)
-    assert compiled(mlp, MANY, graphs, activations="fp8") == [Launch(activations=FP8)] * 2
+    assert compiled(mlp, MANY, graphs, activations="fp8") == [ROUNDED, Launch(activations=FP8)]
 
 
-def test_a_pass_that_applies_scales_takes_the_rest_too(graphs):
-    assert compiled(mlp, MANY, graphs, torch.float16, activations="fp8") == [
-        Launch(2, "geglu", activations=FP8),
-        Launch(residual=True, activations=FP8),
-    ]
+def test_a_pass_that_applies_scales_takes_the_residual_too(graphs):
+    last = Launch(residual=True, activations=FP8)
+    assert compiled(mlp, MANY, graphs, torch.float16, True, activations="fp8") == [ROUNDED, last]
+
+
+def test_an_activation_with_another_reader_is_not_rounded(graphs):
+    def function(m, x, y, g):
+        hidden = gelu(m.a(x))
+        return m.b(hidden) * hidden
+
+    assert not any(each.rounding for each in compiled(function, MANY, graphs, activations="fp8"))
 
 
 def test_few_outputs_do_not_pay_for_a_pass_that_rounds(graphs, monkeypatch):

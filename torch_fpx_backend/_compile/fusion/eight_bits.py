@@ -47,6 +47,26 @@ class Rounding:
     def __init__(self, kind: str | None, launches: list[Launch], forecast: Forecast) -> None:
         self._kind, self._forecast = kind, forecast
         self._results = {result.node for launch in launches for result in launch.results}
+        self._producers = {
+            launch.results[0].past_copies().node: launch
+            for launch in launches
+            if kind and self._can_round(launch)
+        }
+
+    def producer(self, launch: Launch) -> Launch | None:
+        """The launch that can round this one's input as it computes it."""
+        return self._producers.get(launch.x) if {*launch.x.users} == {*launch.linears} else None
+
+    def _can_round(self, launch: Launch) -> bool:
+        """After the vendor's GEMM, an activation has a pass of its own that sees whole tokens."""
+        return (
+            launch.epilogue != "identity"
+            and len(launch.results) == 1
+            and not launch.has_operands
+            and launch.results[0].past_copies().reshape is None
+            and launch.weights[0].size_n <= core.MAX_ROUNDED_N
+            and self._forecast.vendor_gemm(launch, None) is not None
+        )
 
     def choose(self, launch: Launch) -> tuple[torch.dtype | None, str | None]:
         """The dtype of its activations, or else why they stay as they are."""
@@ -69,9 +89,8 @@ class Rounding:
         if (target := target_of(value(launch.x).device)) is None:
             return 0
         by_vendor = self._forecast.vendor_gemm(launch, None) is not None
-        if target.family == "Hopper" or (by_vendor and not self._is_inductors(launch.x)):
-            return FEWEST_OUTPUTS
-        return 0
+        is_free = self.producer(launch) or self._is_inductors(launch.x)
+        return FEWEST_OUTPUTS if target.family == "Hopper" or (by_vendor and not is_free) else 0
 
     def _is_inductors(self, node: Node) -> bool:
         """Whether Inductor computes it, and so can round it in the same kernel."""

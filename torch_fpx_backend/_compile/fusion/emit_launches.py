@@ -11,6 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from ... import _torch_private
 from ..._native import core
 from ..._ops import dtype_name, fused_linear_op
+from ..kernel_choice import torch_name
 from .eight_bits import quantize
 from .launch import Launch, Weight
 from .nodes import Order, aten, call, erase_replaced, has_even_rows, leading_sizes, value
@@ -55,6 +56,10 @@ class _Emitter:
         op.meta.update({key: first.meta[key] for key in _KEPT_META if key in first.meta})
         with _torch_private.fake_mode_of(graph):
             _torch_private.require_strides(op, map_arg(op.args, _wanted_layout))
+        if reader := launch.rounds_for:
+            codes, scales = outputs
+            self._quantized[self._inputs.identity(reader), reader.activations] = codes, scales
+            return op
         for result, output in zip(launch.results, outputs, strict=True):
             if result.reshape:
                 sizes: Any = result.reshape.args[1]
@@ -80,16 +85,18 @@ class _Emitter:
         size_n, gate, residual = launch.weights[0].size_n, launch.gate, launch.residual
         if gate:
             gate = call(graph, aten.reshape.default, gate, [-1, size_n])
-        if residual and launch.results[0].reshape:
-            residual = call(graph, aten.reshape.default, residual, [*leading_sizes(x), size_n])
         dtype, x_scales = dtype_name(value(x).dtype), None
         if launch.activations:
             key = (self._inputs.identity(launch), launch.activations)
             if key not in self._quantized:
                 self._quantized[key] = quantize(x, launch.activations)
             x, x_scales = self._quantized[key]
+        if residual and launch.results[0].reshape:
+            residual = call(graph, aten.reshape.default, residual, [*leading_sizes(x), size_n])
+        rounding = launch.rounds_for and launch.rounds_for.activations
+        output = (launch.concatenates, torch_name(rounding) if rounding else "")
         weights = (codes, scales, [*filter(None, biases)], bias_mask, launch.format, launch.size_k)
-        epilogue = (launch.epilogue, launch.concatenates, gate, residual)
+        epilogue = (launch.epilogue, *output, gate, residual)
         return (x, *weights, *epilogue, x_scales, dtype, self._autotune)
 
     def _tensors(self, weight: Weight, place: int) -> list[Node | None]:

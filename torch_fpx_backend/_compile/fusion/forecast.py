@@ -8,7 +8,7 @@ import torch
 from ... import _torch_private
 from ..._native import core
 from ..._ops import dtype_name
-from ..kernel_choice import target_of
+from ..kernel_choice import target_of, torch_name
 from .launch import Launch
 from .nodes import value
 
@@ -33,6 +33,6 @@ class Forecast:
             launch.size_k,
             [(weight.size_n, False) for weight in launch.weights],
             launch.epilogue,
-            str(input or "").removeprefix("torch."),
+            torch_name(input) if input else "",
         )
         return core.leading_gemm(problem, target, self.assumed_m or math.prod(x.shape[:-1]))

@@ -56,6 +56,7 @@ class Launch:
     residual: Node | None = None
     activations: torch.dtype | None = None  # of 8 bits
     why_not_8_bits: str | None = None
+    rounds_for: "Launch | None" = None  # the only reader of its result, which takes it in 8 bits
 
     @property
     def linears(self) -> list[Node]:
@@ -75,6 +76,7 @@ class Launch:
             "residual": self.residual is not None,
             "shared input": len(self.results) > 1,
             f"{kind} activations": self.activations is not None,
+            "rounded output": self.rounds_for is not None,
         }
         return tuple(name for name, is_applied in applied.items() if is_applied)
 

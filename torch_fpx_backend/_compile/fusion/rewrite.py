@@ -30,10 +30,17 @@ def rewrite(
     inputs = SharedInputs(graph, order)
     forecast = Forecast(assumed_m)
     if options.fuse:
-        launches = _fuse(launches, order, inputs, options, forecast)
+        launches = fuse_activations(launches, order, inputs)
+        rounding = Rounding(options.activations, launches, forecast)
+        fuse_residuals(
+            [each for each in launches if not _ends_in_vendor_gemm(each, rounding, forecast)], order
+        )
+        launches = inputs.group(launches)
     rounding = Rounding(options.activations, launches, forecast)
     for launch in launches:
         launch.activations, launch.why_not_8_bits = rounding.choose(launch)
+        if launch.activations and (producer := rounding.producer(launch)):
+            producer.rounds_for = launch
         if forecast.vendor_gemm(launch, launch.activations) is not None:
             concatenate(launch)
     _report(launches)
@@ -42,31 +49,10 @@ def rewrite(
     return {launch: ops.get(launch) for launch in launches}
 
 
-def _fuse(
-    launches: list[Launch], order: Order, inputs: SharedInputs, options: Options, forecast: Forecast
-) -> list[Launch]:
-    """After the vendor's GEMM, an epilogue is a pass over memory of its own.
-
-    Inductor does better where it can join that work to the next kernel: a residual to the next
-    norm, or an activation to the rounding of the next linear's input.
-    """
-
-    def ending_in_vendor_gemm(launches: list[Launch]) -> set[Launch]:
-        rounding = Rounding(options.activations, launches, forecast)
-        return {
-            launch
-            for launch in launches
-            if launch.epilogue == "identity"
-            and forecast.vendor_gemm(launch, rounding.choose(launch)[0])
-            in (core.VendorGemm.wide, core.VendorGemm.scaled)
-        }
-
-    left = ending_in_vendor_gemm(launches) if options.activations else set()
-    kept = {*fuse_activations([each for each in launches if each not in left], order, inputs)}
-    launches = [launch for launch in launches if launch in left or launch in kept]
-    left = ending_in_vendor_gemm(launches)
-    fuse_residuals([launch for launch in launches if launch not in left], order)
-    return inputs.group(launches)
+def _ends_in_vendor_gemm(launch: Launch, rounding: Rounding, forecast: Forecast) -> bool:
+    """A residual would then cost a pass over memory, where Inductor joins it to the next norm."""
+    gemm = forecast.vendor_gemm(launch, rounding.choose(launch)[0])
+    return launch.epilogue == "identity" and gemm in (core.VendorGemm.wide, core.VendorGemm.scaled)
 
 
 def identity(options: Options) -> str:
