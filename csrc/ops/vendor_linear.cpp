@@ -47,20 +47,21 @@ class VendorLinear {
   }
 
   bool run() const {
-    for (const Launch& launch : plan_.launches) {
-      const LoadedKernel* const kernel = plan_.kernels[launch.kernel];
-      if (launch.kind == Kind::vendor_gemm) {
-        if (!multiply(launch)) return false;
-      } else if (launch.kind == Kind::dequantize) {
-        kernel != nullptr ? dequantize(launch, *kernel) : dequantize_slowly(launch);
-      } else {
-        kernel != nullptr ? finish(launch, *kernel) : finish_slowly(launch);
-      }
+    return std::ranges::all_of(plan_.launches, [&](const Launch& launch) { return run(launch); });
+  }
+
+ private:
+  bool run(const Launch& launch) const {
+    if (launch.kind == Kind::vendor_gemm) return multiply(launch);
+    const LoadedKernel* const kernel = plan_.kernels[launch.kernel];
+    if (launch.kind == Kind::dequantize) {
+      kernel != nullptr ? dequantize(launch, *kernel) : dequantize_slowly(launch);
+    } else {
+      kernel != nullptr ? finish(launch, *kernel) : finish_slowly(launch);
     }
     return true;
   }
 
- private:
   Tensor allocate(i64 count, std::int32_t dtype) const {
     return Tensor::empty(dims(count), dtype, call_.x.device());
   }
@@ -98,8 +99,8 @@ class VendorLinear {
   std::array<Tensor, 2> operands(const Launch& launch) const {
     const Tensor both = product(launch);
     const i64 size_n = launch.size_n() / info(call_.epilogue).operands;
-    const auto at = [&](i64 column) {
-      return submatrix(both, size_m_, size_n, both.strides().front(), column);
+    const auto at = [&](i64 offset) {
+      return submatrix(both, size_m_, size_n, both.strides().front(), offset);
     };
     return {at(0), at(launch.size_n() - size_n)};
   }
