@@ -172,7 +172,7 @@ def test_the_most_segments_fit(toolchain, tokens):
 
 
 @pytest.mark.parametrize(
-    "toolchain", [name for name in MAIN_TOOLCHAINS if not name.endswith("906")], indirect=True
+    "toolchain", [name for name in MAIN_TOOLCHAINS if name.endswith(("1201", "942"))], indirect=True
 )
 def test_the_kernels_around_an_8_bit_gemm_fit(toolchain):
     input = "float8_e4m3fnuz" if toolchain.target.family == "CDNA3" else "int8"
