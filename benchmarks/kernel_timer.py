@@ -43,7 +43,7 @@ class KernelTimer:
         kernel = gpu.load_unchecked(source)
         out = torch.full_like(self.expected, torch.nan, dtype=self.x.dtype)
         tokens, depth = self.x.shape
-        scratch = self.x.new_empty(tokens * source.scratch_token_bytes, dtype=torch.uint8)
+        scratch = self.x.new_empty(source.schedule(tokens).scratch_bytes, dtype=torch.uint8)
 
         def launch(layer: Any) -> None:
             segment = (layer.codes.data_ptr(), layer.scales.data_ptr(), 0, 0, 0, out.data_ptr())

@@ -25,7 +25,7 @@ class Variant(NamedTuple):
     format: str
     dtype: str
     shape: Shape
-    config: tuple[int, ...] = ()  # empty for the default
+    config: tuple[Any, ...] = ()  # empty for the default
 
     def source(self) -> core.KernelSource:
         tokens, rows, depth = self.shape
@@ -79,6 +79,8 @@ def configs(options: argparse.Namespace) -> list[tuple[int, ...]]:
             options.n_tiles,
             options.waves,
             options.stage_steps,
+            options.copy_stages,
+            (False, True),
             options.split_k,
         )
     elif options.kernel == "warpgroup":
@@ -100,6 +102,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--block-m", type=int, nargs="+", default=[64, 128])
     parser.add_argument("--split-k", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--stage-steps", type=int, nargs="+", default=[4], help="of tiled")
+    parser.add_argument("--copy-stages", type=int, nargs="+", default=[0, 2, 4], help="of tiled")
     parser.add_argument("--out", type=Path, help="a JSON file for every time")
     return parser.parse_args()
 

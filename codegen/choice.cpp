@@ -35,7 +35,10 @@ i64 max_split_k(const Problem& problem) {
 // A lane that holds their codes has few registers left. Where a tile of 8-bit steps is one stage,
 // none of them is free before the next tile arrives.
 TiledConfig for_two_whole_rows(TiledConfig config, const Problem& problem, const Target& target) {
-  if (problem.layout().scales_accumulators()) config.block_m = 32;
+  if (problem.layout().scales_accumulators()) {
+    config.block_m = 32;
+    if (problem.input != InputType::same) config.waves = 4;
+  }
   const int threads = config.waves * target.family->hardware.lanes;
   const int tokens_per_load = threads * kVectorK / (2 * kStepK);
   if (problem.input != InputType::same && config.block_m % tokens_per_load == 0) {
@@ -81,8 +84,13 @@ std::vector<Kind> paths(const Problem& problem, const Target& target, i64 size_m
   if (reads == 1) return {Kind::small_m, Kind::vendor_gemm};
   if (has_warpgroups && reads == 2) return {Kind::warpgroup, Kind::small_m, Kind::vendor_gemm};
   if (has_warpgroups) return {Kind::warpgroup, Kind::vendor_gemm};
-  if (reads == 2) return {Kind::small_m, Kind::tiled, Kind::vendor_gemm};
-  if (reads <= 8) return {Kind::vendor_gemm, Kind::tiled, Kind::small_m};
+  if (target.family->unit.cycles == 0) {
+    if (reads == 2) return {Kind::small_m, Kind::tiled, Kind::vendor_gemm};
+    if (reads <= 8) return {Kind::vendor_gemm, Kind::tiled, Kind::small_m};
+  }
+  // Dequantizing moves over three times the packed bytes, which only many tokens pay for.
+  if (reads <= 4) return {Kind::tiled, Kind::small_m, Kind::vendor_gemm};
+  if (reads <= 8) return {Kind::tiled, Kind::vendor_gemm};
   return {Kind::vendor_gemm, Kind::tiled};
 }
 
@@ -174,6 +182,18 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
     if (unit.lane_quarters == kQuarters && info(problem.epilogue).operands == 2) {
       config = for_two_whole_rows(config, problem, target);
     }
+    // Two waves on each SIMD matter more than a deep ring.
+    const Hardware& hardware = target.family->hardware;
+    const int most_bytes =
+        std::min(hardware.shared_bytes, hardware.unit_shared_bytes * config.waves / 8);
+    while (config.copy_stages > 2 && shared_bytes(problem, config, unit) > most_bytes)
+      --config.copy_stages;
+    // A phase's fragments leave no registers for the sums of a group.
+    config.ping_pong &= !layout.scales_accumulators();
+    if (!is_regular(config, problem, target) ||
+        shared_bytes(problem, config, unit) > hardware.shared_bytes) {
+      config = {config.block_m, config.n_tiles, config.waves, config.stage_steps};
+    }
     if (std::ranges::count(configs, config) == 0) configs.push_back(config);
   }
   return configs;
@@ -199,21 +219,35 @@ std::vector<TiledConfig> tiled_short_list(const Problem& problem, const Target& 
   for (TiledConfig config : tiled_configs(problem, target)) {
     for (; config.split_k <= max_split_k(problem); ++config.split_k) configs.push_back(config);
   }
+  const auto work = [&](const TiledConfig& config) {
+    return estimate_work(problem, config, target, m_bucket(size_m));
+  };
   std::vector<TiledConfig> list;
   const auto include_one = [&](auto is_wanted) {
     if (std::ranges::any_of(list, is_wanted)) return;
     const TiledConfig best = std::ranges::min(configs, {}, [&](const TiledConfig& config) {
-      return is_wanted(config) ? estimate_work(problem, config, target, m_bucket(size_m)) : kNever;
+      return is_wanted(config) ? work(config) : kNever;
     });
     if (is_wanted(best)) list.push_back(best);
   };
-  include_one([](const TiledConfig&) { return true; });
+  const bool copies = configs.front().copy_stages > 0;
+  const auto is_usual = [&](const TiledConfig& config) {
+    return (config.copy_stages > 0) == copies;
+  };
+  include_one(is_usual);
   // A smaller card of the family may need no split.
-  include_one([](const TiledConfig& config) { return config.split_k == 1; });
+  include_one([&](const TiledConfig& config) { return is_usual(config) && config.split_k == 1; });
   include_one([&](const TiledConfig& config) {
-    return fills(target, n_blocks(problem, config.waves * config.n_tiles) *
-                             ceil_div(fewest_m(size_m), config.block_m) * config.split_k);
+    const i64 tiles = n_blocks(problem, config.waves * config.n_tiles) *
+                      ceil_div(fewest_m(size_m), config.block_m);
+    return is_usual(config) && fills(target, tiles * config.split_k);
   });
+  // The estimates scatter by about this much.
+  include_one([&](const TiledConfig& config) {
+    return is_usual(config) && config != list.front() && work(config) < 1.08 * work(list.front());
+  });
+  // No estimate can tell whether direct loads to LDS win.
+  include_one([&](const TiledConfig& config) { return !is_usual(config); });
   return list;
 }
 

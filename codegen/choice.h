@@ -30,8 +30,8 @@ std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Tar
 SmallMConfig choose_small_m_config(const Problem& problem, const Target& target, i64 size_m);
 TiledConfig choose_tiled_config(const Problem& problem, const Target& target, i64 size_m);
 
-// The default config, and then up to two that split K differently, for a timing. One of
-// them gives work to nearly every compute unit, unless the problem is too small for that.
+// The default config, and then a few that may beat it, for a timing. One of them gives work to
+// nearly every compute unit, unless the problem is too small for that.
 std::vector<SmallMConfig> small_m_short_list(const Problem& problem, const Target& target,
                                              i64 size_m);
 std::vector<TiledConfig> tiled_short_list(const Problem& problem, const Target& target, i64 size_m);

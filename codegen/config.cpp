@@ -29,13 +29,35 @@ bool load_evenly(int threads, int tokens, int steps) {
   return threads % vectors == 0 && tokens % (threads / vectors) == 0;
 }
 
+bool can_copy(const TiledConfig& config, const Problem& problem, const MatrixUnit& unit) {
+  constexpr int kMaxStages = 8;
+  // The loop reads fragments in pairs, and each copy of a block covers a period of the swizzle.
+  if (unit.copies == Copies::none || config.copy_stages < 2 || config.copy_stages > kMaxStages ||
+      config.stage_steps != 4 || config.waves % 2 != 0) {
+    return false;
+  }
+  if (unit.copies == Copies::cp_async) {
+    return !config.ping_pong && problem.size_k * problem.input_bytes() % 16 == 0;
+  }
+  const Layout layout = problem.layout();
+  // The transposition mixes the k of two steps, which must then have one scale.
+  const bool mixes_groups = unit.copies == Copies::direct_16 && layout.scales_accumulators() &&
+                            layout.group_size * problem.input_bytes() < 4 * kStepK;
+  return problem.size_k % kTileK == 0 && !mixes_groups && config.block_m % 32 == 0 &&
+         (!config.ping_pong || (config.waves == 8 && is_power_of_two(config.block_m)));
+}
+
+int staging_bytes(const TiledConfig& config) {
+  return std::max(config.copy_stages, 2) * activation_bytes(config.block_m, config.stage_steps);
+}
+
 std::string describe_split(int split_k) {
   return split_k == 1 ? "" : fmt::format(" split_k={}", split_k);
 }
 
 template <class AnyConfig>
 void validate_block(const AnyConfig& config, const Problem& problem, const Target& target,
-                    const MatrixUnit& unit, auto is_regular) {
+                    const MatrixUnit& unit, auto has_regular_shape) {
   validate(problem);
   validate(problem.input, target);
   if (const std::string_view obstacle = fused_obstacle(problem); !obstacle.empty()) {
@@ -45,7 +67,7 @@ void validate_block(const AnyConfig& config, const Problem& problem, const Targe
   if (std::min({config.block_m, config.n_tiles, config.waves, config.split_k}) < 1 ||
       config.split_k > std::min<i64>(kMaxSplitK, ceil_div(problem.size_k, kTileK)) ||
       std::max(config.block_m, config.n_tiles) > kMaxBlockM ||
-      config.waves > kMaxThreads / hardware.lanes || !is_regular(hardware.lanes) ||
+      config.waves > kMaxThreads / hardware.lanes || !has_regular_shape(hardware.lanes) ||
       shared_bytes(problem, config, unit) > hardware.shared_bytes) {
     throw std::invalid_argument(fmt::format("{} does not fit {}", describe(config), target.name));
   }
@@ -89,14 +111,19 @@ void validate(const TiledConfig& config, const Problem& problem, const Target& t
   if (problem.storage.is_foreign()) {
     throw std::invalid_argument("the tiled kernel reads only our own layout");
   }
+  validate_block(config, problem, target, tiled_unit(target, problem.input),
+                 [&](int) { return is_regular(config, problem, target); });
+}
+
+bool is_regular(const TiledConfig& config, const Problem& problem, const Target& target) {
   const MatrixUnit& unit = tiled_unit(target, problem.input);
-  validate_block(config, problem, target, unit, [&](int lanes) {
-    const int steps = config.stage_steps;
-    return is_power_of_two(steps) && steps >= unit.fewest_stage_steps &&
-           steps <= kSteps * problem.input_bytes() / 2 && config.block_m % kMmaM == 0 &&
-           is_power_of_two(config.n_tiles) && config.n_tiles * kTileN <= kVectorK * lanes &&
-           load_evenly(config.waves * lanes, config.block_m, steps);
-  });
+  const int lanes = target.family->hardware.lanes;
+  const int steps = config.stage_steps;
+  return is_power_of_two(steps) && steps >= unit.fewest_stage_steps &&
+         steps <= kSteps * problem.input_bytes() / 2 && config.block_m % kMmaM == 0 &&
+         is_power_of_two(config.n_tiles) && config.n_tiles * kTileN <= kVectorK * lanes &&
+         load_evenly(config.waves * lanes, config.block_m, steps) &&
+         (config.copy_stages == 0 ? !config.ping_pong : can_copy(config, problem, unit));
 }
 
 std::string describe(const SmallMConfig& config) {
@@ -106,9 +133,11 @@ std::string describe(const SmallMConfig& config) {
 }
 
 std::string describe(const TiledConfig& config) {
-  return fmt::format("block_m={} n_tiles={} waves={} stage_steps={}{}", config.block_m,
-                     config.n_tiles, config.waves, config.stage_steps,
-                     describe_split(config.split_k));
+  return fmt::format(
+      "block_m={} n_tiles={} waves={} stage_steps={}{}{}{}", config.block_m, config.n_tiles,
+      config.waves, config.stage_steps,
+      config.copy_stages == 0 ? "" : fmt::format(" copy_stages={}", config.copy_stages),
+      config.ping_pong ? " ping_pong=1" : "", describe_split(config.split_k));
 }
 
 int register_limit(const Problem& problem, const SmallMConfig& config, const Target& target) {
@@ -137,21 +166,34 @@ int shared_bytes(const Problem& problem, const SmallMConfig& config, const Matri
   return config.waves * wave_bytes(problem, config, unit);
 }
 
+bool copies_weights(const TiledConfig& config, const MatrixUnit& unit) {
+  return config.copy_stages > 0 && unit.copies == Copies::cp_async;
+}
+
 int buffer_bytes(const TiledConfig& config, const MatrixUnit& unit) {
   return activation_bytes(config.block_m, config.stage_steps) + padding(unit);
 }
 
 int pass_m(const Problem& problem, const TiledConfig& config) {
   int tokens = std::gcd(config.block_m, 4 * kMmaM);
-  while (tokens > kMmaM && config.waves * tokens * token_bytes(problem, config.n_tiles) >
-                               2 * activation_bytes(config.block_m, config.stage_steps)) {
+  while (tokens > kMmaM &&
+         config.waves * tokens * token_bytes(problem, config.n_tiles) > staging_bytes(config)) {
     tokens /= 2;
   }
   return tokens;
 }
 
 int shared_bytes(const Problem& problem, const TiledConfig& config, const MatrixUnit& unit) {
-  return std::max(2 * buffer_bytes(config, unit),
+  int staged = std::max(config.copy_stages, 2) * buffer_bytes(config, unit);
+  if (copies_weights(config, unit)) {
+    constexpr int kLineBytes = 128;
+    const int parts = kSteps * problem.input_bytes() / 2 / config.stage_steps;
+    const i64 tiles = ceil_div(config.copy_stages - 1, parts) * config.waves * config.n_tiles *
+                      info(problem.epilogue).operands;
+    staged +=
+        static_cast<int>(tiles * ceil_div(problem.layout().tile_bytes(), kLineBytes) * kLineBytes);
+  }
+  return std::max(staged,
                   config.waves * pass_m(problem, config) * token_bytes(problem, config.n_tiles));
 }
 

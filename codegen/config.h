@@ -51,6 +51,10 @@ int token_bytes(const Problem& problem, int n_tiles);
 int wave_bytes(const Problem& problem, const SmallMConfig& config, const MatrixUnit& unit);
 int shared_bytes(const Problem& problem, const SmallMConfig& config, const MatrixUnit& unit);
 
+// Whether the config's loop can run this problem at all.
+bool is_regular(const TiledConfig& config, const Problem& problem, const Target& target);
+
+bool copies_weights(const TiledConfig& config, const MatrixUnit& unit);
 int buffer_bytes(const TiledConfig& config, const MatrixUnit& unit);
 // The tokens that the epilogue stages at one time, in the activations' buffers.
 int pass_m(const Problem& problem, const TiledConfig& config);

@@ -30,7 +30,7 @@ void append_header(std::string_view name, std::set<std::string_view>& seen, std:
 
 }  // namespace
 
-std::string join_device_headers(std::initializer_list<std::string_view> names) {
+std::string join_device_headers(const std::vector<std::string_view>& names) {
   std::set<std::string_view> seen;
   std::string out;
   for (const std::string_view name : names) append_header(name, seen, out);

@@ -20,6 +20,8 @@ constexpr std::string_view kLinearMembers = R"(
     constexpr int kN[] = {{{size_n}}};
     return kN[segment];
   }}
+  static constexpr bool kIsBoundByDecoding = {is_bound_by_decoding};
+  static constexpr int kStaggerTiles = {stagger_tiles};
   static constexpr int kNBlocks = {n_blocks};
   static constexpr int kRasterN = {raster_n};
   static constexpr int kSplitK = {split_k};
@@ -37,7 +39,11 @@ constexpr std::string_view kTiledMembers = R"(
   static constexpr int kStageSteps = {stage_steps};
   static constexpr int kTokenBytes = {token_bytes};
   static constexpr int kBufferBytes = {buffer_bytes};
-  static constexpr int kPassM = {pass_m};)";
+  static constexpr int kPassM = {pass_m};
+  static constexpr int kCopyStages = {copy_stages};
+  static constexpr u32 kChiplets = {chiplets};
+  using Weights = {weights}<Spec>;
+  using Loop = {loop}<Spec>;)";
 
 constexpr std::string_view kWarpgroupMembers = R"(
   static constexpr int kStages = {stages};
@@ -47,6 +53,18 @@ constexpr std::string_view kWarpgroupMembers = R"(
   static constexpr int kPingPongTiles = {ping_pong_tiles};
   static constexpr int kConsumerRegisters = {registers};
   static constexpr int kProducerRegisters = {producer_registers};{wgmma})";
+
+// A struct that the tiled kernel is put together from.
+struct Part {
+  std::string_view type;
+  std::string_view header;
+};
+
+constexpr Part kRegisterLoop{"RegisterLoop", "kernels/tiled/register_loop.h"};
+constexpr Part kCopyLoop{"CopyLoop", "kernels/tiled/copy_loop.h"};
+constexpr Part kPingPongLoop{"PingPongLoop", "kernels/tiled/ping_pong_loop.h"};
+constexpr Part kRegisterWeights{"RegisterWeights", "kernels/tiled/register_weights.h"};
+constexpr Part kSharedWeights{"SharedWeights", "kernels/tiled/shared_weights.h"};
 
 // What the fused kernels share. `members` are the kernel's own.
 template <class AnyConfig>
@@ -65,6 +83,9 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   // Warpgroup blocks add their splits inside a cluster, and need no scratch memory.
   const bool has_warpgroups = kernel.kind == Kind::warpgroup;
   const bool has_partials = config.split_k > 1 && !has_warpgroups;
+  const bool is_tiled = kernel.kind == Kind::tiled;
+  // NVIDIA's GPUs hash addresses to channels, and have no such cliff.
+  const bool has_cliff = target.family->vendor == Vendor::amd && problem.size_k % 2048 == 0;
   kernel.arguments =
       fmt::format("{}Arguments<{}>", has_partials ? "SplitK" : "Linear", size_n.size());
   kernel.members.insert(
@@ -73,20 +94,22 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
           fmt::format(kLinearMembers, arg("input", info(problem.input).device_type),
                       arg("rounds_weights", kernel.rounds_weights), arg("size_k", problem.size_k),
                       arg("segments", size_n.size()), arg("bias_mask", bias_mask),
-                      arg("size_n", row_list), arg("n_blocks", blocks), arg("raster_n", raster_n),
-                      arg("split_k", config.split_k), arg("block_m", config.block_m),
-                      arg("n_tiles", config.n_tiles), arg("waves", config.waves)));
+                      arg("size_n", row_list), arg("is_bound_by_decoding", !is_tiled),
+                      arg("stagger_tiles", has_cliff ? 8 : 1), arg("n_blocks", blocks),
+                      arg("raster_n", raster_n), arg("split_k", config.split_k),
+                      arg("block_m", config.block_m), arg("n_tiles", config.n_tiles),
+                      arg("waves", config.waves)));
 
   const int waves = config.waves + (has_warpgroups ? kWarpgroupWaves : 0);
   KernelSource source = instantiate(kernel, problem, target, waves * target.family->hardware.lanes);
   source.launch.shared_bytes = shared;
-  source.launch.blocks = raster_n;
-  source.launch.blocks_y = blocks_y;
-  if (has_partials) {
-    source.launch.blocks_y *= config.split_k;
-    source.launch.scratch_token_bytes = blocks * config.split_k * block_tiles * kTileN *
-                                        info(problem.epilogue).operands * i64{sizeof(float)};
-  }
+  const i64 partial_bytes =
+      block_tiles * kTileN * info(problem.epilogue).operands * i64{sizeof(float)} * config.split_k;
+  source.launch.split_k = has_partials ? config.split_k : 1;
+  source.launch.blocks = is_tiled ? blocks : raster_n;
+  source.launch.blocks_y = is_tiled ? 1 : blocks_y * source.launch.split_k;
+  source.launch.partial_bytes = is_tiled ? partial_bytes : blocks * partial_bytes;
+  source.launch.round_tiles = is_tiled ? target.family->hardware.compute_units : 0;
   source.launch.block_m = config.block_m;
   source.launch.uses_pdl = target.family->has_pdl;
   describe_shape(source, problem.dtype, row_list, problem.size_k);
@@ -121,12 +144,19 @@ KernelSource emit_small_m(const Problem& problem, const SmallMConfig& config,
 KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target) {
   validate(config, problem, target);
   const MatrixUnit& unit = tiled_unit(target, problem.input);
-  const std::string members = fmt::format(kTiledMembers, arg("stage_steps", config.stage_steps),
-                                          arg("token_bytes", token_bytes(problem, config.n_tiles)),
-                                          arg("buffer_bytes", buffer_bytes(config, unit)),
-                                          arg("pass_m", pass_m(problem, config)));
-  return emit_linear({Kind::tiled, "kernels/tiled.h", "", members, &unit}, problem, config, target,
-                     config.waves * config.n_tiles, 8, shared_bytes(problem, config, unit));
+  const Part loop =
+      config.copy_stages == 0 ? kRegisterLoop : (config.ping_pong ? kPingPongLoop : kCopyLoop);
+  const Part weights = copies_weights(config, unit) ? kSharedWeights : kRegisterWeights;
+  const std::string members = fmt::format(
+      kTiledMembers, arg("stage_steps", config.stage_steps),
+      arg("token_bytes", token_bytes(problem, config.n_tiles)),
+      arg("buffer_bytes", buffer_bytes(config, unit)), arg("pass_m", pass_m(problem, config)),
+      arg("copy_stages", config.copy_stages), arg("chiplets", target.family->hardware.chiplets),
+      arg("weights", weights.type), arg("loop", loop.type));
+  Template kernel{Kind::tiled, "kernels/tiled/tiled.h", "", members, &unit};
+  kernel.parts = {weights.header, loop.header};
+  return emit_linear(kernel, problem, config, target, config.waves * config.n_tiles, 8,
+                     shared_bytes(problem, config, unit));
 }
 
 KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& config,

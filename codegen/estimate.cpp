@@ -4,6 +4,8 @@
 #include <bit>
 #include <cmath>
 
+#include "codegen/kernel_source.h"
+
 namespace fpx {
 namespace {
 
@@ -178,24 +180,29 @@ double estimate_microseconds(const Problem& problem, const WarpgroupConfig& conf
 double estimate_work(const Problem& problem, const TiledConfig& config, const Target& target,
                      i64 size_m) {
   constexpr double kDecodingTokens = 24;  // that take as long to multiply as a weight to decode
-  constexpr double kStagingRows = 32;     // and as an activation to stage
-  constexpr double kHiddenWaves = 4;      // a compute unit with few more waits for their loads
-  constexpr double kPartialSum = 10;      // to store one, and to add it
-  constexpr double kSecondLaunch = 2e4;
+  constexpr double kStagingRows = 8;      // and as an activation to stage
+  constexpr double kHiddenWaves = 3;      // a compute unit with few more waits for their loads
+  constexpr double kPartialSum = 2;       // to store one, and to add it
+  constexpr double kSecondLaunch = 8e4;
+  constexpr i64 kStartAndEnd = 4;  // of a block, in K tiles
 
   const int units = target.family->hardware.compute_units;
   const int tiles = config.waves * config.n_tiles;
-  const i64 split_blocks = n_blocks(problem, tiles) * config.split_k;
-  const auto blocks =
-      static_cast<double>(ceil_div(split_blocks * ceil_div(size_m, config.block_m), units));
-  const auto k_tiles =
-      static_cast<double>(ceil_div(ceil_div(problem.size_k, kTileK), config.split_k));
+  const i64 all = n_blocks(problem, tiles) * ceil_div(size_m, config.block_m);
+  const i64 split = split_tiles(all, config.split_k, units);
+  if (split == 0 && config.split_k > 1) return kNever;
+  const auto whole_rounds = static_cast<double>(ceil_div(all - split, units));
+  const auto split_rounds = static_cast<double>(ceil_div(split * config.split_k, units));
+  const i64 k_tiles = ceil_div(problem.size_k, kTileK);
+  const double steps =
+      whole_rounds * static_cast<double>(k_tiles + kStartAndEnd) +
+      split_rounds * static_cast<double>(ceil_div(k_tiles, config.split_k) + kStartAndEnd);
   const double rows = tiles * kTileN * info(problem.epilogue).operands;
-  const double loop = std::hypot(blocks, kHiddenWaves / config.waves) * (rows + kStagingRows) *
-                      (config.block_m + kDecodingTokens) * k_tiles;
-  if (config.split_k == 1) return loop;
+  const double loop = std::hypot(1, kHiddenWaves / config.waves / (whole_rounds + split_rounds)) *
+                      (rows + kStagingRows) * (config.block_m + kDecodingTokens) * steps;
+  if (split == 0) return loop;
   return loop + kSecondLaunch +
-         kPartialSum * rows * static_cast<double>(split_blocks * size_m) / units;
+         kPartialSum * rows * config.block_m * static_cast<double>(split * config.split_k) / units;
 }
 
 }  // namespace fpx

@@ -78,7 +78,9 @@ std::string join_headers(const Template& kernel, const Problem& problem, const T
   if (kernel.unit == nullptr) return join_device_headers({vendor, kernel.header});
   const std::string_view tile =
       problem.storage.is_foreign() ? "weights/foreign_tile.h" : "weights/own_tile.h";
-  return join_device_headers({vendor, kernel.unit->header, tile, kernel.header});
+  std::vector headers{vendor, kernel.unit->header, tile, kernel.header};
+  headers.insert(headers.end(), kernel.parts.begin(), kernel.parts.end());
+  return join_device_headers(headers);
 }
 
 }  // namespace

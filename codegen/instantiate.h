@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "codegen/kernel_source.h"
 
@@ -18,6 +19,7 @@ struct Template {
   int resident_blocks = 0;  // that the compiler must leave room for
   int cluster_blocks = 1;
   bool rounds_weights = false;
+  std::vector<std::string_view> parts{};  // NOLINT(*-member-init): headers that its members name
 };
 
 KernelSource instantiate(const Template& kernel, const Problem& problem, const Target& target,

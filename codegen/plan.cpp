@@ -28,7 +28,6 @@ void add_plans(std::vector<PlanSource>& plans, Kind path, const Problem& problem
     }
     for (const auto& config : configs) {
       PlanSource plan{{path, describe(config), {{path}}}, {emit(problem, config, target)}};
-      plan.scratch_token_bytes = plan.kernels.front().launch.scratch_token_bytes;
       if (problem.output != InputType::same) add_rounding(plan, problem, target);
       plans.push_back(std::move(plan));
     }

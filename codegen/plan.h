@@ -36,7 +36,6 @@ struct Plan {
   Kind path;  // the kind of its GEMM
   std::string config;
   std::vector<Launch> launches;
-  i64 scratch_token_bytes = 0;  // of a fused kernel
 
   // The vendor's GEMM reads this many rows of weights from scratch memory. Unless it can write to
   // the output, it writes this many columns there too.

@@ -11,18 +11,36 @@ namespace {
 
 constexpr int kKiB = 1024;
 
-// Each is {name, header, cycles, lane_rows, lane_quarters, max_m, tiled configs}.
-constexpr MatrixUnit kPortable32{
-    "portable", "arch/portable.h", 0, 1, 2, 8, {{{16, 2, 4, 4}, {16, 2, 2, 4}, {16, 1, 2, 4}}}};
-constexpr MatrixUnit kPortable64{
-    "portable", "arch/portable.h", 0, 1, 1, 8, {{{16, 4, 2, 4}, {16, 2, 2, 4}, {16, 1, 2, 4}}}};
-constexpr MatrixUnit kMma16{"mma.sync",
-                            "arch/nvidia/mma_sync_16.h",
-                            8,
-                            2,
-                            1,
-                            32,
-                            {{{160, 2, 4, 4}, {128, 2, 4, 4}, {64, 2, 4, 4}}}};
+// Each is {block_m, n_tiles, waves, stage_steps, copy_stages, ping_pong}.
+template <std::size_t kCount>
+using Tiles = std::array<TiledConfig, kCount>;
+constexpr Tiles<3> kPortable32Tiles{{{16, 2, 4, 4}, {16, 2, 2, 4}, {16, 1, 2, 4}}};
+constexpr Tiles<3> kPortable64Tiles{{{16, 4, 2, 4}, {16, 2, 2, 4}, {16, 1, 2, 4}}};
+constexpr Tiles<3> kRdna2Tiles{{{32, 2, 4, 4}, {16, 2, 4, 4}, {16, 2, 2, 4}}};
+constexpr Tiles<3> kRdna3Tiles{{{128, 1, 8, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}};
+constexpr Tiles<3> kRdna4Tiles{{{128, 2, 8, 4}, {128, 1, 8, 4}, {64, 1, 4, 4}}};
+constexpr Tiles<5> kCdna2Tiles{
+    {{128, 2, 4, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}, {128, 2, 8, 4, 2, true}, {64, 1, 4, 4, 2}}};
+constexpr Tiles<6> kCdna3Tiles{{{256, 2, 8, 4},
+                                {128, 2, 4, 4},
+                                {64, 1, 4, 4},
+                                {256, 2, 8, 4, 2, true},
+                                {128, 2, 4, 4, 2},
+                                {64, 1, 4, 4, 2}}};
+constexpr Tiles<6> kCdna4Tiles{{{256, 2, 8, 4},
+                                {128, 2, 4, 4},
+                                {64, 1, 4, 4},
+                                {256, 2, 8, 4, 4, true},
+                                {128, 2, 4, 4, 4},
+                                {64, 1, 4, 4, 4}}};
+constexpr Tiles<5> kMma16Tiles{
+    {{128, 2, 8, 4, 4}, {160, 2, 4, 4, 4}, {128, 2, 4, 4, 4}, {80, 2, 4, 4, 4}, {64, 2, 4, 4, 4}}};
+
+// Each is {name, header, cycles, lane_rows, lane_quarters, max_m, tiled, copies}.
+constexpr MatrixUnit kPortable32{"portable", "arch/portable.h", 0, 1, 2, 8, kPortable32Tiles};
+constexpr MatrixUnit kPortable64{"portable", "arch/portable.h", 0, 1, 1, 8, kPortable64Tiles};
+constexpr MatrixUnit kMma16{"mma.sync",      "arch/nvidia/mma_sync_16.h", 8, 2, 1, 32, kMma16Tiles,
+                            Copies::cp_async};
 constexpr MatrixUnit kMma8{"mma.sync", "arch/nvidia/mma_sync_8.h", 8, 2, 1, 8, {}};
 
 constexpr Hardware kRdna2{32, 40, 128 * kKiB, 128 * kKiB, 64 * kKiB};
@@ -35,42 +53,36 @@ constexpr Capacity kCdnaCapacity{8, 512, 8, 800, 16, 512};
 // clang-format off
 constexpr auto kFamilies = std::to_array<Family>({
     {.name = "RDNA2", .processors = "gfx103?", .hardware = kRdna2, .capacity = kRdnaCapacity,
-     .unit = {"dot2", "arch/amd/dot2.h", 0, 1, 2, 16,
-              {{{32, 2, 4, 4}, {16, 2, 4, 4}, {16, 2, 2, 4}}}},
+     .unit = {"dot2", "arch/amd/dot2.h", 0, 1, 2, 16, kRdna2Tiles},
      .has_int8 = true},
     {.name = "RDNA3", .processors = "gfx110? gfx115?",
      .hardware = {32, 48, 192 * kKiB, 128 * kKiB, 64 * kKiB}, .cache_mib = 96,
      .capacity = kRdnaCapacity, .large_processors = "gfx1100 gfx1101 gfx1151",
-     .unit = {"WMMA", "arch/amd/rdna3.h", 32, 1, 4, 32,
-              {{{128, 1, 8, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}}},
+     .unit = {"WMMA", "arch/amd/rdna3.h", 32, 1, 4, 32, kRdna3Tiles},
      // WMMA takes 16 tokens' time for two, and both half-waves decode the same weights.
      .small_m_unit = {"dot2", "arch/amd/dot2.h", 0, 1, 2, 2, {}},
      .has_int8 = true},
     {.name = "RDNA4", .processors = "gfx120?",
      .hardware = {32, 32, 192 * kKiB, 128 * kKiB, 64 * kKiB}, .cache_mib = 64,
      .capacity = kRdnaCapacity, .large_processors = "gfx120?",
-     .unit = {"WMMA", "arch/amd/rdna4.h", 16, 1, 2, 32,
-              {{{128, 2, 8, 4}, {128, 1, 8, 4}, {64, 1, 4, 4}}}},
+     .unit = {"WMMA", "arch/amd/rdna4.h", 16, 1, 2, 32, kRdna4Tiles},
      .fp8 = InputType::e4m3, .has_int8 = true},
     {.name = "CDNA2", .processors = "gfx90a",
      .hardware = {64, 110, 128 * kKiB, 64 * kKiB, 64 * kKiB}, .cache_mib = 8,
      .capacity = kCdnaCapacity,
-     .unit = {"MFMA", "arch/amd/cdna2.h", 32, 1, 1, 32,
-              {{{128, 2, 4, 4}, {128, 1, 4, 4}, {64, 1, 4, 4}}}},
+     .unit = {"MFMA", "arch/amd/cdna2.h", 32, 1, 1, 32, kCdna2Tiles, Copies::direct_4},
      .has_int8 = true},
     {.name = "CDNA3", .processors = "gfx94#",
-     .hardware = {64, 304, 128 * kKiB, 64 * kKiB, 64 * kKiB}, .cache_mib = 256,
+     .hardware = {64, 304, 128 * kKiB, 64 * kKiB, 64 * kKiB, 8}, .cache_mib = 256,
      .capacity = kCdnaCapacity,
-     .unit = {"MFMA", "arch/amd/cdna3.h", 16, 1, 1, 32,
-              {{{256, 2, 8, 4}, {128, 2, 4, 4}, {64, 1, 4, 4}}}},
+     .unit = {"MFMA", "arch/amd/cdna3.h", 16, 1, 1, 32, kCdna3Tiles, Copies::direct_4},
      .fp8 = InputType::e4m3_fnuz, .has_int8 = true},
     {.name = "CDNA4", .processors = "gfx950",
-     .hardware = {64, 256, 128 * kKiB, 160 * kKiB, 160 * kKiB}, .cache_mib = 256,
+     .hardware = {64, 256, 128 * kKiB, 160 * kKiB, 160 * kKiB, 8}, .cache_mib = 256,
      .capacity = {8, 512, 8, 800, 16, 1280},
-     .unit = {"MFMA", "arch/amd/cdna4.h", 16, 1, 1, 32,
-              {{{256, 2, 8, 4}, {128, 2, 4, 4}, {64, 1, 4, 4}}}},
+     .unit = {"MFMA", "arch/amd/cdna4.h", 16, 1, 1, 32, kCdna4Tiles, Copies::direct_16},
      .fp8_unit = {"MFMA f8f6f4", "arch/amd/cdna4_fp8.h", 32, 1, 1, 0,
-                  {{{256, 2, 8, 4}, {128, 2, 4, 4}, {64, 1, 4, 4}}}, 4},
+                  kCdna4Tiles, Copies::direct_16, 4},
      .fp8 = InputType::e4m3, .has_int8 = true, .needs = "ROCm 7.0"},
     {.name = "other wave32", .processors = "gfx101?", .hardware = kRdna2,
      .capacity = {20, 1024, 8, 0, 32, 512}, .unit = kPortable32},

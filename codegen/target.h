@@ -1,9 +1,9 @@
 // The GPU families, as data.
 #pragma once
 
-#include <array>
 #include <compare>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -19,10 +19,17 @@ struct TiledConfig {
   int n_tiles;      // tiles of 16 output rows, of each wave
   int waves;        // which split N
   int stage_steps;  // steps of 16 along K between two barriers
-  int split_k = 1;  // the blocks that share an output tile
+  // The buffers that asynchronous copies fill. With 0, activations pass through registers.
+  int copy_stages = 0;
+  bool ping_pong = false;  // whether the two halves of the waves take turns to multiply
+  int split_k = 1;         // the blocks that share an output tile of the last round
 
   auto operator<=>(const TiledConfig&) const = default;
 };
+
+// Asynchronous copies from global to shared memory: CDNA's direct loads of 4 or 16 bytes a lane, or
+// NVIDIA's, which can also fill with zeros and move the weights.
+enum class Copies : std::uint8_t { none, direct_4, direct_16, cp_async };
 
 // A way to multiply: a Mma, as device/arch/mma.h describes it.
 struct MatrixUnit {
@@ -32,8 +39,9 @@ struct MatrixUnit {
   int lane_rows;      // of a tile, which a lane decodes
   int lane_quarters;  // of each of those
   int max_m;          // of a small-M block
-  // The first is as large as the registers allow. The others fill the GPU with a smaller problem.
-  std::array<TiledConfig, 3> tiled;
+  // The first is as large as the registers allow. Smaller ones fill the GPU with a smaller problem.
+  std::span<const TiledConfig> tiled;
+  Copies copies = Copies::none;
   int fewest_stage_steps = 2;  // a stage holds whole slices
 };
 
@@ -45,6 +53,7 @@ struct Hardware {
   int registers;          // 32-bit, of a compute unit
   int unit_shared_bytes;  // of a compute unit
   int shared_bytes;       // the most that a block may use on any member
+  int chiplets = 1;       // each has its own L2
 };
 
 // What limits occupancy on an AMD GPU, as LLVM's AMDGPU backend has it. All zero where unknown.

@@ -85,13 +85,26 @@ class TiledConfig:
     n_tiles: int
     waves: int
     def __init__(
-        self, block_m: int, n_tiles: int, waves: int, stage_steps: int, split_k: int = ...
+        self,
+        block_m: int,
+        n_tiles: int,
+        waves: int,
+        stage_steps: int,
+        copy_stages: int = ...,
+        ping_pong: bool = ...,
+        split_k: int = ...,
     ) -> None: ...
 
 class WarpgroupConfig:
     block_m: int
     split_k: int
     def __init__(self, block_m: int, n_tiles: int, waves: int, split_k: int) -> None: ...
+
+class Schedule:
+    grid: tuple[int, int]
+    reduction: tuple[int, int]
+    whole_tiles: int
+    scratch_bytes: int
 
 class KernelSource:
     name: str
@@ -101,7 +114,8 @@ class KernelSource:
     threads: int
     shared_bytes: int
     properties: list[tuple[str, str]]
-    scratch_token_bytes: int
+    max_tokens: int
+    def schedule(self, size_m: int, whole_tiles: int | None = ...) -> Schedule: ...
     def grid(self, size: int, /) -> tuple[int, int]: ...
 
 class CacheEntry:

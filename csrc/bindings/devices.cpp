@@ -35,9 +35,10 @@ void launch(const Gpu& gpu, const LoadedKernel& kernel, std::uintptr_t x, i64 x_
     arguments.segment[i] = std::bit_cast<Segment>(segments[i]);
   }
   // Freeing it waits for the GPU, so a benchmark or a captured graph brings its own.
-  const i64 bytes = scratch == 0 ? size_m * kernel.launch.scratch_token_bytes : 0;
+  const Schedule schedule = kernel.launch.schedule(size_m);
+  const i64 bytes = scratch == 0 ? schedule.scratch_bytes : 0;
   const DeviceMemory own = bytes > 0 ? gpu.driver().allocate(bytes) : nullptr;
-  launch_linear(gpu.driver(), kernel, std::bit_cast<Stream>(stream), arguments,
+  launch_linear(gpu.driver(), kernel, std::bit_cast<Stream>(stream), arguments, schedule,
                 own ? own.get() : std::bit_cast<u8*>(scratch));
 }
 

@@ -72,8 +72,8 @@ void bind_generator(py::module_& module) {
       .def_readonly("n_tiles", &SmallMConfig::n_tiles)
       .def("__str__", py::overload_cast<const SmallMConfig&>(describe));
   py::class_<TiledConfig>(module, "TiledConfig")
-      .def(py::init<int, int, int, int, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
-           "stage_steps"_a, "split_k"_a = 1)
+      .def(py::init<int, int, int, int, int, bool, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
+           "stage_steps"_a, "copy_stages"_a = 0, "ping_pong"_a = false, "split_k"_a = 1)
       .def_readonly("block_m", &TiledConfig::block_m)
       .def_readonly("n_tiles", &TiledConfig::n_tiles)
       .def_readonly("waves", &TiledConfig::waves)
@@ -83,6 +83,13 @@ void bind_generator(py::module_& module) {
       .def_readonly("block_m", &WarpgroupConfig::block_m)
       .def_readonly("split_k", &WarpgroupConfig::split_k)
       .def("__str__", py::overload_cast<const WarpgroupConfig&>(describe));
+  py::class_<Schedule>(module, "Schedule")
+      .def_property_readonly("grid",
+                             [](const Schedule& s) { return std::pair{s.grid.x, s.grid.y}; })
+      .def_property_readonly(
+          "reduction", [](const Schedule& s) { return std::pair{s.reduction.x, s.reduction.y}; })
+      .def_readonly("whole_tiles", &Schedule::whole_tiles)
+      .def_readonly("scratch_bytes", &Schedule::scratch_bytes);
   py::class_<KernelSource>(module, "KernelSource")
       .def_readonly("name", &KernelSource::name)
       .def_readonly("target", &KernelSource::target)
@@ -92,8 +99,14 @@ void bind_generator(py::module_& module) {
       .def_property_readonly("threads", [](const KernelSource& s) { return s.launch.threads; })
       .def_property_readonly("shared_bytes",
                              [](const KernelSource& s) { return s.launch.shared_bytes; })
-      .def_property_readonly("scratch_token_bytes",
-                             [](const KernelSource& s) { return s.launch.scratch_token_bytes; })
+      .def_property_readonly("max_tokens",
+                             [](const KernelSource& s) { return s.launch.max_tokens(); })
+      .def(
+          "schedule",
+          [](const KernelSource& source, i64 size_m, std::optional<i64> whole_tiles) {
+            return source.launch.schedule(size_m, whole_tiles);
+          },
+          "size_m"_a, "whole_tiles"_a = py::none())
       .def("grid",
            [](const KernelSource& source, i64 size_m) {
              const Grid grid = source.launch.grid(size_m);

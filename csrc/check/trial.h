@@ -47,9 +47,12 @@ class Trial {
   }
 
   bool launch(const LinearArguments<kMaxSegments>& arguments) {
-    const i64 bytes = arguments.size_m * kernel_.launch.scratch_token_bytes;
-    launch_linear(driver_, kernel_, caller_.stream(), arguments,
-                  bytes > 0 ? output(bytes) : nullptr);
+    // Half of the tiles are split, whatever a call of this size would do.
+    const LaunchConfig& config = kernel_.launch;
+    const Schedule schedule =
+        config.schedule(arguments.size_m, config.grid(arguments.size_m).x / 2);
+    launch_linear(driver_, kernel_, caller_.stream(), arguments, schedule,
+                  schedule.scratch_bytes > 0 ? output(schedule.scratch_bytes) : nullptr);
     return kept_inside();
   }
 

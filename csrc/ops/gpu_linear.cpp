@@ -38,17 +38,12 @@ class GpuLinear final : public TorchCaller {
       throw std::runtime_error(
           "torch failed to multiply two 8-bit matrices; its log gives the cause");
     }
-    std::optional<Tensor> scratch;
-    if (const i64 bytes = call_.size_m() * plan.scratch_token_bytes; bytes > 0) {
-      scratch = Tensor::empty(dims(bytes), aoti_torch_dtype_uint8(), call_.x.device());
-    }
-    void* const partials = scratch ? scratch->data() : nullptr;
     if (call_.output == InputType::same) {
-      run_fused(*plan.kernels.front(), partials, outputs_);
+      run_fused(*plan.kernels.front(), outputs_);
       return;
     }
     const Tensor values = Tensor::empty(call_.shape(0), torch_dtype(call_.dtype), call_.x.device());
-    run_fused(*plan.kernels.front(), partials, {&values, 1});
+    run_fused(*plan.kernels.front(), {&values, 1});
     round(*plan.kernels.back(), values);
   }
 
@@ -58,17 +53,16 @@ class GpuLinear final : public TorchCaller {
   }
 
  private:
-  void run_fused(const LoadedKernel& kernel, void* scratch, std::span<const Tensor> outputs) const {
-    // Keeps the grid inside HIP's limit of 2^32 threads along x.
-    constexpr i64 kTokensAtOnce = i64{1} << 20;
+  void run_fused(const LoadedKernel& kernel, std::span<const Tensor> outputs) const {
+    const i64 max_tokens = kernel.launch.max_tokens();
     const int input_bytes = problem_.input_bytes();
     const i64 stride = make_matrix(call_.x, problem_.size_k % 8 == 0 ? 16 / input_bytes : 1);
     const EpilogueInputs fused = call_.fused();
     const i64 size_m = call_.size_m();
-    for (i64 first = 0; first < size_m; first += kTokensAtOnce) {
+    for (i64 first = 0; first < size_m; first += max_tokens) {
       LinearArguments<kMaxSegments> arguments{call_.x.data<u8>() + first * stride * input_bytes,
                                               stride,
-                                              std::min(kTokensAtOnce, size_m - first),
+                                              std::min(max_tokens, size_m - first),
                                               skip_tokens(fused, first),
                                               {}};
       for (std::size_t i = 0; i < call_.weights.size(); ++i) {
@@ -77,7 +71,14 @@ class GpuLinear final : public TorchCaller {
             call_.weights[i].data(), address_of(call_.biases[i]),
             out.data<u16>() + first * out.sizes().back() + problem_.first_column(i)};
       }
-      launch_linear(gpu().driver(), kernel, stream(), arguments, scratch);
+      const Schedule schedule = kernel.launch.schedule(arguments.size_m);
+      std::optional<Tensor> scratch;
+      if (schedule.scratch_bytes > 0) {
+        scratch =
+            Tensor::empty(dims(schedule.scratch_bytes), aoti_torch_dtype_uint8(), call_.x.device());
+      }
+      launch_linear(gpu().driver(), kernel, stream(), arguments, schedule,
+                    scratch ? scratch->data() : nullptr);
     }
   }
 

@@ -6,18 +6,19 @@
 
 namespace fpx {
 
-// Twice, if it splits K. `scratch` has the kernel's scratch_token_bytes for each token.
+// Twice, if it splits K. `scratch` has the schedule's scratch_bytes.
 inline void launch_linear(const Driver& driver, const LoadedKernel& kernel, Stream stream,
-                          const LinearArguments<kMaxSegments>& arguments, void* scratch) {
-  const Grid grid = kernel.launch.grid(arguments.size_m);
-  if (kernel.launch.scratch_token_bytes == 0) {
-    driver.launch(kernel, grid, stream, &arguments);
+                          const LinearArguments<kMaxSegments>& arguments, const Schedule& schedule,
+                          void* scratch) {
+  if (kernel.launch.split_k == 1) {
+    driver.launch(kernel, schedule.grid, stream, &arguments);
     return;
   }
-  SplitKArguments<kMaxSegments> split{static_cast<float*>(scratch), 0, arguments};
-  driver.launch(kernel, grid, stream, &split);
+  SplitKArguments<kMaxSegments> split{static_cast<float*>(scratch), 0, schedule.whole_tiles,
+                                      arguments};
+  driver.launch(kernel, schedule.grid, stream, &split);
   split.is_reduction = 1;
-  driver.launch(kernel, grid, stream, &split);
+  if (schedule.reduction.x > 0) driver.launch(kernel, schedule.reduction, stream, &split);
 }
 
 // For the first `weights` of the arguments' rows.

@@ -32,8 +32,8 @@ def test_every_default_config_can_be_launched(name):
         assert {dict(source.properties)["kernel"] for source in fused} == kinds
         for source in fused:
             assert source.shared_bytes <= LIMITS.get(name, 64) * 1024, source
-            kind = dict(source.properties)["kernel"]
-            x, y = source.grid(2**20 if kind == "tiled" else 256)
+            assert source.max_tokens >= 256, source
+            x, y = source.schedule(source.max_tokens).grid
             assert x * source.threads < 2**32, source
             assert y <= 65535, source
 
@@ -145,6 +145,7 @@ def busy_blocks(source, size_m):
         core.TILE_N * config["n_tiles"] * (config["waves"] if facts["kernel"] == "tiled" else 1)
     )
     tiles = math.ceil(int(facts["n"]) / block_n) * math.ceil(size_m / config["block_m"])
-    blocks = tiles * config.get("split_k", 1)
-    assert math.prod(source.grid(size_m)) >= blocks
+    whole = source.schedule(size_m).whole_tiles
+    blocks = whole + (tiles - whole) * config.get("split_k", 1)
+    assert math.prod(source.schedule(size_m).grid) >= blocks
     return blocks

@@ -19,8 +19,6 @@ LEAST_MATRIX_SHARE = 0.75
 MISSES = pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known miss of the budget")
 # Its MFMA is twice as fast as CDNA3's, and the rest of the loop is not.
 SHARE_FLOORS = {"gfx950": 0.70}
-# E2M3 takes one more shift a pair than E3M2, which puts these tiled loops just over.
-VECTOR_CEILINGS = {("hiprtc-gfx90a", "fp6_e2m3"): 2.35, ("hiprtc-gfx906", "fp6_e2m3"): 1.80}
 
 MANY_TOKENS = 8192
 # Other tests compile all of fp6_e3m2's kernels anyway. fp6_e2m3 takes one compiler a target.
@@ -81,33 +79,45 @@ def vector_budget(toolchain):
     return MOST_VECTOR_INSTRUCTIONS_ON_GFX90A if on_gfx90a else MOST_VECTOR_INSTRUCTIONS
 
 
-@pytest.mark.parametrize(
-    ("toolchain", "format"),
-    [pytest.param(*case, marks=[MISSES] if case in VECTOR_CEILINGS else []) for case in CASES],
-    indirect=["toolchain"],
-)
+@each_case
 def test_a_weight_takes_few_vector_instructions(toolchain, format):
     assert over(vector_budget(toolchain), fused_kernels(toolchain, format)) == {}
-
-
-@pytest.mark.parametrize(
-    ("toolchain", "format", "ceiling"),
-    [(*case, ceiling) for case, ceiling in VECTOR_CEILINGS.items()],
-    indirect=["toolchain"],
-)
-def test_a_loop_with_too_many_vector_instructions_gets_no_worse(toolchain, format, ceiling):
-    assert over(ceiling, fused_kernels(toolchain, format)) == {}
 
 
 @pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100", "hiprtc-gfx942"], indirect=True)
 def test_the_loops_keep_their_budgets_when_they_split_k(toolchain):
     problem, target = core.Problem("fp6_e3m2", "float16", 57344, [(640, False)]), toolchain.target
     sources = [*core.emit_likely(problem, target, 16), *core.emit_likely(problem, target, 512)]
-    kernels = [toolchain.build(source) for source in sources if source.scratch_token_bytes]
+    sources = [each for each in sources if "split_k" in str(each) and "copy" not in str(each)]
+    kernels = [toolchain.build(source) for source in sources]
     assert {dict(kernel.source.properties)["kernel"] for kernel in kernels} == {"small_m", "tiled"}
     assert over(vector_budget(toolchain), kernels) == {}
     for kernel in kernels:
         assert kernel.loop.multiplies_in_flight >= LEAST_IN_FLIGHT * kernel.loop.multiplies
+
+
+@pytest.mark.parametrize(
+    ("toolchain", "most_vector", "least_share"),
+    # gfx950 transposes its weights, with half an instruction for each.
+    [("hiprtc7-gfx90a", 2.5, 0.79), ("hiprtc7-gfx942", 2.1, 0.75), ("hiprtc7-gfx950", 2.3, 0.63)],
+    indirect=["toolchain"],
+)
+def test_direct_loads_stay_in_flight_while_lds_is_read(toolchain, most_vector, least_share):
+    """hipRTC 6.3 waits for them before each read, which is right but slow."""
+    problem, target = layer("fp6_e2m3", "float16"), toolchain.target
+    configs = [config for config in core.tiled_configs(problem, target) if "copy" in str(config)]
+    kernels = [toolchain.build(core.emit_tiled(problem, config, target)) for config in configs]
+    assert "ping_pong" in str(configs[0])
+    assert kernels[0].loop.matrix_share >= least_share
+    assert over(most_vector, kernels[:1]) == {}
+    for kernel in kernels:
+        assert kernel.resources.scratch_bytes == 0
+        assert kernel.loop.multiplies_in_flight >= LEAST_IN_FLIGHT * kernel.loop.multiplies
+        loop = kernel.listing[: kernel.listing.rindex("v_mfma")]
+        assert "ds_write" not in loop
+        # A wait for the latest copy is followed by a barrier, and not by a read.
+        last_stage = loop[loop.rindex("global_load_lds") :]
+        assert "vmcnt" not in last_stage[: last_stage.index("ds_read")], str(kernel.source)
 
 
 def share_cases():

@@ -18,15 +18,17 @@ def run(emulator, case, source, mutation=None):
         kernel = replace(kernel, text=mutate(kernel.text, *mutation))
     outputs = case.poisoned_outputs()
     writable = [f"out {i}" for i in range(len(case.segments))]
-    grid = source.grid(case.tokens)
+    # The tiled kernel splits only some of its tiles.
+    schedule = source.schedule(case.tokens, source.grid(case.tokens)[0] // 2)
     fields = case.arguments(outputs)
-    if not source.scratch_token_bytes:
-        return outputs, emulator.launch(kernel, grid, fields, writable)
-    # Only the first launch may write the partial sums, and only the second the outputs.
-    partials = torch.full((case.tokens * source.scratch_token_bytes // 4,), torch.nan)
-    fields = {"partials": partials, "is_reduction": 0} | fields
-    conflicts = emulator.launch(kernel, grid, fields, ["partials"])
-    emulator.launch(kernel, grid, fields | {"is_reduction": 1}, writable)
+    if not schedule.scratch_bytes:
+        return outputs, emulator.launch(kernel, schedule.grid, fields, writable)
+    # Only the first launch may write the partial sums.
+    partials = torch.full((schedule.scratch_bytes // 4,), torch.nan)
+    fields = {"partials": partials, "is_reduction": 0, "whole": schedule.whole_tiles} | fields
+    whole_outputs = writable if schedule.whole_tiles else []
+    conflicts = emulator.launch(kernel, schedule.grid, fields, ["partials", *whole_outputs])
+    emulator.launch(kernel, schedule.reduction, fields | {"is_reduction": 1}, writable)
     return outputs, conflicts
 
 

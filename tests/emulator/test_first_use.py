@@ -13,10 +13,10 @@ from torch_fpx_backend._native import core
 
 FPX = ("-m", "torch_fpx_backend")
 ONE_WRONG_ROW = (".weight, inside);", ".weight, inside) * (inside != 33);")
-NO_LAST_TOKEN = ("token <= x_loader.last_token;", "token < x_loader.last_token;")
+NO_LAST_TOKEN = ("token <= block.last_token;", "token < block.last_token;")
 FLUSHED_WEIGHTS = ("kFlushesSubnormals = true", "kFlushesSubnormals = false")
 UNMASKED_K = ("if constexpr (!kInsideK)", "if constexpr (false)")
-STORES_PAST_M = ("x_loader.last_token + 1 - kFirst", "x_loader.last_token + 2 - kFirst")
+STORES_PAST_M = ("if (token <= last) store_words", "store_words")
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_the_check_frees_what_it_took(stand_in):
 
 
 def test_a_wrong_kernel_is_never_used_and_the_next_path_runs(stand_in, capfd):
-    stand_in.mutate(*DOUBLED_SUMS, kernel="small_m")
+    stand_in.mutate(*DOUBLED_SUMS, kernel="tiled")
     case = LinearCase("fp6_e3m2", "float16", 40, [40], 200)
     for launches_so_far in (3, 4):  # two checks and the call; then only the call
         hip = stand_in.connect()
@@ -76,13 +76,13 @@ def test_a_wrong_kernel_is_never_used_and_the_next_path_runs(stand_in, capfd):
         linear.launch()
         linear.check()
         assert hip.plan(case.description, 40) == (
-            "tiled",
+            "small_m",
             "a faster kernel did not compile or failed its check on this GPU",
         )
         stand_in.close()
         assert launches(stand_in) == launches_so_far
         warning = capfd.readouterr().err
-        assert re.search("wrong results.*`fpx check`.*fpx_small_m.*outputs are wrong", warning)
+        assert re.search("wrong results.*`fpx check`.*fpx_tiled.*outputs are wrong", warning)
 
 
 @pytest.mark.parametrize(
@@ -106,20 +106,20 @@ def test_the_check_sees_a_subtle_fault(stand_in, target, format, dtype, kind, bu
 
 
 def test_a_kernel_that_does_not_compile_gives_way_to_the_next(stand_in, capfd, monkeypatch):
-    monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", "-DSmallM=1")
+    monkeypatch.setenv("HIPRTC_COMPILE_OPTIONS_APPEND", "-DRegisterLoop=1")
     linear = Linear(stand_in.connect(), case=LinearCase("fp6_e3m2", "float16", 40, [40], 200))
     linear.launch()
     linear.check()
-    assert re.search("does not compile.*fpx_small_m", capfd.readouterr().err)
+    assert re.search("does not compile.*fpx_tiled", capfd.readouterr().err)
 
 
 LAYER = ("fp6_e3m2", "float16", 64, [(16, False)])
-BUILD_THE_TILED_KERNEL = f"""
+BUILD_THE_SMALL_M_KERNEL = f"""
 from torch_fpx_backend._native import core
 sources = core.emit_likely(core.Problem(*{LAYER}), core.Target("gfx1100"), 40)
-core.build(next(source for source in sources if "tiled" in source.name))
+core.build(next(source for source in sources if "small_m" in source.name))
 """
-VENDOR_WINS = {"small_m": 9, "tiled": 5, "vendor_gemm": 3}
+VENDOR_WINS = {"tiled": 9, "small_m": 5, "vendor_gemm": 3}
 
 
 def timed_path(stand_in, **costs):
@@ -129,20 +129,20 @@ def timed_path(stand_in, **costs):
 
 
 def test_the_fastest_path_wins_and_is_kept(stand_in):
-    path, reason, runs = timed_path(stand_in, small_m=9, tiled=3, vendor_gemm=5)
-    assert (path, reason) == ("tiled", "it was the fastest when timed on this GPU")
+    path, reason, runs = timed_path(stand_in, tiled=9, small_m=3, vendor_gemm=5)
+    assert (path, reason) == ("small_m", "it was the fastest when timed on this GPU")
     assert runs > 0
-    assert timed_path(stand_in, small_m=1, tiled=9, vendor_gemm=9) == (path, reason, 0)
+    assert timed_path(stand_in, tiled=1, small_m=9, vendor_gemm=9) == (path, reason, 0)
 
 
 def test_the_default_path_keeps_a_close_race(stand_in):
-    assert timed_path(stand_in, small_m=40, tiled=50, vendor_gemm=39)[:2] == ("small_m", "")
+    assert timed_path(stand_in, tiled=40, small_m=50, vendor_gemm=39)[:2] == ("tiled", "")
 
 
 def test_a_path_that_cannot_run_is_left_out_and_no_winner_is_kept(stand_in, capfd):
-    assert timed_path(stand_in, small_m=3, tiled=2, vendor_gemm=None)[0] == "tiled"
+    assert timed_path(stand_in, tiled=3, small_m=2, vendor_gemm=None)[0] == "small_m"
     assert "the vendor_gemm path is left out" in capfd.readouterr().err
-    assert timed_path(stand_in, small_m=3, tiled=2, vendor_gemm=1)[0] == "vendor_gemm"
+    assert timed_path(stand_in, tiled=3, small_m=2, vendor_gemm=1)[0] == "vendor_gemm"
 
 
 def test_a_refused_gemm_gives_way_with_its_reason(stand_in, monkeypatch, capfd):
@@ -182,30 +182,30 @@ def test_the_check_sees_a_scale_from_part_of_a_token(stand_in):
 @pytest.mark.parametrize("error", [-1e6, -0.99])
 def test_one_false_time_does_not_choose_the_path(stand_in, monkeypatch, error):
     monkeypatch.setenv("STAND_IN_TIME_ERRORS", f"0 0 {error}")
-    assert timed_path(stand_in, small_m=5, tiled=3, vendor_gemm=9)[0] == "tiled"
+    assert timed_path(stand_in, tiled=5, small_m=3, vendor_gemm=9)[0] == "small_m"
 
 
 def test_with_no_valid_time_the_default_runs_and_no_winner_is_kept(stand_in, monkeypatch, capfd):
     monkeypatch.setenv("STAND_IN_TIME_ERRORS", "0 0 -2 " * 7)
-    assert timed_path(stand_in, small_m=5, tiled=3, vendor_gemm=9)[:2] == ("small_m", "")
+    assert timed_path(stand_in, tiled=5, small_m=3, vendor_gemm=9)[:2] == ("tiled", "")
     assert "no valid time" in capfd.readouterr().err
     monkeypatch.delenv("STAND_IN_TIME_ERRORS")
-    assert timed_path(stand_in, small_m=5, tiled=3, vendor_gemm=9)[0] == "tiled"
+    assert timed_path(stand_in, tiled=5, small_m=3, vendor_gemm=9)[0] == "small_m"
 
 
 def test_weights_are_timed_cold_and_activations_warm(stand_in):
     costs = {
-        "small_m": [Read("weight", warm=5, cold=40)],
-        "tiled": [Read("x", warm=10, cold=90), Read("weight", warm=10, cold=20)],
+        "tiled": [Read("weight", warm=5, cold=40)],
+        "small_m": [Read("x", warm=10, cold=90), Read("weight", warm=10, cold=20)],
         "vendor_gemm": 35,
     }
-    assert timed_path(stand_in, **costs)[0] == "tiled"
+    assert timed_path(stand_in, **costs)[0] == "small_m"
 
 
 def test_the_time_that_the_host_takes_to_launch_is_not_counted(stand_in):
     slow_to_launch = [Read("weight", warm=5, cold=5, host=100)] * 3
     assert (
-        timed_path(stand_in, small_m=20, tiled=30, vendor_gemm=slow_to_launch)[0] == "vendor_gemm"
+        timed_path(stand_in, tiled=20, small_m=30, vendor_gemm=slow_to_launch)[0] == "vendor_gemm"
     )
 
 
@@ -220,7 +220,7 @@ def test_a_timing_borrows_twice_the_cache_and_leaves_nothing_behind(stand_in):
 
 def test_with_no_memory_for_a_timing_the_default_runs(stand_in, monkeypatch, capfd):
     monkeypatch.setenv("STAND_IN_LARGEST_ALLOCATION", str(2**20))
-    assert timed_path(stand_in, **VENDOR_WINS)[:2] == ("small_m", "")
+    assert timed_path(stand_in, **VENDOR_WINS)[:2] == ("tiled", "")
     assert re.search("a timing failed.*out of memory", capfd.readouterr().err)
     assert winners(stand_in) == []
 
@@ -242,12 +242,12 @@ def after_spending(stand_in, seconds):
 
 def test_what_the_time_limit_leaves_is_timed_by_a_later_process(stand_in, tmp_path, capfd):
     stand_in.cache = tmp_path / "empty"
-    assert after_spending(stand_in, 41) == ("small_m", 1, 1)
+    assert after_spending(stand_in, 41) == ("tiled", 1, 1)
     assert capfd.readouterr().err.count("may spend 60 s on timing") == 1
     # With no time to compile, what is compiled already still takes part.
-    stand_in.run("-c", BUILD_THE_TILED_KERNEL)
-    assert after_spending(stand_in, 56) == ("small_m", 0, 1)
-    assert after_spending(stand_in, 41) == ("tiled", 0, 2)
+    stand_in.run("-c", BUILD_THE_SMALL_M_KERNEL)
+    assert after_spending(stand_in, 56) == ("tiled", 0, 1)
+    assert after_spending(stand_in, 41) == ("small_m", 0, 2)
     assert winners(stand_in) == []
     assert after_spending(stand_in, 0) == ("vendor_gemm", 1, 3)
     assert winners(stand_in) == ["vendor_gemm"]
@@ -272,9 +272,9 @@ def test_a_capture_takes_the_default_plan_and_leaves_the_timing_for_later(stand_
             hip.call("hipStreamEndCapture", stream, OUT)  # which fails if anything spoiled it
         return path, runs > 0
 
-    # Two buckets of M, which have the same kernels in another order.
+    # Two buckets of M, which have the same default kernel.
     assert plan(96, is_captured=False) == ("vendor_gemm", True)
-    assert plan(40, is_captured=True) == ("small_m", False)
+    assert plan(40, is_captured=True) == ("tiled", False)
     assert winners(stand_in) == ["vendor_gemm"]
     assert plan(40, is_captured=False) == ("vendor_gemm", True)
     assert plan(40, is_captured=True) == ("vendor_gemm", False)
@@ -282,7 +282,7 @@ def test_a_capture_takes_the_default_plan_and_leaves_the_timing_for_later(stand_
 
 def test_timing_can_be_turned_off(stand_in, monkeypatch):
     monkeypatch.setenv("FPX_TIMING", "0")
-    assert timed_path(stand_in, small_m=9, tiled=3, vendor_gemm=5) == ("small_m", "", 0)
+    assert timed_path(stand_in, tiled=9, small_m=3, vendor_gemm=5) == ("tiled", "", 0)
 
 
 @pytest.mark.slow

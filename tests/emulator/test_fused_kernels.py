@@ -30,8 +30,8 @@ each_family_and_dtype = pytest.mark.parametrize(
 
 
 def tiles(target, dtype, epilogue="identity"):
-    """Each tiled config of the family, the widest first, with the rows of its block."""
-    problem = core.Problem("fp6_e3m2", dtype, 4096, [(4096, False)] * 2, epilogue)
+    """Each tiled config that takes any K, the widest first, with the rows of its block."""
+    problem = core.Problem("fp6_e3m2", dtype, 4104, [(4096, False)] * 2, epilogue)
     for config in core.tiled_configs(problem, core.Target(target)):
         sizes = config_sizes(config)
         yield config, sizes["waves"] * sizes["n_tiles"] * core.TILE_N

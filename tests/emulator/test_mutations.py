@@ -38,7 +38,7 @@ FAULTS = {
     ),
     "no barrier in the main loop": (
         "tiled",
-        ("      if constexpr (!kBarrierKeepsLoadsInFlight) finish_staging();\n", ""),
+        ("      if constexpr (!kBarrierKeepsLoadsInFlight) sync_block();\n    });", "});"),
         "uninitialised LDS|no block barrier",
     ),
     "one buffer": ("tiled", ("(index & 1) *", "0 *"), "LDS race"),
@@ -49,7 +49,7 @@ FAULTS = {
     ),
     "tokens past the last": (
         "tiled",
-        ("thread / kVectors, last_token)", "thread / kVectors, last_token + 1)"),
+        ("kVectors, block.last_token)", "kVectors, block.last_token + 1)"),
         "out of bounds: a read",
     ),
     "half of the activations staged": (

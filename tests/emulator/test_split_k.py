@@ -12,7 +12,7 @@ from torch_fpx_backend._native import core
 @pytest.mark.parametrize(("target", "feature", "kind"), sampled(FAMILIES, FEATURES, KINDS, turns=1))
 def test_the_splits_add_up(emulator, target, feature, kind):
     case, source = split_case(kind, feature, core.Target(target))
-    assert source.scratch_token_bytes > 0
+    assert source.schedule(case.tokens).scratch_bytes > 0
     case.check(run(emulator, case, source)[0])
 
 

@@ -111,7 +111,7 @@ def run_python(*arguments, **settings):
 def fused(gpu):
     """The fused paths for 40 tokens, the usual one first."""
     return (
-        ["warpgroup", "small_m"] if gpu_of(gpu).target.family == "Hopper" else ["small_m", "tiled"]
+        ["warpgroup", "small_m"] if gpu_of(gpu).target.family == "Hopper" else ["tiled", "small_m"]
     )
 
 

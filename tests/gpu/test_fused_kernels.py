@@ -1,10 +1,13 @@
 """Both main loops, launched directly, with the GPU's own unit and with the portable one."""
 
 import pytest
+import torch
 from gpu.direct import launch
+from support.configs import config_sizes
 from support.in_place import FUSED_KINDS, shape_for
 from support.linear_case import LinearCase
 from support.reference import MAIN_FORMATS, OTHER_FORMATS
+from support.tiled_loops import FEATURES, loop_cases
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
@@ -65,11 +68,33 @@ def test_in_place(kind, tokens, unit, gpu):
     )
 
 
-@pytest.mark.parametrize("unit", ["own", "portable"])
 @pytest.mark.parametrize("tile", range(3))
-def test_each_size_of_tile(tile, unit, gpu):
+def test_each_size_of_portable_tile(tile, gpu):
     case = LinearCase("fp6_e3m2", "float16", 261, [2312], 328)
-    run(gpu, case, "tiled", unit, 261, tile)
+    run(gpu, case, "tiled", "portable", 261, tile)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_tiled_loop(feature, seed, gpu):
+    for case, source in loop_cases(feature, gpu_of(gpu).target, seed):
+        case.check(launch(gpu, case, source), short_sums=case.x.dtype == torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("split_k", [2, 5])
+def test_a_last_round_that_is_split(split_k, gpu):
+    target = gpu_of(gpu).target
+    tokens = 64 * 5 + 3
+    for size_n in range(1024, 8192, 136):
+        problem = core.Problem("fp6_e2m3", "float16", 896, [(size_n, True)])
+        sizes = config_sizes(core.tiled_configs(problem, target)[-1])
+        source = core.emit_tiled(problem, core.TiledConfig(**sizes, split_k=split_k), target)
+        if source.schedule(tokens).whole_tiles and source.schedule(tokens).scratch_bytes:
+            break
+    else:
+        pytest.fail("no layer has both whole and split tiles")
+    case = LinearCase("fp6_e2m3", "float16", tokens, [size_n], 896)
+    case.check(launch(gpu, case, source))
 
 
 @pytest.mark.parametrize(

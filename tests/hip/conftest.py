@@ -61,7 +61,7 @@ class Device:
             self.gpu.launch(kernel, *arguments, self.stream, extras, scratch=words[0])
 
         outputs = case.poisoned_outputs()
-        partials = torch.full((case.tokens * source.scratch_token_bytes // 4,), torch.nan)
+        partials = torch.full((source.schedule(case.tokens).scratch_bytes // 4,), torch.nan)
         fields = {"partials": partials if len(partials) else None} | case.arguments(outputs)
         self.run(launch, fields, [*outputs, partials])
         return outputs

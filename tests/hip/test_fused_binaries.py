@@ -5,7 +5,7 @@ import random
 import pytest
 from emulator.fused_cases import DTYPES, KINDS
 from emulator.hip_client import OUT
-from support.configs import config_sizes
+from support import tiled_loops
 from support.eight_bits import FAMILIES
 from support.in_place import FUSED_KINDS, shape_for
 from support.linear_case import (
@@ -39,17 +39,10 @@ def test_small_m(amd, tokens, format, dtype):
     verify(amd, LinearCase(format, dtype, tokens, [rows], depth), "small_m")
 
 
-@pytest.mark.parametrize(("dtype", "format"), sampled(DTYPES, MAIN_FORMATS, turns=1))
-def test_each_tile(amd, dtype, format):
-    """Each problem has a partial second block along M and N, and a partial last stage."""
-    large = core.Problem(format, dtype, 4096, [(4096, True)])
-    configs = core.tiled_configs(large, amd.target)
-    assert configs
-    for config in configs:
-        sizes = config_sizes(config)
-        block_n = sizes["waves"] * sizes["n_tiles"] * core.TILE_N
-        case = LinearCase(format, dtype, config.block_m + 3, [block_n + 8], 328)
-        verify(amd, case, "tiled", config)
+@pytest.mark.parametrize("feature", tiled_loops.FEATURES)
+def test_each_tiled_loop(amd, feature):
+    for case, source in tiled_loops.loop_cases(feature, amd.target):
+        case.check(amd.run_fused(case, source))
 
 
 @pytest.mark.parametrize(
@@ -100,23 +93,11 @@ def test_8_bit_activations(amd, kind, format):
     verify(amd, LinearCase(format, dtype, 21, rows, depth, epilogue, input, residual=True), "tiled")
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_each_tile_with_8_bit_activations(amd, kind):
-    if amd.target.family not in FAMILIES[kind]:
-        pytest.skip(f"needs a GPU that multiplies {kind}")
-    input = core.activation_type(kind, "fp6_e2m3", amd.target)
-    large = core.Problem("fp6_e2m3", "float16", 4096, [(4096, True)], input=input)
-    for config in core.tiled_configs(large, amd.target):
-        size_n = config.waves * config.n_tiles * core.TILE_N + 8
-        case = LinearCase("fp6_e2m3", "float16", config.block_m + 3, [size_n], 272, input=input)
-        verify(amd, case, "tiled", config)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_split_k(amd, feature, kind):
     case, source = split_case(kind, feature, amd.target)
-    assert source.scratch_token_bytes > 0
+    assert source.schedule(case.tokens).scratch_bytes > 0
     case.check(amd.run_fused(case, source))
 
 

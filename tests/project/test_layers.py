@@ -38,6 +38,7 @@ CPP_ORDER = [
     "codegen/device/gemm",
     "codegen/device/kernels",
     "codegen/device/kernels/hopper",
+    "codegen/device/kernels/tiled",
     "codegen",
     "csrc/base",
     "csrc/cache",

@@ -16,6 +16,14 @@
 //   multiply<T>(pairs, x, acc)  acc += pairs * x
 //   total(acc, i, lane)         result i of kResults. All lanes must call it
 //   result_row, result_token    where that result lies in the output
+//
+// A family with asynchronous copies from global to shared memory also has:
+//
+//   copy_destination(place)          names a lane's place. Adjacent lanes must have adjacent ones
+//   start_copy<kOffset>(to, from)    copies kCopyBytes at from + kOffset
+//   commit_copies()                  ends a group of copies
+//   wait_for_copies<kLeft, kSize>()  waits for all but the latest groups, of at least kSize each
+//   sync_block_copying()             a barrier that leaves copies in flight
 #pragma once
 
 #include "codegen/device/common/dtypes.h"
@@ -30,7 +38,7 @@ struct MmaDefaults {
   static constexpr bool kTakesOnlyFloat16Weights = false;  // even with bfloat16 activations
   static constexpr bool kWidensE4m3 = false;  // whether widen_bytes converts it in hardware
   static constexpr bool kWidensE5m2 = false;
-  static constexpr bool kCopiesToShared = false;  // whether it has start_copy
+  static constexpr int kCopyBytes = 0;  // of a lane, if it has asynchronous copies
 
   // For coalescing, a lane may load the codes of another lane, and then shuffle them to it.
   FPX_INLINE static int coalesced_lane(int lane) { return lane; }
@@ -40,9 +48,9 @@ struct MmaDefaults {
   template <class T, int kMantissaBits, int kHalf>
   FPX_INLINE static u32 widen_bytes(u32 bytes);
 
-  // An asynchronous copy of 16 bytes from global to shared memory, such as cp.async.
-  FPX_INLINE static void start_copy(u8* /*shared*/, const u8* /*global*/, bool /*zero_fill*/) {}
-  FPX_INLINE static void wait_for_copies() {}
+  // Swaps each four words of a lane with those of the other quarters, as a 4x4 matrix.
+  template <int kWords>
+  FPX_INLINE static void transpose_quarters(u32 (&words)[kWords]);
 
   template <class Accumulator>
   FPX_INLINE static float total(const Accumulator& acc, int i, int) {

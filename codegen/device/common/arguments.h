@@ -68,6 +68,7 @@ template <int kSegments>
 struct SplitKArguments {
   float* partials;   // 16-byte aligned
   i64 is_reduction;  // 0 in the first launch, and 1 in the second
+  i64 whole_tiles;   // of the tiled kernel: the first output tiles, which are not split
   LinearArguments<kSegments> linear;
 };
 

@@ -5,14 +5,17 @@
 #if defined(__CUDACC_RTC__)
 #define FPX_INLINE __device__ __forceinline__
 #define FPX_FLATTEN
+#define FPX_LAMBDA
 #define FPX_UNROLL _Pragma("unroll")
 #elif defined(__HIP__)
 #define FPX_INLINE __attribute__((device)) __attribute__((always_inline)) inline
 #define FPX_FLATTEN __attribute__((flatten))
+#define FPX_LAMBDA __attribute__((always_inline))  // for one that static_for does not call
 #define FPX_UNROLL _Pragma("unroll")
 #else
 #define FPX_INLINE inline
 #define FPX_FLATTEN
+#define FPX_LAMBDA
 #define FPX_UNROLL
 #endif
 

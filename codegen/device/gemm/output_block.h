@@ -1,7 +1,4 @@
 // A thread block's tile of the output: its coordinates, its weights, and its epilogue.
-//
-// The grid is rasterized in strips of Spec::kRasterN blocks along N, and each strip covers all of
-// M. The blocks that run at one time then share both weights and activations in L2.
 #pragma once
 
 #include "codegen/device/common/arguments.h"
@@ -37,9 +34,12 @@ struct OutputBlock {
   int size_n;     // of the block's segment
   int first_row;  // of the block, in its segment
   i64 first_token;
+  int last_token;  // counted from the first
 
   FPX_INLINE OutputBlock(const Arguments& args, int n_block, int m_block)
-      : fused(args.fused), first_token(i64{m_block} * Spec::kBlockM) {
+      : fused(args.fused),
+        first_token(i64{m_block} * Spec::kBlockM),
+        last_token(smaller<i64>(args.size_m - first_token, Spec::kBlockM) - 1) {
     int first_block = 0;
     int index = 0;
     static_for<Spec::kSegments / kOperands>([&](auto output) {
@@ -61,6 +61,14 @@ struct OutputBlock {
 
   // The last strip may reach past N.
   FPX_INLINE bool is_past_n() const { return first_row >= size_n; }
+
+  // Rows that are a multiple of 4 KiB apart meet in one memory channel. So neighbouring blocks
+  // start at different K tiles, and wrap around. A tile past K stays there.
+  FPX_INLINE int staggered(int k_tile) const {
+    if (Spec::kStaggerTiles == 1 || k_tile >= kKTiles) return k_tile;
+    const int moved = k_tile + u32(first_row) / kBlockN % Spec::kStaggerTiles;
+    return moved < kKTiles ? moved : moved - kKTiles;
+  }
 
   // The weight tile for accumulator tile `tile` of a wave that starts `row` rows into the block.
   // Past N it is clamped to the last tile, and the results are never stored.

@@ -4,6 +4,8 @@
 // the float32 sums of its part of K. Then the same blocks share out the tile's tokens, add those
 // partial sums in a fixed order, and apply the epilogue. So there is no atomic, no block waits for
 // another, and the scratch memory needs no clearing.
+//
+// This is the small-M kernel's grid. kernels/tiled/work.h has the tiled kernel's.
 #pragma once
 
 #include "codegen/device/common/arguments.h"
@@ -21,7 +23,7 @@ struct SplitK {
     float of[kCount];
   };
 
-  // The splits of a strip follow each other along y.
+  // A strip of Spec::kRasterN blocks along N covers all of M, and its splits follow along y.
   const int index = block_y() % Spec::kSplitK;
   const int n_block = block_y() / Spec::kSplitK * Spec::kRasterN + block_x() % Spec::kRasterN;
   const int m_block = block_x() / Spec::kRasterN;

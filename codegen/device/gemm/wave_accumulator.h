@@ -2,6 +2,7 @@
 // epilogue, by Spec::kBlockM tokens.
 #pragma once
 
+#include "codegen/device/common/items.h"
 #include "codegen/device/gemm/group_accumulator.h"
 
 namespace fpx {
@@ -16,6 +17,8 @@ struct WaveAccumulator {
       PairDecoder<Spec>::kWidensBytes && !kIsByte<typename Spec::Input> && kTiles >= 2 * kMTiles;
   static_assert(!kSwapsX || Mma::kLaneQuarters == 1);
   static_assert(Spec::kTokenBytes >= 4 * kTiles * kTileN);
+
+  using Pairs = typename UnpackedTile<Spec>::WeightFragment[kTiles];
 
   Mma::Accumulator acc[kTiles][kMTiles] = {};
   GroupAccumulator<Spec, kTiles, kMTiles> group;
@@ -33,9 +36,49 @@ struct WaveAccumulator {
     return ordered;
   }
 
-  // Decodes part kPart of the weight tiles, and multiplies it by the activations in shared memory.
-  // Their fragments are loaded a few MMAs ahead: left alone, AMD's compiler waits for each load, or
-  // hoists them all until it spills.
+  template <class SharedX, int kSlice>
+  FPX_INLINE static void decode(const UnpackedTile<Spec> (&weights)[kTiles], Pairs& pairs) {
+    static_assert(!kSwapsX || !SharedX::kTransposesWeights);
+    FPX_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      weights[tile].template decode<kSlice, kSwapsX>(pairs[tile]);
+      if constexpr (SharedX::kTransposesWeights) Mma::transpose_quarters(pairs[tile][0]);
+    }
+  }
+
+  template <int kSlice, int kMTile>
+  FPX_INLINE void multiply(const UnpackedTile<Spec> (&weights)[kTiles], const Pairs& pairs,
+                           const Mma::XFragment& x) {
+    const Mma::XFragment fragment = in_weights_order(x);
+    if constexpr (Spec::layout().scales_accumulators()) {
+      group.template add<kSlice, kMTile>(weights, pairs, fragment, acc);
+    } else {
+      FPX_UNROLL
+      for (int tile = 0; tile < kTiles; ++tile) {
+        Mma::multiply<typename Spec::Input>(pairs[tile], fragment, acc[tile][kMTile]);
+      }
+    }
+  }
+
+  // Decodes part kPart of the weight tiles, and multiplies it by fragment(Index<i>) of the
+  // activations, for each slice and within it each tile of tokens.
+  template <class SharedX, int kPart, class Fragment>
+  FPX_INLINE void add_fragments(const UnpackedTile<Spec> (&weights)[kTiles], Fragment fragment) {
+    static_for<SharedX::kSlices>([&](auto slice) {
+      constexpr int kSlice = decltype(slice)::value;
+      Pairs pairs;
+      decode<SharedX, kPart * SharedX::kSlices + kSlice>(weights, pairs);
+      static_for<kMTiles>([&](auto m_tile) {
+        constexpr int kMTile = decltype(m_tile)::value;
+        multiply<kPart * SharedX::kSlices + kSlice, kMTile>(
+            weights, pairs, fragment(Index<kSlice * kMTiles + kMTile>{}));
+        schedule_barrier();
+      });
+    });
+  }
+
+  // The same for one buffer in shared memory. Its fragments are loaded a few MMAs ahead: left
+  // alone, AMD's compiler waits for each load, or hoists them all until it spills.
   template <class SharedX, int kPart>
   FPX_INLINE void add(const UnpackedTile<Spec> (&weights)[kTiles], const u8* shared, int lane) {
     constexpr int kFragments = SharedX::kSlices * kMTiles;
@@ -46,29 +89,10 @@ struct WaveAccumulator {
     };
     FPX_UNROLL
     for (int index = 0; index < kAhead; ++index) load_fragment(index);
-    static_for<SharedX::kSlices>([&](auto slice) {
-      constexpr int kSlice = decltype(slice)::value;
-      typename UnpackedTile<Spec>::WeightFragment pairs[kTiles];
-      FPX_UNROLL
-      for (int tile = 0; tile < kTiles; ++tile) {
-        weights[tile].template decode<kPart * SharedX::kSlices + kSlice, kSwapsX>(pairs[tile]);
-      }
-      static_for<kMTiles>([&](auto m_tile) {
-        constexpr int kMTile = decltype(m_tile)::value;
-        constexpr int kIndex = kSlice * kMTiles + kMTile;
-        if constexpr (kIndex + kAhead < kFragments) load_fragment(kIndex + kAhead);
-        const Mma::XFragment fragment = in_weights_order(x[kIndex % (kAhead + 1)]);
-        if constexpr (Spec::layout().scales_accumulators()) {
-          group.template add<kPart * SharedX::kSlices + kSlice, kMTile>(weights, pairs, fragment,
-                                                                        acc);
-        } else {
-          FPX_UNROLL
-          for (int tile = 0; tile < kTiles; ++tile) {
-            Mma::multiply<typename Spec::Input>(pairs[tile], fragment, acc[tile][kMTile]);
-          }
-        }
-        schedule_barrier();
-      });
+    add_fragments<SharedX, kPart>(weights, [&](auto index) FPX_LAMBDA {
+      constexpr int kIndex = decltype(index)::value;
+      if constexpr (kIndex + kAhead < kFragments) load_fragment(kIndex + kAhead);
+      return x[kIndex % (kAhead + 1)];
     });
   }
 
@@ -90,8 +114,9 @@ struct WaveAccumulator {
     return reinterpret_cast<float*>(shared + token * Spec::kTokenBytes) + row;
   }
 
-  // Writes the results of kCount tokens to shared memory, from token `first` on.
-  template <int kCount>
+  // Writes the results of kCount tokens to shared memory, from token `first` on. kRows of a lane's
+  // rows go in one store, if the weight's layout keeps them adjacent.
+  template <int kCount, int kRows = 1>
   FPX_INLINE void store_results(u8* shared, int first, int lane) const {
     FPX_UNROLL
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -99,12 +124,18 @@ struct WaveAccumulator {
       for (int i = 0; i < ceil_div(kCount, Mma::kM); ++i) {
         FPX_UNROLL
         for (int result = 0; result < Mma::kResults; ++result) {
-          const float total =
-              keep_in_all_lanes(Mma::total(acc[tile][first / Mma::kM + i], result, lane));
+          if (Mma::lane_row(result) % kRows != 0) continue;
+          Items<float, kRows> totals;
+          FPX_UNROLL
+          for (int j = 0; j < kRows; ++j) {
+            totals.of[j] =
+                keep_in_all_lanes(Mma::total(acc[tile][first / Mma::kM + i], result + 2 * j, lane));
+          }
           const int token = i * Mma::kM + Mma::result_token(lane, result);
           if (kCount % Mma::kM == 0 || token < kCount) {
             const int row = PackedTile<Spec>::weight_row(Mma::result_row(lane, result));
-            *shared_result(shared, token, tile * kTileN + row) = total;
+            *reinterpret_cast<Items<float, kRows>*>(
+                shared_result(shared, token, tile * kTileN + row)) = totals;
           }
         }
       }

@@ -20,19 +20,18 @@ struct XLoader {
   static_assert(SharedX::kBlockM % kTokensPerLoad == 0);
 
   const u8* x;  // the block's first token
-  int last_token;
   u32 thread;
   u32 offsets[kLoads];  // of each load's token, and of its vector too where all are inside K
   Words<4> held[kLoads];
 
   // Tokens past M are clamped to the last one, and their results are never stored.
-  FPX_INLINE XLoader(const LinearArguments<Spec::kSegments>& args, i64 first_token, int index)
-      : x(static_cast<const u8*>(args.x) + kInputBytes * first_token * args.x_stride),
-        last_token(smaller<i64>(args.size_m - first_token, SharedX::kBlockM) - 1),
+  template <class Block>
+  FPX_INLINE XLoader(const LinearArguments<Spec::kSegments>& args, const Block& block, int index)
+      : x(static_cast<const u8*>(args.x) + kInputBytes * block.first_token * args.x_stride),
         thread(index) {
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
-      const int token = smaller<int>(i * kTokensPerLoad + thread / kVectors, last_token);
+      const int token = smaller<int>(i * kTokensPerLoad + thread / kVectors, block.last_token);
       offsets[i] = kInputBytes * token * u32(args.x_stride) + (kEven ? 2 * first_k(0) : 0);
     }
   }
@@ -64,18 +63,6 @@ struct XLoader {
           held[i].word[j] = element(offset, k + 2 * j) | element(offset, k + 2 * j + 1) << 16;
         }
       }
-    }
-  }
-
-  // Load and store in one, for hardware that can. It needs 8 to divide K.
-  FPX_INLINE void start_copy(u8* shared, int span) const {
-    const int k = first_k(span);
-    const u8* const start = x + u32(2 * (kEven ? SharedX::kK * span : smaller(k, kK - kVectorK)));
-    FPX_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
-      Mma::start_copy(
-          SharedX::address(shared, i * kTokensPerLoad, thread / kVectors, 0, thread % kVectors),
-          start + offsets[i], !kEven && k >= kK);
     }
   }
 

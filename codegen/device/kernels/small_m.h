@@ -61,12 +61,10 @@ struct SmallM {
   Accumulator acc;
 
   FPX_INLINE SmallM(const LinearArguments<Spec::kSegments>& args, float* partials)
-      : split(partials),
-        block(args, split.n_block, split.m_block),
-        x_loader(args, block.first_token, lane) {}
+      : split(partials), block(args, split.n_block, split.m_block), x_loader(args, block, lane) {}
 
   FPX_INLINE int k_tile(int iteration) const {
-    return iteration * kIterationTiles + split.index * Spec::kWaves + wave;
+    return block.staggered(iteration * kIterationTiles + split.index * Spec::kWaves + wave);
   }
 
   // Past K it is clamped to the last tile, which is then multiplied by zeros.
@@ -144,8 +142,7 @@ struct SmallM {
   // Each thread adds up the waves' partial results for one row, and applies the epilogue.
   FPX_INLINE void reduce_and_store(int row, const typename Block::RowParams& params) const {
     if (!has_output(row)) return;
-    for (int token = thread_index() / kBlockN; token <= x_loader.last_token;
-         token += kTokensAtOnce) {
+    for (int token = thread_index() / kBlockN; token <= block.last_token; token += kTokensAtOnce) {
       float totals[Block::kOperands] = {};
       FPX_UNROLL
       for (int i = 0; i < Block::kOperands; ++i) {
@@ -168,7 +165,7 @@ struct SmallM {
     if (!has_output(row)) return;
     const auto params = block.load_params(row);
     for (int token = split.index * kTokensAtOnce + thread_index() / kBlockN;
-         token <= x_loader.last_token; token += Spec::kSplitK * kTokensAtOnce) {
+         token <= block.last_token; token += Spec::kSplitK * kTokensAtOnce) {
       float totals[Block::kOperands];
       FPX_UNROLL
       for (int i = 0; i < Block::kOperands; ++i)

@@ -149,7 +149,8 @@ struct PairDecoder {
   template <int kStep, int kHalf, bool kSwapsX>
   FPX_INLINE static u32 widen(u32 quad) {
     quad &= byte_mask(Spec::layout().element) * kEachByte;
-    if constexpr (!kSwapsX) quad = swap_middle_bytes<kStep>(quad);
+    if constexpr (!kSwapsX)
+      quad = swap_middle_bytes < Spec::kIsBoundByDecoding && kStep % 2 == 0 > (quad);
     return Mma::template widen_bytes<Value, kByteMantissaBits, kHalf>(quad);
   }
 

@@ -16,6 +16,7 @@ using Shorts8 = Vector<short, 8>;
 using Shorts16 = Vector<short, 16>;
 using BFloats2 = Vector<__bf16, 2>;
 using BFloats8 = Vector<__bf16, 8>;
+using Words2 = Vector<unsigned, 2>;
 using Ints2 = Vector<int, 2>;
 using Ints4 = Vector<int, 4>;
 using Ints8 = Vector<int, 8>;
@@ -32,10 +33,14 @@ unsigned __builtin_amdgcn_grid_size_x();
 
 void __builtin_amdgcn_fence(int order, const char* scope, ...);
 void __builtin_amdgcn_s_barrier();
+void __builtin_amdgcn_s_waitcnt(int counts);
+void __builtin_amdgcn_s_setprio(short priority);
 void __builtin_amdgcn_wave_barrier();
 void __builtin_amdgcn_sched_barrier(int mask);
 void __builtin_amdgcn_sched_group_barrier(int mask, int size, int group);
 
+lanes::Words2 __builtin_amdgcn_permlane16_swap(unsigned first, unsigned second, bool, bool);
+lanes::Words2 __builtin_amdgcn_permlane32_swap(unsigned first, unsigned second, bool, bool);
 int __builtin_amdgcn_readfirstlane(int value);
 int __builtin_amdgcn_ds_bpermute(int byte_address, int value);
 

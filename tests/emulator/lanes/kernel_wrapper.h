@@ -17,6 +17,9 @@
   ("");               \
   LANES_REQUIRE_EMPTY(__VA_ARGS__)
 
+// A function that names one of LLVM's intrinsics is defined by the emulator.
+#define __asm(name)
+
 #include KERNEL_FILE
 
 // The linker defines these.

@@ -21,6 +21,7 @@ class LdsHistory {
 
   void read(unsigned offset, const Moment& now) {
     Byte& byte = bytes_[offset];
+    if (byte.is_in_flight) fault("LDS race: a read of byte ", offset, ", whose load is in flight");
     if (byte.write.thread < 0) fault("uninitialised LDS: a read of byte ", offset);
     require_order(byte.write, now, offset, "a read", "wrote");
 
@@ -34,11 +35,23 @@ class LdsHistory {
 
   void write(unsigned offset, const Moment& now) {
     Byte& byte = bytes_[offset];
+    if (byte.is_in_flight) fault("LDS race: a write of byte ", offset, ", whose load is in flight");
     require_order(byte.write, now, offset, "a write", "wrote");
     for (const Moment* read : {&byte.read, &byte.read_by_other_lane, &byte.read_by_other_wave}) {
       require_order(*read, now, offset, "a write", "read");
     }
     byte.write = now;
+  }
+
+  // The byte may change at any time from now on, until its write is recorded.
+  void start_write(unsigned offset, const Moment& now) {
+    write(offset, now);
+    bytes_[offset].is_in_flight = true;
+  }
+
+  void finish_write(unsigned offset, const Moment& now) {
+    bytes_[offset].is_in_flight = false;
+    write(offset, now);
   }
 
  private:
@@ -48,6 +61,7 @@ class LdsHistory {
     Moment read;
     Moment read_by_other_lane;
     Moment read_by_other_wave;
+    bool is_in_flight = false;
   };
 
   static void require_order(const Moment& then, const Moment& now, unsigned offset,

@@ -1,6 +1,7 @@
 // The state of the launch that is running, which the builtins and the memory hooks share.
 #pragma once
 
+#include <deque>
 #include <span>
 #include <string>
 
@@ -23,6 +24,13 @@ using WaveOperation = void (*)(Wave);
 
 enum class Stop { wave_operation, block_barrier, end };
 
+// A direct load to LDS, which lands only when the lane waits for it.
+struct Copy {
+  const char* from;
+  unsigned to;
+  unsigned bytes;
+};
+
 struct Lane {
   Fiber fiber;
   const char* stack;
@@ -30,6 +38,7 @@ struct Lane {
   Moment now;
   unsigned products;
   bool has_unreleased_lds;
+  std::deque<Copy> copies;
 
   Stop stop;
   std::uint64_t place;
@@ -46,6 +55,8 @@ struct Machine {
   LdsHistory lds{};
   unsigned block_x = 0;
   unsigned block_y = 0;
+  // Only a kernel that sets priorities means its waves to meet at different barriers.
+  bool waves_take_turns = false;
 };
 
 [[gnu::visibility("hidden")]] inline Machine* machine;

@@ -2,6 +2,7 @@
 // without its runtime, so the calls that the compiler puts before each access arrive here.
 #include <cstring>
 
+#include "builtins.h"
 #include "machine.h"
 
 namespace fpx {
@@ -21,7 +22,7 @@ bool contains(const void* begin, std::size_t bytes, const char* address) {
 
 const char* verb(bool writes) { return writes ? "write" : "read"; }
 
-void access_lds(unsigned offset, unsigned bytes, bool writes) {
+void require_inside_lds(unsigned offset, unsigned bytes, bool writes) {
   if (offset + bytes > machine->launch.shared_bytes) {
     fault("out of bounds: a ", verb(writes), " of ", bytes, " bytes at ", offset,
           " in LDS, which has ", machine->launch.shared_bytes);
@@ -29,6 +30,10 @@ void access_lds(unsigned offset, unsigned bytes, bool writes) {
   if (offset % bytes != 0) {
     fault("misaligned: a ", verb(writes), " of ", bytes, " bytes at ", offset, " in LDS");
   }
+}
+
+void access_lds(unsigned offset, unsigned bytes, bool writes) {
+  require_inside_lds(offset, bytes, writes);
   for (unsigned byte = offset; byte < offset + bytes; ++byte) {
     writes ? machine->lds.write(byte, running->now) : machine->lds.read(byte, running->now);
   }
@@ -115,3 +120,40 @@ void __ubsan_handle_shift_out_of_bounds(void*, std::uintptr_t, std::uintptr_t) {
 }
 
 }  // namespace lanes
+
+using namespace lanes;
+
+namespace fpx {
+
+// The kernels declare this intrinsic themselves.
+void global_load_lds(__attribute__((address_space(1))) const void* global,
+                     __attribute__((address_space(3))) void* lds, int width, int offset, int) {
+  const unsigned bytes = width;
+  require(bytes == 4 ? kMfma : kWideLdsLoads, "a direct load of that width");
+  // The address in LDS is a scalar, and the offset counts for both.
+  const auto base = static_cast<int>(reinterpret_cast<std::uintptr_t>(lds) -
+                                     reinterpret_cast<std::uintptr_t>(fpx::fpx_shared));
+  if (base < 0 || base != __builtin_amdgcn_readfirstlane(base)) {
+    fault("a direct load whose address in LDS is negative, or differs between lanes");
+  }
+  const Copy copy{reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(global)) + offset,
+                  base + offset + running->now.thread % machine->processor.lanes * bytes, bytes};
+  access_global(copy.from, bytes, false);
+  require_inside_lds(copy.to, bytes, true);
+  for (unsigned i = 0; i < bytes; ++i) machine->lds.start_write(copy.to + i, running->now);
+  running->copies.push_back(copy);
+}
+
+}  // namespace fpx
+
+// In CDNA's encoding. Loads to registers are not counted, so copies land as late as they could.
+void __builtin_amdgcn_s_waitcnt(int counts) {
+  require(kMfma, "this encoding of s_waitcnt");
+  const std::size_t loads_left = (counts & 0xF) | (counts >> 14 & 3) << 4;
+  for (std::deque<Copy>& copies = running->copies; copies.size() > loads_left; copies.pop_front()) {
+    const Copy& copy = copies.front();
+    std::memcpy(fpx::fpx_shared + copy.to, copy.from, copy.bytes);
+    for (unsigned i = 0; i < copy.bytes; ++i) machine->lds.finish_write(copy.to + i, running->now);
+  }
+  if ((counts >> 8 & 0xF) == 0) running->has_unreleased_lds = false;
+}

@@ -20,6 +20,8 @@ enum Feature : unsigned {
   kMfmaBytes32 = 256,
   kFnuz = 512,
   kMfmaF8f6f4 = 1024,
+  kWideLdsLoads = 2048,
+  kLaneSwaps = 4096,
 };
 
 // Which lanes of a ds_read_b128 are served together, as measured in docs/empirical-lds of
@@ -45,7 +47,8 @@ constexpr std::array kProcessors{
     Processor{"gfx942", 64, kDot2 | kMfma | kMfmaBytes32 | kFnuz, 64 * kKiB, 32,
               WideReads::interleaved},
     Processor{"gfx950", 64,
-              kDot2 | kMfma | kMfmaBytes32 | kMfmaDepth32 | kMfmaF8f6f4 | kScaledConversions,
+              kDot2 | kMfma | kMfmaBytes32 | kMfmaDepth32 | kMfmaF8f6f4 | kScaledConversions |
+                  kWideLdsLoads | kLaneSwaps,
               160 * kKiB, 64, WideReads::gfx950},
     Processor{"gfx1010", 32, 0, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx1030", 32, kDot2, 64 * kKiB, 32, WideReads::unknown},

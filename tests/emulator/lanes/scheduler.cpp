@@ -27,6 +27,7 @@ void run_lane() {
   while (true) {
     try {
       machine->launch.entry->call(machine->launch.arguments);
+      if (!running->copies.empty()) fault("LDS race: the kernel ends with a direct load in flight");
     } catch (const Fault& error) {
       std::ostringstream line;
       line << "fault\t" << error.what() << " (thread " << running->now.thread << " of block "
@@ -91,7 +92,10 @@ void run_block(std::span<Lane> lanes) {
     for (std::size_t first = 0; first < lanes.size(); first += width) {
       run_wave(lanes.subspan(first, width));
     }
-    for (Lane& lane : lanes) require_same_place(lanes[0], lane);
+    for (Lane& lane : lanes) {
+      if (!machine->waves_take_turns || lane.stop != lanes[0].stop)
+        require_same_place(lanes[0], lane);
+    }
   } while (lanes[0].stop != Stop::end);
   machine->conflicts.finish_block([&](unsigned thread) { return lanes[thread].progress(); });
 }

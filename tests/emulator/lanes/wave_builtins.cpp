@@ -27,6 +27,15 @@ int read_lane(unsigned source_lane, int value) {
   return exchange.taken;
 }
 
+// The first word of each upper `half` lanes changes places with the second word of the lower ones.
+Words2 swap_lanes(unsigned first, unsigned second, unsigned half) {
+  require(kLaneSwaps, "permlane_swap");
+  const unsigned lane = running->now.thread % machine->processor.lanes;
+  const bool is_upper = (lane & half) != 0;
+  const unsigned taken = read_lane(lane ^ half, static_cast<int>(is_upper ? first : second));
+  return is_upper ? Words2{taken, second} : Words2{first, taken};
+}
+
 }  // namespace
 
 unsigned __builtin_amdgcn_workitem_id_x() { return running->now.thread; }
@@ -50,6 +59,8 @@ void __builtin_amdgcn_s_barrier() {
   ++running->now.block_barriers;
 }
 
+void __builtin_amdgcn_s_setprio(short) { machine->waves_take_turns = true; }
+
 void __builtin_amdgcn_wave_barrier() {
   join_wave([](Wave) {}, nullptr);
   ++running->now.wave_barriers;
@@ -57,6 +68,14 @@ void __builtin_amdgcn_wave_barrier() {
 
 void __builtin_amdgcn_sched_barrier(int) {}
 void __builtin_amdgcn_sched_group_barrier(int, int, int) {}
+
+Words2 __builtin_amdgcn_permlane16_swap(unsigned first, unsigned second, bool, bool) {
+  return swap_lanes(first, second, 16);
+}
+
+Words2 __builtin_amdgcn_permlane32_swap(unsigned first, unsigned second, bool, bool) {
+  return swap_lanes(first, second, 32);
+}
 
 int __builtin_amdgcn_readfirstlane(int value) { return read_lane(0, value); }
 

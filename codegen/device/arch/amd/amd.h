@@ -33,13 +33,20 @@ FPX_INLINE u8* shared_memory() {
   return fpx_shared;
 }
 
-// A barrier waits for all loads in flight, so a prefetch goes after it.
+// Before ROCm 7 a barrier waits for all loads in flight, so a prefetch goes after it.
 constexpr bool kBarrierKeepsLoadsInFlight = false;
 
+// It orders only LDS, which is all that the waves of a block share.
 FPX_INLINE void sync_block() {
+#if __clang_major__ >= 20
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#else
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+#endif
 }
 
 // A wave's LDS accesses run in order, so this only restrains the compiler.
@@ -55,6 +62,12 @@ FPX_INLINE void schedule_barrier() { __builtin_amdgcn_sched_barrier(0); }
 // Hides that a value is loop-invariant. The optimiser would add it to a pointer outside the loop,
 // and each load would then need a 64-bit addition of its own.
 FPX_INLINE void keep_as_offset(u32& value) { asm("" : "+v"(value)); }
+
+// On NVIDIA this hides how an address was summed.
+template <class Byte>
+FPX_INLINE Byte* keep_as_base(Byte* shared) {
+  return shared;
+}
 
 // Hides that a loaded value is used in parts. The optimiser would load one of them a second time.
 FPX_INLINE Words<4> keep_whole(const Words<4>& words) {
@@ -88,6 +101,10 @@ FPX_INLINE Words<kCount> load_words(const u8* address) {
                             kReuse == Reuse::none ? __builtin_nontemporal_load(from) : *from);
 }
 
+FPX_INLINE void store_words(void* global, const Words<4>& words) {
+  *static_cast<Words<4>*>(global) = words;
+}
+
 FPX_INLINE float shuffle(float value, int lane) {
   return as_float(__builtin_amdgcn_ds_bpermute(4 * lane, as_bits(value)));
 }
@@ -103,6 +120,11 @@ FPX_INLINE T round_to(float value) {
   } else {
     return value;
   }
+}
+
+template <class T>
+FPX_INLINE u32 round_to_pair(float low, float high) {
+  return round_to<T>(low).bits | u32{round_to<T>(high).bits} << 16;
 }
 
 FPX_INLINE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
@@ -137,7 +159,7 @@ FPX_INLINE u32 alternate_halves(u32 first, u32 second, bool odd) {
   return __builtin_amdgcn_perm(second, first, odd ? 0x07060302U : 0x05040100U);
 }
 
-template <int kStep>
+template <bool>
 FPX_INLINE u32 swap_middle_bytes(u32 quad) {
   return __builtin_amdgcn_perm(0, quad, 0x03010200U);
 }

@@ -3,12 +3,11 @@
 // Its conversions from FP6 want 32 codes end to end, which the layout does not have.
 #pragma once
 
-#include "codegen/device/arch/amd/mfma.h"
+#include "codegen/device/arch/amd/cdna4_lds.h"
 
 namespace fpx {
 
-struct Mma : Mfma {
-  static constexpr int kBankBytes = 256;
+struct Mma : Cdna4Mfma {
   static constexpr bool kWidensE4m3 = true;
   static constexpr bool kWidensE5m2 = true;
 

@@ -2,12 +2,11 @@
 // 16x16x32 instruction, which is no faster in fp8 than in 16 bits.
 #pragma once
 
-#include "codegen/device/arch/amd/mfma.h"
+#include "codegen/device/arch/amd/cdna4_lds.h"
 
 namespace fpx {
 
-struct Mma : Mfma {
-  static constexpr int kBankBytes = 256;
+struct Mma : Cdna4Mfma {
   static constexpr int kSliceSteps = 4;  // a whole tile of K, since a step is 32 bytes
 
   struct XFragment {
@@ -16,7 +15,8 @@ struct Mma : Mfma {
 
   template <class VectorAt>
   FPX_INLINE static XFragment load_x(VectorAt vector_at, int lane) {
-    return {*vector_at(lane % 16, plane(lane), 0), *vector_at(lane % 16, plane(lane), 1)};
+    return {read_lds(vector_at(lane % 16, plane(lane), 0)),
+            read_lds(vector_at(lane % 16, plane(lane), 1))};
   }
 
   template <class T>

@@ -9,7 +9,22 @@
 
 namespace fpx {
 
+using GlobalAddress = __attribute__((address_space(1))) const void*;
+using LdsAddress = __attribute__((address_space(3))) void*;
+
+// LLVM's own intrinsic. hipRTC 6.3 refuses clang's builtin for gfx90a, which has the instruction.
+__attribute__((device)) void global_load_lds(GlobalAddress from, LdsAddress to, int bytes,
+                                             int offset,
+                                             int policy) __asm("llvm.amdgcn.global.load.lds");
+
+// A struct's load has no alias information, and LLVM would make it wait for all direct loads.
+FPX_INLINE Words<4> read_lds(const Words<4>* address) {
+  const Vector<u32, 4> words = *reinterpret_cast<const Vector<u32, 4>*>(address);
+  return __builtin_bit_cast(Words<4>, words);
+}
+
 struct Mfma : RowPerLane<4> {
+  static constexpr int kCopyBytes = 4;
   static constexpr int kM = 16;
   static constexpr int kResults = 4;
 
@@ -18,9 +33,40 @@ struct Mfma : RowPerLane<4> {
 
   FPX_INLINE static int result_token(int lane, int i) { return lane / 16 * 4 + i; }
 
+  // The first lane names it for the wave.
+  FPX_INLINE static u32 copy_destination(u32 place) { return wave_uniform(place); }
+
+  // global_load_lds adds its offset to both addresses.
+  template <int kOffset>
+  FPX_INLINE static void start_copy(u8* to, const u8* from) {
+    global_load_lds(GlobalAddress(from), LdsAddress(to - kOffset), 4, kOffset, 0);
+  }
+
+  FPX_INLINE static void commit_copies() {}
+
+  // Loads complete in order. Other loads among the copies only make this wait for more.
+  template <int kLeft, int kSize>
+  FPX_INLINE static void wait_for_copies() {
+    constexpr int kLoads = smaller(kLeft * kSize, 63);
+    __builtin_amdgcn_s_waitcnt(kLoads % 16 | kLoads / 16 << 14 | 0xF70);
+  }
+
+  // A fence for the workgroup would wait for the copies, so this waits for LDS alone.
+  FPX_INLINE static void sync_block_copying() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_s_waitcnt(0xC07F);
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+  }
+
+  template <int kPriority>
+  FPX_INLINE static void set_priority() {
+    __builtin_amdgcn_s_setprio(kPriority);
+  }
+
   template <class VectorAt>
   FPX_INLINE static XFragment load_x(VectorAt vector_at, int lane) {
-    return *vector_at(lane % 16, plane(lane), 0);
+    return read_lds(vector_at(lane % 16, plane(lane), 0));
   }
 
   template <class T>

@@ -1,7 +1,7 @@
 // The asynchronous primitives of sm_90a. Shared memory is named by 32-bit addresses.
 #pragma once
 
-#include "codegen/device/arch/nvidia/nvidia.h"
+#include "codegen/device/arch/nvidia/cp_async.h"
 
 namespace fpx {
 
@@ -63,17 +63,6 @@ FPX_INLINE void tma_load(u32 to, const TensorMap& map, int byte, int token, Barr
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
       "%3}], [%4];" ::"r"(to),
       "l"(&map), "r"(byte), "r"(token), "r"(done.address)
-      : "memory");
-}
-
-// Copies 16 bytes. The offsets are immediates, or the compiler would keep each address in
-// registers.
-template <int kToOffset, int kFromOffset>
-FPX_INLINE void cp_async(u32 to, const u8* from, bool condition) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %4, 0; @p cp.async.cg.shared.global [%0+%2], [%1+%3], 16;}" ::
-          "r"(to),
-      "l"(from), "n"(kToOffset), "n"(kFromOffset), "r"(u32{condition})
       : "memory");
 }
 
@@ -153,23 +142,11 @@ FPX_INLINE void store_async(u32 to, const float* four, u32 barrier) {
       : "memory");
 }
 
-template <class T>
-FPX_INLINE T* shared_pointer(u32 address) {
-  return static_cast<T*>(__cvta_shared_to_generic(address));
-}
-
 FPX_INLINE void load_shared(u32 address, float* four) {
   asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
                : "r"(address)
                : "memory");
-}
-
-template <int kCount>
-FPX_INLINE void load_shared(u32 address, u32* words) {
-  const Words<kCount> loaded = *shared_pointer<const Words<kCount>>(address);
-  FPX_UNROLL
-  for (int i = 0; i < kCount; ++i) words[i] = loaded.word[i];
 }
 
 template <class T>
@@ -181,17 +158,6 @@ FPX_INLINE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   }
   return sum;
-}
-
-template <class T>
-FPX_INLINE u32 round_to_pair(float low, float high) {
-  u32 pair;
-  if constexpr (kSame<T, Float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
 }
 
 }  // namespace fpx

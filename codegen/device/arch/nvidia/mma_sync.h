@@ -18,7 +18,7 @@ struct MmaSync : MmaDefaults {
   static constexpr int kLaneQuarters = 1;
   static constexpr int kSliceSteps = 16 / kM;
   static constexpr int kResults = kM / 2;
-  static constexpr bool kCopiesToShared = true;
+  static constexpr int kCopyBytes = 16;
 
   using Accumulator = float[kResults];
   using XFragment = Words<4>;
@@ -47,14 +47,25 @@ struct MmaSync : MmaDefaults {
   }
 #endif
 
-  FPX_INLINE static void start_copy(u8* shared, const u8* global, bool zero_fill) {
-    const u32 address = __cvta_generic_to_shared(shared);
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
-                 "r"(zero_fill ? 0 : 16)
+  FPX_INLINE static u32 copy_destination(u32 place) { return place; }
+
+  // A lane that is not `inside` writes zeros.
+  template <int kOffset>
+  FPX_INLINE static void start_copy(u8* to, const u8* from, bool inside = true) {
+    const u32 address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address),
+                 "l"(from + kOffset), "r"(inside ? 16 : 0)
                  : "memory");
   }
 
-  FPX_INLINE static void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  FPX_INLINE static void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+  template <int kLeft, int>
+  FPX_INLINE static void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kLeft) : "memory");
+  }
+
+  FPX_INLINE static void sync_block_copying() { sync_block(); }
 
   template <class VectorAt>
   FPX_INLINE static XFragment load_x(VectorAt vector_at, int lane) {

@@ -29,6 +29,15 @@ FPX_INLINE float keep_here(float value) { return value; }
 FPX_INLINE float keep_in_all_lanes(float value) { return value; }
 FPX_INLINE Words<4> keep_whole(const Words<4>& words) { return words; }
 
+// Hides how an address in shared memory was summed. The optimiser would add each constant offset to
+// one of its terms, at the cost of a register and an addition, where an immediate is free.
+template <class Byte>
+FPX_INLINE Byte* keep_as_base(Byte* shared) {
+  u32 address = __cvta_generic_to_shared(shared);
+  asm("" : "+r"(address));
+  return static_cast<Byte*>(__cvta_shared_to_generic(address));
+}
+
 // Programmatic dependent launch (PDL), from sm_90: after pdl_trigger, the stream's next kernel may
 // start. Until its pdl_wait it may only prefetch, since even the weights may be our output.
 #if FPX_HAS_PDL
@@ -62,6 +71,13 @@ FPX_INLINE Words<kCount> load_words(const u8* address) {
   return loaded;
 }
 
+// NVRTC splits a plain store of a struct into words where it loses sight of the alignment.
+FPX_INLINE void store_words(void* global, const Words<4>& words) {
+  const u32* const word = words.word;
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(word[0]), "r"(word[1]),
+               "r"(word[2]), "r"(word[3]));
+}
+
 FPX_INLINE float shuffle(float value, int lane) { return __shfl_sync(~0U, value, lane); }
 
 FPX_INLINE float to_float(Float16 value) {
@@ -85,6 +101,21 @@ FPX_INLINE T round_to(float value) {
     rounded = value;
   }
   return rounded;
+}
+
+template <class T>
+FPX_INLINE u32 round_to_pair(float low, float high) {
+  u32 pair;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kSame<T, Float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+#else
+  pair = round_to<T>(low).bits | u32{round_to<T>(high).bits} << 16;
+#endif
+  return pair;
 }
 
 FPX_INLINE float fast_exp2(float value) {
@@ -122,11 +153,11 @@ FPX_INLINE u32 alternate_bytes(u32 first, u32 second, bool odd) {
   return __byte_perm(first, second, odd ? 0x7351 : 0x6240);
 }
 
-// Decoding fills the ALU pipe, so every other step uses the FMA pipe: it adds 0xFF00 times the
-// difference of the two bytes.
-template <int kStep>
+// Where decoding fills the ALU pipe, the FMA pipe can help: it adds 0xFF00 times the difference of
+// the two bytes.
+template <bool kSparesAlu>
 FPX_INLINE u32 swap_middle_bytes(u32 quad) {
-  if constexpr (kStep % 2 == 1) return __byte_perm(quad, 0, 0x3120);
+  if constexpr (!kSparesAlu) return __byte_perm(quad, 0, 0x3120);
   u32 difference;
   asm("dp4a.u32.s32 %0, %1, %2, 0;" : "=r"(difference) : "r"(quad), "r"(0x00FF0100));
   return difference * 0xFF00 + quad;

@@ -3,7 +3,7 @@
 // its first box.
 #pragma once
 
-#include "codegen/device/kernels/hopper/shared_tile.h"
+#include "codegen/device/weights/shared_tile.h"
 
 namespace fpx {
 

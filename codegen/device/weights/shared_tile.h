@@ -1,8 +1,8 @@
-// A weight tile in shared memory, which holds more loads in flight than registers can. A producer
-// wave copies it in whole cache lines, and a consumer wave reads its lanes' chunks.
+// A weight tile in shared memory, which holds more loads in flight than registers can. One wave
+// copies it in whole cache lines, and the wave that multiplies it reads its lanes' chunks.
 #pragma once
 
-#include "codegen/device/arch/nvidia/hopper.h"
+#include "codegen/device/arch/nvidia/cp_async.h"
 #include "codegen/device/weights/own_tile.h"
 
 namespace fpx {

@@ -1,0 +1,36 @@
+// What CDNA4's two matrix units share: wider LDS, and direct loads of 16 bytes to it.
+#pragma once
+
+#include "codegen/device/arch/amd/mfma.h"
+
+namespace fpx {
+
+struct Cdna4Mfma : Mfma {
+  static constexpr int kBankBytes = 256;
+  static constexpr int kCopyBytes = 16;
+
+  template <int kOffset>
+  FPX_INLINE static void start_copy(u8* to, const u8* from) {
+    global_load_lds(GlobalAddress(from + kOffset), LdsAddress(to), 16, 0, 0);
+  }
+
+  // Each instruction swaps the first word of the upper lanes with the second of the lower ones.
+  template <int kWords>
+  FPX_INLINE static void transpose_quarters(u32 (&words)[kWords]) {
+    FPX_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if (i & 2) continue;
+      const auto swapped = __builtin_amdgcn_permlane32_swap(words[i], words[i + 2], false, false);
+      words[i] = swapped[0];
+      words[i + 2] = swapped[1];
+    }
+    FPX_UNROLL
+    for (int i = 0; i < kWords; i += 2) {
+      const auto swapped = __builtin_amdgcn_permlane16_swap(words[i], words[i + 1], false, false);
+      words[i] = swapped[0];
+      words[i + 1] = swapped[1];
+    }
+  }
+};
+
+}  // namespace fpx
