@@ -101,6 +101,28 @@ def test_split_k(amd, feature, kind):
     case.check(amd.run_fused(case, source))
 
 
+@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.parametrize("loop", ["small_m", "registers", "direct loads"])
+def test_blocks_start_at_different_k_where_2048_divides_it(amd, loop, split_k):
+    if loop == "direct loads" and not amd.target.family.startswith("CDNA"):
+        pytest.skip("needs a GPU that loads directly to LDS")
+    case = LinearCase("fp6_e2m3", "float16", 3, [88], 2048)
+    if loop == "small_m":
+        verify(amd, case, "small_m", core.SmallMConfig(4, 1, 2, 2, split_k=split_k))
+    else:
+        stages = 2 if loop == "direct loads" else 0
+        verify(amd, case, "tiled", core.TiledConfig(32, 1, 2, 4, stages, split_k=split_k))
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_every_tile_has_a_block_when_they_are_numbered_for_chiplets(amd, split_k):
+    """Eleven blocks along N end in a narrower strip. The first-use check splits half the tiles."""
+    case = LinearCase("fp6_e2m3", "float16", 35, [11 * 32 - 8], 256)
+    source = case.emit("tiled", amd.target.name, core.TiledConfig(16, 1, 2, 4, split_k=split_k))
+    case.check(amd.run_fused(case, source))
+    assert amd.gpu.find_fault(source) == ""
+
+
 @pytest.mark.parametrize("replays", [False, True], ids=["launched", "replayed from a graph"])
 def test_the_default_plan_passes_its_check_and_runs(amd, replays):
     case = LinearCase("fp6_e2m3", "float16", 3, [40], 200)
