@@ -133,7 +133,8 @@ def test_the_configs_block_beats_the_usual_one(tmp_path):
 def test_lookalikes_need_a_producer(make, producer, header, tmp_path):
     stored = replace(make(128, 64), header=header)
     stored.check_refused(tmp_path, "layer: ModelOpt and ComfyUI .*producer=")
-    stored.check(tmp_path, producer=producer)
+    may_be_swizzled = header and producer == "modelopt"
+    stored.check(tmp_path, producer=producer, swizzled=False if may_be_swizzled else None)
 
 
 def test_hf_quant_config_settles_lookalikes(tmp_path):
@@ -149,9 +150,16 @@ def test_hf_quant_config_settles_lookalikes(tmp_path):
 def test_modelopts_export_for_comfyui_keeps_its_nibble_order(tmp_path):
     header = NVFP4_HEADER | {"quantization_config": json.dumps(modelopt_config("NVFP4"))}
     replace(nvfp4(swizzled=True, pads=True), header=header).check(tmp_path)
-    whole_tiles = replace(nvfp4(128, 64, swizzled=True), header=header)
-    whole_tiles.check_refused(tmp_path, "swizzled=True")
-    whole_tiles.check(tmp_path, swizzled=True)
+
+
+@pytest.mark.parametrize("swizzled", [False, True])
+@pytest.mark.parametrize("producer", [None, "modelopt"])
+def test_modelopts_header_does_not_tell_if_it_swizzled(producer, swizzled, tmp_path):
+    config = modelopt_config("NVFP4")
+    header = {"quantization_config": json.dumps(config)}
+    stored = replace(nvfp4(128, 64, swizzled=swizzled), config=config, header=header)
+    stored.check_refused(tmp_path, "enable_swizzle_layout", producer=producer)
+    stored.check(tmp_path, producer=producer, swizzled=swizzled)
 
 
 @pytest.mark.parametrize("swizzled", [False, True])

@@ -51,8 +51,8 @@ class Conventions:
         self._schemes: list[SchemeOf] = [
             reader for producer, reader in readers if producer in (self.producer, "deepseek")
         ]
-        # ModelOpt writes a header when it exports for ComfyUI, and does not say if it swizzled.
-        self.may_swizzle = request.producer is None and any(
+        # The step of ModelOpt's export that may swizzle also writes these, and says no more.
+        self.may_swizzle = any(
             key in header
             for header in checkpoint.headers.metadata
             for key in ("quantization_config", "_quantization_metadata")

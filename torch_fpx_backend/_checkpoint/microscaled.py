@@ -13,8 +13,11 @@ from .stored_weight import StoredWeight, ceil_div, round_up
 _NIBBLE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 _ASK_FOR_PRODUCER = (
     "ModelOpt and ComfyUI both store NVFP4 with these names and shapes, and decode it differently. "
-    'Pass producer="comfyui" (high nibble first, swizzled scales) or producer="modelopt" '
-    "(low nibble first, plain scales; add swizzled=True if it was exported so)"
+    'Pass producer="comfyui" (high nibble first) or producer="modelopt" (low nibble first)'
+)
+_ASK_IF_SWIZZLED = (
+    "ModelOpt may have swizzled these scales, and does not record that. Pass swizzled=True if it "
+    "exported them with enable_swizzle_layout, as ComfyUI needs, and otherwise swizzled=False"
 )
 
 
@@ -86,7 +89,7 @@ def _settle_layout(weight: StoredWeight, data: Tensor, scales: Tensor) -> tuple[
     elif is_usual_modelopt or shape not in tiled:
         swizzled = False
     else:
-        raise ValueError(_ASK_FOR_PRODUCER)
+        raise ValueError(_ASK_IF_SWIZZLED if producer == "modelopt" else _ASK_FOR_PRODUCER)
     if request.nibble_order is not None:
         return request.nibble_order == "high_first", swizzled
     # ComfyUI always swizzles. ModelOpt may, and then keeps its own order.
