@@ -22,6 +22,7 @@ without_torch_function = torch._C.DisableTorchFunctionSubclass
 no_torch_function = torch._C._disabled_torch_function_impl
 in_function_transform = torch._C._are_functorch_transforms_active
 in_any_autocast = torch._C._is_any_autocast_enabled
+assert_on_device = torch._assert_async
 outside_fake_mode = unset_fake_temporarily
 unchecked_index = torch.ops.aten._unsafe_index.Tensor
 unchecked_index_put = torch.ops.aten._unsafe_index_put.default

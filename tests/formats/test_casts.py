@@ -183,6 +183,35 @@ def test_casts_compile_into_one_graph(backend, device):
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize(
+    ("format", "count", "good"),
+    [("fp4_e2m1", 16, [7, 12]), ("fp7_e3m3", 128, [63, 96]), ("int4", 16, [7, 14])],
+)
+def test_compiled_casts_mark_bad_input(format, count, good, device):
+    def casts(x, codes):
+        return fpx.encode(x, format), fpx.decode(codes, format)
+
+    x = torch.tensor([torch.nan, -torch.nan, torch.inf, -2.0], device=device)
+    every_byte = torch.arange(256, device=device).byte()
+    codes, values = torch.compile(casts, backend="aot_eager", fullgraph=True)(x, every_byte)
+    assert codes.tolist() == [255, 255, *good]
+    assert torch.equal(values[:count], fpx.decode(every_byte[:count], format))
+    assert values[count:].isnan().all()
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("fpx", marks=pytest.mark.slow)])
+def test_a_compiled_cast_of_nan_to_int8_fails(backend):
+    """On the CPU only, since a failed assertion leaves a GPU unusable."""
+    encode = torch.compile(lambda x: fpx.encode(x, "int8"), backend=backend, fullgraph=True)
+    x = torch.full((1 << 18,), -3.0)
+    assert encode(x).view(torch.int8).eq(-3).all()
+    x[-5] = torch.nan
+    with pytest.raises(RuntimeError, match="NaN, which has no code in int8"):
+        encode(x)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
 def test_one_graph_may_hold_casts_to_several_formats(device):
     def round_trips(x):
         return [fpx.decode(fpx.encode(x, name), name) for name in ("fp8_e5m2", "int4", "mxfp4")]
