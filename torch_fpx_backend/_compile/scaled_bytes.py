@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 # _SHIFT, which also leaves room for a second scale.
 _TINY = 2.0**-100
 _SHIFT = 2.0**48
+# Any code but 0 overflows float16 when it is scaled by this, even times the smallest x.
+_HUGE = 2.0**100
 
 
 class ScaledBytes:
@@ -34,6 +36,7 @@ class ScaledBytes:
         self._scales: list[Part] = []
         self._zero_points: list[Part] = []
         self._input_scale: Part | None = None
+        self._needs_one_scale = False
 
     def permute(self, order: Shape) -> None:
         self._codes = self._codes.call("permute", order)
@@ -63,20 +66,19 @@ class ScaledBytes:
         grid = self._grid(operand)
         divisors = grid.to(torch.float32)
         is_ordinary = isinstance(operand, int | float) and abs(operand) >= _TINY
-        if not (is_ordinary or grid.value.dtype == torch.float16):
-            is_tiny = divisors.call("abs").call("lt", _TINY)
-            # In float16 each quotient by a tiny divisor is 0 or infinite, with or without the
-            # shift. The other dtypes have the range for x to make up for it, and so share one.
-            is_shifted = is_tiny if dtype == torch.float16 else is_tiny.call("any")
-            shift = is_shifted.to(torch.float32).call("mul", _SHIFT).call("clamp_min", 1)
-            divisors = divisors.call("mul", shift)
-            if dtype != torch.float16:
-                earlier = self._input_scale
-                self._input_scale = shift.call("mul", earlier) if earlier else shift
+        may_be_tiny = not (is_ordinary or grid.value.dtype == torch.float16)
+        if may_be_tiny and dtype == torch.float16:  # x has no range to make up for a shift.
+            divisors, self._needs_one_scale = grid.to(torch.float64), True
+        elif may_be_tiny:
+            is_tiny = divisors.call("abs").call("lt", _TINY).call("any")
+            shift = is_tiny.to(torch.float32).call("mul", _SHIFT).call("clamp_min", 1)
+            divisors, earlier = divisors.call("mul", shift), self._input_scale
+            self._input_scale = shift.call("mul", earlier) if earlier else shift
         self._scales.append(divisors.call("reciprocal"))
 
     def finish(self) -> ForeignWeight:
-        weight = byte_matrix(self._codes, self._scales, *self._zero_points)
+        scales = [_float16_product(self._scales)] if self._needs_one_scale else self._scales
+        weight = byte_matrix(self._codes, scales, *self._zero_points)
         return replace(weight, input_scales=self._input_scale)
 
     def _grid(self, operand: Any) -> Part:
@@ -97,6 +99,21 @@ class ScaledBytes:
         if math.prod(grid.shape) == math.prod(shape) and min(shape, default=1) > 1:
             raise NotAWeight("it has a scale for each weight")
         return grid.reshape((1,) * (len(shape) - value.dim()) + grid.shape)
+
+
+def _float16_product(scales: list[Part]) -> Part:
+    """One float32 scale that gives the same float16 weights. float64 holds every reciprocal."""
+    product, *others = sorted(scales, key=lambda scale: -math.prod(scale.shape))
+    for scale in others:
+        if any(a not in (1, b) for a, b in zip(scale.shape, product.shape, strict=True)):
+            raise Unsupported(
+                "in float16, a float32 or bfloat16 divisor must be merged with the other scale, "
+                "and they divide the weight in different ways"
+            )
+        product = product.to(torch.float64).call("mul", scale.to(torch.float64))
+    # An infinite scale stays so, as it makes a code of 0 NaN.
+    limited = product.call("clamp", -_HUGE, _HUGE).call("where", product.call("isfinite"), product)
+    return limited.to(torch.float32)
 
 
 def spreading_of(node: Node) -> list[Node]:

@@ -155,6 +155,41 @@ def test_a_subnormal_divisor(grid, dtype, device, graphs):
     assert [work(graph)[-1] for graph in graphs] == [LINEAR]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda w, tiny: w * tiny[:, :1] / tiny,
+        lambda w, tiny: w / tiny * tiny[0, 1],
+        lambda w, tiny: w / 2.0**110 / tiny,
+        lambda w, tiny: w * tiny / 2.0**-110,
+    ],
+    ids=["by row", "by tensor", "two divisors", "a number"],
+)
+@torch.no_grad()
+def test_a_tiny_divisor_that_another_scale_cancels(scale, dtype, device, graphs):
+    def function(m, x, t):
+        return linear(x, scale(m.w.float().view(N, 2, 128), m.s).view(N, K).to(t))
+
+    layer, x = Layer(function, None, device), inputs(device, 3, dtype=dtype)
+    layer.s = (torch.rand(N, 2, 1, device=device) + 0.5) * 2.0**-110
+    weight = scale(layer.w.double().view(N, 2, 128), layer.s.double()).view(N, K)
+    assert_product(compiled(layer)(x), x, weight)
+    assert work(graphs[0])[-1] == LINEAR
+
+
+@torch.no_grad()
+def test_a_float16_divisor_that_cannot_be_merged_is_left(device):
+    def function(m, x, t):
+        return linear(x, (m.w.float() / m.s * m.columns).to(t))
+
+    layer, x = Layer(function, None, device), inputs(device, 3, dtype=torch.float16)
+    layer.s, layer.columns = (torch.full(size, 2.0**-110, device=device) for size in ((N, 1), (K,)))
+    assert_product(compiled(layer)(x), x, layer.w.double())
+    (record,) = fpx.explain(layer, x).linears
+    assert "must be merged with the other scale" in record.reason
+
+
 @torch.no_grad()
 def test_weights_that_are_arguments_with_symbolic_sizes(device, graphs):
     run = compiled(lambda x, w, s, c: linear(x, w.to(x.dtype) * s * c), dynamic=True)
