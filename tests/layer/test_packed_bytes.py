@@ -305,6 +305,34 @@ def test_accelerate_refuses_to_place_quantized_layers(tmp_path):
         accelerate.load_checkpoint_and_dispatch(dense, file, device_map={"": "cpu"})
 
 
+@pytest.mark.parametrize("copy_", [torch.Tensor.copy_, lambda a, b: torch._foreach_copy_([a], [b])])
+def test_an_average_that_is_resumed_from_a_file(copy_):
+    def average(kept, layer):
+        shadow = pickle.loads(pickle.dumps(kept.state_dict()))
+        for _ in range(20):
+            for key in ("codes", "scales"):
+                copy_(shadow[key], 0.999 * shadow[key] + 0.001 * layer.state_dict()[key])
+        kept.load_state_dict(shadow)
+
+    kept = new_layer()
+    weight = kept.dequantize()
+    average(kept, kept)
+    assert torch.equal(kept.dequantize(), weight)
+    with pytest.raises(RuntimeError, match="packed bytes"):
+        average(kept, new_layer())
+    assert torch.equal(kept.dequantize(), weight)
+
+
+@pytest.mark.parametrize("reduce", [lambda t: t.median(0).values, lambda t: t.amax(0)])
+def test_a_reduction_over_models_keeps_equal_weights_and_refuses_others(reduce):
+    layer = new_layer()
+    weight = layer.dequantize()
+    layer.codes.copy_(reduce(torch.stack([layer.codes, layer.codes])))
+    with pytest.raises(RuntimeError, match="packed bytes"):
+        layer.codes.copy_(reduce(torch.stack([layer.codes, new_layer().codes])))
+    assert torch.equal(layer.dequantize(), weight)
+
+
 def test_a_statistic_is_a_plain_number():
     layer = new_layer()
     for tensor in (layer.codes, layer.scales):

@@ -23,6 +23,8 @@ _OPERATORS = (
 _ARITHMETIC = {
     *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")),
     *("floor_divide", "divide", "true_divide", "multiply", "subtract", "negative"),
+    # These combine the bytes of a stack of models, and may keep their dtype.
+    *("sum", "prod", "amax", "amin", "aminmax", "max", "min", "median", "mode", "kthvalue"),
 }
 _ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 REDUCING_COLLECTIVES = ("all_reduce", "reduce")

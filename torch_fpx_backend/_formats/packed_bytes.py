@@ -131,6 +131,11 @@ class _Computed(Tensor):
     ) -> Any:
         if PackedBytes in types:
             return NotImplemented
+        if calls.name_of(func) == "copy_" and len(args) > 1:
+            if calls.is_foreach(func):
+                return [to.copy_(source) for to, source in zip(*args[:2], strict=True)]
+            if _may_be_stored_bytes(args[0]):
+                return _copy_computed(*args[:2])
         result = super().__torch_function__(func, (cls,), args, kwargs)
         # One number, such as a norm, is a statistic and no longer the bytes.
         return result.as_subclass(Tensor) if type(result) is cls and not result.dim() else result
@@ -158,8 +163,24 @@ def _call_unguarded(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
     return func(*args, **kwargs)
 
 
+def _may_be_stored_bytes(tensor: Tensor) -> bool:
+    """Packed bytes lose their type in a file, as those of a resumed moving average have."""
+    return type(tensor) is Tensor and tensor.dtype in (torch.uint8, torch.int32)
+
+
+@outside_dynamo
+def _copy_computed(destination: Tensor, source: Tensor) -> Tensor:
+    """Rounding must not wear the bytes away, and a true change must not pass for bytes."""
+    with without_torch_function():
+        if not (source.is_floating_point() and _is_unchanged(destination, source)):
+            destination.copy_(source)
+            destination.__class__ = _Computed
+    return destination
+
+
 def _holds_tensors(result: Any) -> bool:
-    first = result[0] if type(result) in (list, tuple) and result else result
+    is_sequence = type(result) in (list, tuple) or type(result).__module__ == "torch.return_types"
+    first = result[0] if is_sequence and result else result
     return isinstance(first, Tensor)
 
 
@@ -167,10 +188,12 @@ def _holds_tensors(result: Any) -> bool:
 def _mark(result: Any, func: Any, operands: list[Any]) -> Any:
     """Gives a result that holds packed bytes their type, and one made from them _Computed."""
     if not isinstance(result, Tensor):
-        return type(result)(
-            _mark(each, func, calls.pick(operands, [index]) if calls.is_foreach(func) else operands)
+        is_foreach = calls.is_foreach(func)
+        marked = [
+            _mark(each, func, calls.pick(operands, [index]) if is_foreach else operands)
             for index, each in enumerate(result)
-        )
+        ]
+        return type(result)(marked)
     if type(result) is not Tensor or result.dtype == torch.bool:
         return result
     name = calls.name_of(func)
@@ -282,14 +305,18 @@ def _is_computed(value: Any, packed: Tensor) -> bool:
 
 def _check_unchanged(packed: Tensor, values: Tensor) -> None:
     """A cast of the bytes, or an average of copies of them, is dropped in favour of the bytes."""
+    if not _is_unchanged(packed, values):
+        _refuse()
+
+
+def _is_unchanged(packed: Tensor, values: Tensor) -> bool:
     if packed.is_meta or values.is_meta:
-        return
+        return True
     # What was cast back to integers may have been through bfloat16, and has been truncated.
     through = values.dtype if values.is_floating_point() else torch.bfloat16
     rounding, truncation = 4 * torch.finfo(through).eps, int(not values.is_floating_point())
     cast = unguarded(packed).to(values.device, through).double()
-    if cast.shape != values.shape or not cast.allclose(values.double(), rounding, truncation, True):
-        _refuse()
+    return cast.shape == values.shape and cast.allclose(values.double(), rounding, truncation, True)
 
 
 def replacement(packed: Any, new: Any) -> Any:
