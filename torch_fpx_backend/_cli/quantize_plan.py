@@ -3,12 +3,13 @@
 import glob
 import importlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
 from types import ModuleType
+from typing import Any
 
 from .._base.json_objects import read_object
 from .._base.messages import blaming, printable
@@ -121,17 +122,35 @@ def _further_variants(folder: Path, sizes: dict[str, int], part: str) -> set[str
 def _download(name: str, **options: object) -> Path:
     hub = need("huggingface_hub")
     with in_one_line(f"{name} is no folder, and cannot be downloaded"):
-        return Path(hub.snapshot_download(name, **options))
+        try:
+            return Path(hub.snapshot_download(name, **options))
+        except Exception as error:
+            if cached := getattr(error, "snapshot_path", None):  # The cache lacks some files.
+                raise OSError(f"{error} {_to_take_the_cache(cached)}") from None
+            raise
 
 
 def _list_on_hub(name: str, snapshot: Path) -> dict[str, int]:
     hub = need("huggingface_hub")
-    try:
-        entries = hub.list_repo_tree(name, revision=snapshot.name, recursive=True)
-        return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
-    except Exception as error:  # Each version of the hub has its own errors for being offline.
-        _log.warning("reading %s from %s, as the hub is out of reach: %s", name, snapshot, error)
-        return list_files(snapshot)
+    failure = f"cannot tell if the cache has all files of {name}. {_to_take_the_cache(snapshot)}"
+    with in_one_line(f"{failure}, or set HF_HUB_OFFLINE=1. The hub did not list them"):
+        try:
+            return _sizes(hub.list_repo_tree(name, revision=snapshot.name, recursive=True))
+        except Exception:  # Each version of the hub has its own errors for being offline.
+            # Newer ones keep the list, if the model came by snapshot_download.
+            with suppress(Exception):
+                return _sizes(hub.get_cached_repo_tree(name, revision=snapshot.name))
+            if not hub.constants.HF_HUB_OFFLINE:
+                raise
+    return list_files(snapshot)
+
+
+def _sizes(entries: Iterable[Any]) -> dict[str, int]:
+    return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
+
+
+def _to_take_the_cache(snapshot: Path | str) -> str:
+    return f"To quantize only what is cached, pass {snapshot} as MODEL"
 
 
 def need(library: str) -> ModuleType:

@@ -25,14 +25,15 @@ def find_unplaced(
     model: Any, stored: Iterable[tuple[str, Tensor]], unexpected: Collection[str]
 ) -> dict[str, Tensor]:
     """`unexpected` is what loading reported. It lacks those that the class is known to ignore."""
+    places = model.state_dict().keys() | {f"{name}.weight" for name in quantized_layers(model)}
     if not hasattr(model, "base_model_prefix"):  # diffusers reports the stored names
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         return {
             key: tensor
             for key, tensor in stored
+            if key not in places
             if key in unexpected or any(re.search(pattern, key) for pattern in ignored)
         }
-    places = model.state_dict().keys() | {f"{name}.weight" for name in quantized_layers(model)}
     locate = model.hf_quantizer.locator(model)
     return {key: tensor for key, tensor in stored if locate(key)[0] not in places}
 

@@ -179,8 +179,10 @@ class FpxQuantizer(Quantizer, HfQuantizer):
             model._weight_conversions = None
         return model
 
-    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+    def _dequantize(self, model: Any, dtype: torch.dtype | str | None = None) -> Any:
         dequantize_layers(model)
+        # The default is the config's, which save_pretrained turns into a name.
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         return model if dtype in (None, model.dtype) else model.to(dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -249,6 +250,57 @@ def test_only_what_is_needed_comes_from_the_hub(command, tmp_path, monkeypatch):
             *needed,
             *more,
         }
+
+
+@pytest.fixture
+def cached(source, tmp_path, monkeypatch):
+    """The snapshot of someone/llama in the hub's cache, with the hub out of reach."""
+    repository, commit = tmp_path / "hub/models--someone--llama", "a" * 40
+    snapshot = shutil.copytree(source, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+
+    def fail(*_, **__):
+        raise ConnectionError("no route")
+
+    download = partial(huggingface_hub.snapshot_download, local_files_only=True)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_tree", fail)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    return snapshot
+
+
+def test_a_cache_that_may_lack_files_is_taken_only_on_request(
+    command, cached, tmp_path, monkeypatch
+):
+    status, _, error = command("someone/llama", tmp_path / "out")
+    assert status == 1
+    assert f"pass {cached} as MODEL" in error
+    assert "no route" in error
+    assert not (tmp_path / "out").exists()
+    assert command(cached, tmp_path / "by_folder")[0] == 0
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert command("someone/llama", tmp_path / "out")[0] == 0
+    assert stored(tmp_path / "out").keys() == stored(tmp_path / "by_folder").keys()
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "pooler/head.pt"])
+def test_the_caches_own_list_tells_if_it_is_whole(name, command, cached, tmp_path):
+    trees = pytest.importorskip("huggingface_hub._tree_cache")
+    sizes = {file.name: file.stat().st_size for file in cached.iterdir()} | {name: 2}
+    entries = {file: trees.TreeCacheEntry(size, "b" * 40) for file, size in sizes.items()}
+    trees.write_tree_cache(str(cached.parents[1]), cached.name, entries)
+    (cached / name).unlink(missing_ok=True)
+    status, _, error = command("someone/llama", tmp_path / "out")
+    assert status == 1
+    assert name in error
+    assert f"pass {cached} as MODEL" in error
+
+    (cached / name).parent.mkdir(exist_ok=True)
+    (cached / name).write_text("{}")
+    assert command("someone/llama", tmp_path / "out")[0] == 0
+    assert (tmp_path / "out" / name).read_text() == "{}"
 
 
 def test_names_from_the_files_stay_text(command, source, tmp_path, caplog):

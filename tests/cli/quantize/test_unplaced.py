@@ -35,7 +35,8 @@ def test_they_go_along(make, variant, is_ignored, command, tmp_path, monkeypatch
     expected, dense, out = make(), tmp_path / "dense", tmp_path / "out"
     kind = type(expected)
     if is_ignored:  # The libraries then do not report them.
-        monkeypatch.setattr(kind, "_keys_to_ignore_on_load_unexpected", ["mtp", r"layers\.9"])
+        patterns = ["mtp", r"layers\.9", "to_q"]  # The last matches tensors that have a place.
+        monkeypatch.setattr(kind, "_keys_to_ignore_on_load_unexpected", patterns)
     extras = {
         "mtp.fc.weight": torch.randn(8, 16).bfloat16(),
         "mtp.steps": torch.arange(3),
@@ -68,6 +69,16 @@ def test_a_scale_beside_a_quantized_layer_and_a_dtype(command, tmp_path):
     assert torch.equal(model.lm_head.dequantize(), expected.lm_head.dequantize())
     with pytest.raises(ValueError, match="opened without its quantization_config"):
         type(model).from_pretrained(out, config=expected.config, ignore_mismatched_sizes=True)
+
+
+def test_a_saved_model_can_be_dequantized_and_quantized_again(command, source, tmp_path):
+    assert command(source, tmp_path / "out")[0] == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    weight = model.lm_head.dequantize()
+    model.save_pretrained(tmp_path / "saved")
+    model.dequantize().save_pretrained(tmp_path / "rounded")
+    assert torch.equal(stored(tmp_path / "rounded")["lm_head.weight"], weight)
+    assert command(tmp_path / "rounded", tmp_path / "again")[0] == 0
 
 
 def test_a_class_with_a_place_loads_them(command, tmp_path):
