@@ -19,6 +19,7 @@ TOOLCHAINS = [
     *(f"hiprtc7-{target}" for target in HIPRTC_TARGETS),
     *HIPRTC_7_ONLY,
 ]
+DIRECT_LOAD = r"global_load_lds|global_load_dword .* lds"  # the second is gfx90a's
 # One compiler for each source. The others get a few kernels, and the rest with -m slow.
 MAIN_TOOLCHAINS = [*(f"hiprtc-{t}" for t in HIPRTC_TARGETS if t != "gfx1151"), *HIPRTC_7_ONLY]
 CLANG_FLAGS = "-x hip --cuda-device-only -nogpulib -nogpuinc --no-gpu-bundle-output -std=c++20 -O3"

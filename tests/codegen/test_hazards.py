@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from codegen.amd_builds import layer
+from codegen.amd_builds import DIRECT_LOAD, layer
 from codegen.hiprtc_process import OtherHipRtc
 from support.mutation import mutate
 
@@ -47,6 +47,40 @@ def test_without_the_guard_a_wmma_is_seen_to_sink(toolchain, hiprtc_6_3):
     source = with_half_the_lanes_storing(toolchain)
     source.text = mutate(source.text, 'asm volatile("" : "+v"(value));', "")
     assert masked_wmmas(toolchain.build(source).listing) > 0
+
+
+def waits_that_count_direct_loads(listing):
+    """Partial waits for LDS after a direct load, with no full one in between."""
+    count, follows_a_load = 0, False
+    for event in re.findall(rf"{DIRECT_LOAD}|lgkmcnt\(\d+\)", listing):
+        if event.startswith("global"):
+            follows_a_load = True
+        elif event == "lgkmcnt(0)":
+            follows_a_load = False
+        else:
+            count += follows_a_load
+    return count
+
+
+def copying_kernels(target):
+    problem = layer("fp6_e2m3", "float16")
+    configs = [config for config in core.tiled_configs(problem, target) if "copy" in str(config)]
+    return [core.emit_tiled(problem, config, target) for config in configs]
+
+
+@pytest.mark.parametrize(
+    "toolchain", ["hiprtc7-gfx90a", "hiprtc7-gfx942", "hiprtc7-gfx950"], indirect=True
+)
+def test_no_wait_for_an_lds_read_counts_a_direct_load(toolchain):
+    listings = [toolchain.build(source).listing for source in copying_kernels(toolchain.target)]
+    assert {waits_that_count_direct_loads(listing) for listing in listings} == {0}
+
+
+@pytest.mark.parametrize("toolchain", ["hiprtc7-gfx90a", "hiprtc7-gfx950"], indirect=True)
+def test_without_the_guard_a_wait_is_seen_to_follow_a_direct_load(toolchain):
+    source = copying_kernels(toolchain.target)[-1]
+    source.text = mutate(source.text, "commit_copies() {", "commit_copies() { return;")
+    assert waits_that_count_direct_loads(toolchain.build(source).listing) > 0
 
 
 @pytest.mark.parametrize("name", ["gfx1200", "gfx1201"])

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from codegen.amd_builds import HIPRTC_7_ONLY, HIPRTC_TARGETS, TOOLCHAINS, layer
+from codegen.amd_builds import DIRECT_LOAD, HIPRTC_7_ONLY, HIPRTC_TARGETS, TOOLCHAINS, layer
 from support.configs import config_sizes
 
 from torch_fpx_backend._native import core
@@ -116,7 +116,7 @@ def test_direct_loads_stay_in_flight_while_lds_is_read(toolchain, most_vector, l
         loop = kernel.listing[: kernel.listing.rindex("v_mfma")]
         assert "ds_write" not in loop
         # A wait for the latest copy is followed by a barrier, and not by a read.
-        last_stage = loop[loop.rindex("global_load_lds") :]
+        last_stage = re.split(DIRECT_LOAD, loop)[-1]
         assert "vmcnt" not in last_stage[: last_stage.index("ds_read")], str(kernel.source)
 
 

@@ -11,6 +11,7 @@ struct Cdna4Mfma : Mfma {
 
   template <int kOffset>
   FPX_INLINE static void start_copy(u8* to, const u8* from) {
+    schedule_barrier();
     global_load_lds(GlobalAddress(from + kOffset), LdsAddress(to), 16, 0, 0);
   }
 

@@ -39,10 +39,18 @@ struct Mfma : RowPerLane<4> {
   // global_load_lds adds its offset to both addresses.
   template <int kOffset>
   FPX_INLINE static void start_copy(u8* to, const u8* from) {
+    schedule_barrier();
     global_load_lds(GlobalAddress(from), LdsAddress(to - kOffset), 4, kOffset, 0);
   }
 
-  FPX_INLINE static void commit_copies() {}
+  FPX_INLINE static void wait_for_lds() { __builtin_amdgcn_s_waitcnt(0xC07F); }
+
+  // LLVM 22 counts direct loads in lgkmcnt, and the hardware does not, so its waits for earlier LDS
+  // reads end too soon (llvm-project 179305). This wait comes before any of those.
+  FPX_INLINE static void commit_copies() {
+    wait_for_lds();
+    schedule_barrier();
+  }
 
   // Loads complete in order. Other loads among the copies only make this wait for more.
   template <int kLeft, int kSize>
@@ -54,7 +62,7 @@ struct Mfma : RowPerLane<4> {
   // A fence for the workgroup would wait for the copies, so this waits for LDS alone.
   FPX_INLINE static void sync_block_copying() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
-    __builtin_amdgcn_s_waitcnt(0xC07F);
+    wait_for_lds();
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
   }
