@@ -105,10 +105,10 @@ class Dequantization:
             elif step.kind == "multiply":
                 state.multiply(step.operand)
             elif step.kind == "divide":
-                state.divide(step.operand, dtype)
+                state.divide(step.operand)
         if transposed:
             state.permute((1, 0))
-        return state.finish()
+        return state.finish(dtype)
 
 
 def find_dequantization(node: Node, steps_left: int = _MOST_STEPS) -> Dequantization | None:

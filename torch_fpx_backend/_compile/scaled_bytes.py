@@ -14,12 +14,10 @@ from .writes import is_plain, memory
 
 Shape = tuple[int, ...]
 
-# The reciprocal of a subnormal float32 overflows. Below _TINY a divisor is first multiplied by
-# _SHIFT, which also leaves room for a second scale.
-_TINY = 2.0**-100
-_SHIFT = 2.0**48
-# Any code but 0 overflows float16 when it is scaled by this, even times the smallest x.
+# The reciprocal of a subnormal float32 overflows. A scale above _HUGE is divided by _SHIFT, and x
+# makes up for that. Any code but 0 overflows float16 at _HUGE, and float32 at _HUGE * _SHIFT.
 _HUGE = 2.0**100
+_SHIFT = 2.0**49
 
 
 class ScaledBytes:
@@ -35,8 +33,7 @@ class ScaledBytes:
         self._codes = codes.detach()
         self._scales: list[Part] = []
         self._zero_points: list[Part] = []
-        self._input_scale: Part | None = None
-        self._needs_one_scale = False
+        self._may_overflow = False
 
     def permute(self, order: Shape) -> None:
         self._codes = self._codes.call("permute", order)
@@ -61,25 +58,21 @@ class ScaledBytes:
     def multiply(self, operand: Any) -> None:
         self._scales.append(self._grid(operand))
 
-    def divide(self, operand: Any, dtype: torch.dtype) -> None:
-        """`dtype` is that of the product."""
+    def divide(self, operand: Any) -> None:
         grid = self._grid(operand)
-        divisors = grid.to(torch.float32)
-        is_ordinary = isinstance(operand, int | float) and abs(operand) >= _TINY
+        is_ordinary = isinstance(operand, int | float) and abs(operand) >= 1 / _HUGE
         may_be_tiny = not (is_ordinary or grid.value.dtype == torch.float16)
-        if may_be_tiny and dtype == torch.float16:  # x has no range to make up for a shift.
-            divisors, self._needs_one_scale = grid.to(torch.float64), True
-        elif may_be_tiny:
-            is_tiny = divisors.call("abs").call("lt", _TINY).call("any")
-            shift = is_tiny.to(torch.float32).call("mul", _SHIFT).call("clamp_min", 1)
-            divisors, earlier = divisors.call("mul", shift), self._input_scale
-            self._input_scale = shift.call("mul", earlier) if earlier else shift
+        self._may_overflow |= may_be_tiny
+        divisors = grid.to(torch.float64 if may_be_tiny else torch.float32)
         self._scales.append(divisors.call("reciprocal"))
 
-    def finish(self) -> ForeignWeight:
-        scales = [_float16_product(self._scales)] if self._needs_one_scale else self._scales
+    def finish(self, dtype: torch.dtype) -> ForeignWeight:
+        """`dtype` is that of the product."""
+        scales, input_scale = self._scales, None
+        if self._may_overflow:
+            scales, input_scale = _within_range(_merged(scales), dtype)
         weight = byte_matrix(self._codes, scales, *self._zero_points)
-        return replace(weight, input_scales=self._input_scale)
+        return replace(weight, input_scales=input_scale)
 
     def _grid(self, operand: Any) -> Part:
         shape = self._codes.shape
@@ -101,18 +94,40 @@ class ScaledBytes:
         return grid.reshape((1,) * (len(shape) - value.dim()) + grid.shape)
 
 
-def _float16_product(scales: list[Part]) -> Part:
-    """One float32 scale that gives the same float16 weights. float64 holds every reciprocal."""
+def _merged(scales: list[Part]) -> list[Part]:
+    """Their product in float64, where one may cancel another, unless that needs a larger grid."""
     product, *others = sorted(scales, key=lambda scale: -math.prod(scale.shape))
     for scale in others:
         if any(a not in (1, b) for a, b in zip(scale.shape, product.shape, strict=True)):
+            return scales
+        product = product.to(torch.float64).call("mul", scale.to(torch.float64))
+    return [product]
+
+
+def _within_range(scales: list[Part], dtype: torch.dtype) -> tuple[list[Part], Part | None]:
+    """Scales that float32 holds, and a factor for x, which together give the same product."""
+    if dtype == torch.float16:  # x has no range for a factor.
+        if len(scales) > 1:
             raise Unsupported(
                 "in float16, a float32 or bfloat16 divisor must be merged with the other scale, "
                 "and they divide the weight in different ways"
             )
-        product = product.to(torch.float64).call("mul", scale.to(torch.float64))
-    # An infinite scale stays so, as it makes a code of 0 NaN.
-    limited = product.call("clamp", -_HUGE, _HUGE).call("where", product.call("isfinite"), product)
+        return [_limited(scales[0])], None
+    shifted, factor = [], None
+    for scale in scales:
+        if scale.value.dtype != torch.float64:
+            shifted.append(scale)
+            continue
+        is_huge = scale.call("abs").call("gt", _HUGE).call("any")
+        shift = is_huge.to(torch.float32).call("mul", _SHIFT).call("clamp_min", 1)
+        shifted.append(_limited(scale.call("mul", shift.call("reciprocal"))))
+        factor = shift.call("mul", factor) if factor else shift
+    return shifted, factor
+
+
+def _limited(scale: Part) -> Part:
+    """An infinite scale stays so, as it makes a code of 0 NaN."""
+    limited = scale.call("clamp", -_HUGE, _HUGE).call("where", scale.call("isfinite"), scale)
     return limited.to(torch.float32)
 
 

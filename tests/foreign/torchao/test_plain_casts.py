@@ -178,6 +178,25 @@ def test_a_tiny_divisor_that_another_scale_cancels(scale, dtype, device, graphs)
     assert work(graphs[0])[-1] == LINEAR
 
 
+@pytest.mark.parametrize("second", [2.0**60, 2.0**-100])
+@torch.no_grad()
+def test_a_row_of_zeros_with_a_tiny_divisor_spares_the_others(second, device, graphs):
+    layer = Layer(lambda m, x, t: linear(x, (m.w.float() / m.s * m.c).to(t)), None, device)
+    layer.s, layer.c = torch.rand(N, 1, device=device) + 0.5, torch.tensor(second, device=device)
+    layer.w[0], layer.s[0] = 0, 2.0**-149
+    x = inputs(device, 3)
+    assert_product(compiled(layer)(x), x, layer.w.double() / layer.s.double() * second)
+    assert work(graphs[0])[-1] == LINEAR
+
+
+@torch.no_grad()
+def test_a_divisor_by_column_beside_a_scale_by_row(device, graphs):
+    layer = Layer(lambda m, x, t: linear(x, m.w.to(t) * m.s / m.c), (N, 1), device)
+    layer.c, x = torch.rand(K, device=device).bfloat16() + 0.5, inputs(device, 3)
+    assert_product(compiled(layer)(x), x, layer.values() / layer.c.double())
+    assert work(graphs[0])[-1] == LINEAR
+
+
 @torch.no_grad()
 def test_a_float16_divisor_that_cannot_be_merged_is_left(device):
     def function(m, x, t):
