@@ -36,8 +36,10 @@ i64 max_split_k(const Problem& problem) {
 // none of them is free before the next tile arrives.
 TiledConfig for_two_whole_rows(TiledConfig config, const Problem& problem, const Target& target) {
   if (problem.layout().scales_accumulators()) {
-    config.block_m = 32;
-    if (problem.input != InputType::same) config.waves = 4;
+    // Offsets take a third set of accumulators. Eight waves would load 32 tokens at a time.
+    const bool has_offsets = problem.layout().zero_kind == ZeroKind::offset;
+    config.block_m = has_offsets ? 16 : 32;
+    if (has_offsets || problem.input != InputType::same) config.waves = 4;
   }
   const int threads = config.waves * target.family->hardware.lanes;
   const int tokens_per_load = threads * kVectorK / (2 * kStepK);

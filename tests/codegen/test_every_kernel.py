@@ -209,7 +209,8 @@ def test_8_bit_activations_fit(toolchain, kind, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "input"), [("int8_g128", ""), ("int8_g128", "int8"), ("int8", "int8")]
+    ("format", "input"),
+    [("int8_g128", ""), ("int8_g32_f32_offset", ""), ("int8_g128", "int8"), ("int8", "int8")],
 )
 @pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100", "hiprtc7-gfx1100"], indirect=True)
 def test_a_gated_unit_fits_where_a_lane_decodes_whole_rows(toolchain, format, input):
