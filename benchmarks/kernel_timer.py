@@ -47,13 +47,14 @@ class KernelTimer:
 
         def launch(layer: Any) -> None:
             segment = (layer.codes.data_ptr(), layer.scales.data_ptr(), 0, 0, 0, out.data_ptr())
+            no_low_rank = (0, 0, 0, 0)
             stream = torch.cuda.current_stream().cuda_stream
             gpu.launch(
                 kernel,
                 self.x.data_ptr(),
                 depth,
                 tokens,
-                [segment],
+                [segment + no_low_rank],
                 stream,
                 scratch=scratch.data_ptr(),
             )

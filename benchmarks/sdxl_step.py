@@ -1,7 +1,8 @@
 """Times one step of SDXL's UNet, with random weights, at 1024x1024 with guidance.
 
 Each variant compiles in its own process, and they then take turns on the GPU. A variant is fp16,
-which is Inductor's, or a format with any of +fp8, +int8, +unfused and +autotune.
+which is Inductor's, or a format with any of +fp8, +int8, +unfused and +autotune. Either may have
++lora, which puts PEFT's adapters of rank 32 on every attention and feed-forward layer.
 """
 
 import argparse
@@ -35,6 +36,7 @@ BASELINE = "fp16"
 SUFFIXES: dict[str, dict[str, Any]] = {
     "fp8": {"activations": "fp8"},
     "int8": {"activations": "int8"},
+    "lora": {},
     "unfused": {"fuse": False},
     "autotune": {"max_autotune": True},
 }
@@ -63,6 +65,15 @@ def build(subject: str, depth: int) -> tuple[nn.Module, dict[str, Any]]:
         inputs["added_cond_kwargs"] = {"text_embeds": torch.randn(2, 1280), "time_ids": sizes}
         inputs |= {"sample": torch.randn(2, 4, 128, 128), "timestep": torch.tensor(500)}
         return random_unet().to(memory_format=torch.channels_last), inputs
+
+
+def add_lora(model: nn.Module) -> None:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    torch.manual_seed(1)
+    targets = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
+    config = LoraConfig(r=32, lora_alpha=16, target_modules=targets, init_lora_weights=False)
+    inject_adapter_in_model(config, model).eval()
 
 
 def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
@@ -115,6 +126,8 @@ def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connect
         dense = copy.deepcopy(model)
         if format != BASELINE:
             fpx.quantize_(model, format)
+        for each in (model, dense) if "lora" in suffixes else ():
+            add_lora(each)
         exact = run_in_float32(dense, model, inputs)
         del dense
         torch.cuda.empty_cache()

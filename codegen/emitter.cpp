@@ -13,6 +13,7 @@ using fmt::arg;
 constexpr std::string_view kLinearMembers = R"(
   using Input = {input};
   static constexpr bool kRoundsWeights = {rounds_weights};
+  static constexpr bool kHasLowRank = {has_low_rank};
   static constexpr int kK = {size_k};
   static constexpr int kSegments = {segments};
   static constexpr u32 kBiasMask = {bias_mask:#b};
@@ -89,16 +90,16 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   kernel.arguments =
       fmt::format("{}Arguments<{}>", has_partials ? "SplitK" : "Linear", size_n.size());
   kernel.members.insert(
-      0,
-      output_members(problem) +
-          fmt::format(kLinearMembers, arg("input", info(problem.input).device_type),
-                      arg("rounds_weights", kernel.rounds_weights), arg("size_k", problem.size_k),
-                      arg("segments", size_n.size()), arg("bias_mask", bias_mask),
-                      arg("size_n", row_list), arg("is_bound_by_decoding", !is_tiled),
-                      arg("stagger_tiles", has_cliff ? 8 : 1), arg("n_blocks", blocks),
-                      arg("raster_n", raster_n), arg("split_k", config.split_k),
-                      arg("block_m", config.block_m), arg("n_tiles", config.n_tiles),
-                      arg("waves", config.waves)));
+      0, output_members(problem) +
+             fmt::format(
+                 kLinearMembers, arg("input", info(problem.input).device_type),
+                 arg("rounds_weights", kernel.rounds_weights), arg("size_k", problem.size_k),
+                 arg("segments", size_n.size()), arg("bias_mask", bias_mask),
+                 arg("size_n", row_list), arg("has_low_rank", problem.has_low_rank),
+                 arg("is_bound_by_decoding", !is_tiled), arg("stagger_tiles", has_cliff ? 8 : 1),
+                 arg("n_blocks", blocks), arg("raster_n", raster_n), arg("split_k", config.split_k),
+                 arg("block_m", config.block_m), arg("n_tiles", config.n_tiles),
+                 arg("waves", config.waves)));
 
   const int waves = config.waves + (has_warpgroups ? kWarpgroupWaves : 0);
   KernelSource source = instantiate(kernel, problem, target, waves * target.family->hardware.lanes);
@@ -115,6 +116,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   describe_shape(source, problem.dtype, row_list, problem.size_k);
   source.properties.emplace_back("bias", bias_mask != 0 ? "yes" : "no");
   describe_epilogue(source);
+  if (problem.has_low_rank) source.properties.emplace_back("low_rank", "yes");
   if (problem.input != InputType::same)
     source.properties.emplace_back("activations", info(problem.input).name);
   source.properties.emplace_back("unit", has_warpgroups ? "wgmma" : kernel.unit->name);

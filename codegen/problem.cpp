@@ -99,6 +99,9 @@ void validate(const Problem& problem) {
         "a multiple of 16 up to {}",
         kMaxRoundedN));
   }
+  if (problem.has_low_rank && problem.storage.is_foreign()) {
+    throw std::invalid_argument("a low-rank term needs a weight in our own layout");
+  }
   if (problem.input == InputType::same) return;
   if (problem.storage.is_foreign()) {
     throw std::invalid_argument("8-bit activations need a weight in our own layout");

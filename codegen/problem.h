@@ -76,6 +76,7 @@ struct Problem {
   bool concatenates = false;  // the products along N, into one output
   // An activation's result may be rounded to the next linear's 8 bits, with a scale for each token.
   InputType output = InputType::same;
+  bool has_low_rank = false;  // whether a segment may have a LowRankTerm, of any rank
 
   int input_bytes() const { return input == InputType::same ? info(dtype).bytes : 1; }
   bool is_plain() const { return epilogue == Epilogue::identity && !has_gate && !has_residual; }

@@ -69,10 +69,12 @@ std::vector<VendorGemm> eight_bit_gemms(const Problem& problem, const Target& ta
   const bool writes_dtype =
       target.family->vendor == Vendor::nvidia || problem.dtype == Dtype::bfloat16;
   const bool writes_whole_rows = info(problem.epilogue).operands == 2 || !splits_an_output(problem);
-  if (problem.input != InputType::int8 && writes_dtype && writes_whole_rows) {
-    return {VendorGemm::scaled, VendorGemm::unscaled};
-  }
-  return {VendorGemm::unscaled};
+  std::vector<VendorGemm> gemms;
+  if (problem.input != InputType::int8 && writes_dtype && writes_whole_rows)
+    gemms.push_back(VendorGemm::scaled);
+  // A low-rank term is added to the GEMM's result, which must have its scales by then.
+  if (!problem.has_low_rank) gemms.push_back(VendorGemm::unscaled);
+  return gemms;
 }
 
 std::optional<VendorGemm> leading_gemm(const Problem& problem, const Target& target, i64 size_m) {

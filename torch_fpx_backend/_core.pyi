@@ -5,6 +5,7 @@ from pathlib import Path
 EPILOGUES: dict[str, tuple[str, int]]  # the activation, and the weights that make one output
 LAYOUT_VERSION: int
 MAX_SEGMENTS: int
+RANK_STEP: int
 MAX_DENSE_ROWS: int
 MAX_ROUNDED_N: int
 TILE_N: int
@@ -65,6 +66,7 @@ class Problem:
         has_residual: bool = ...,
         concatenates: bool = ...,
         output: str = ...,
+        has_low_rank: bool = ...,
     ) -> None: ...
 
 class SmallMConfig:

@@ -50,9 +50,11 @@ _STRIDED_SCHEMAS = (
     # an epilogue takes each product, or each two. A lone output may then be residual + gate * that,
     # where each row of the gate serves an equal run of tokens. Plain products may instead be
     # concatenated into one output. Bit i of bias_mask says whether weight i has one of the biases.
+    # Likewise for the terms low @ up.T, which are added to the products before the epilogue.
     # An 8-bit x has one scale a token, and among each 16 of its values, k and k + 8 are neighbours.
     # `rounding` may name such a dtype for a lone activation, whose scales are then a second output.
     "fused_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor[] biases, int bias_mask, "
+    "Tensor[] lows, Tensor[] ups, int low_rank_mask, "
     "str format, int in_features, str epilogue, bool concatenate, str rounding, Tensor? gate, "
     "Tensor? residual, Tensor? x_scales, str dtype, bool autotune) -> Tensor[]",
 )

@@ -17,8 +17,8 @@
 namespace fpx {
 namespace {
 
-// A segment is the addresses in struct Segment.
-using Segments = std::vector<std::array<std::uintptr_t, 6>>;
+// A segment is the words of struct Segment.
+using Segments = std::vector<std::array<std::uintptr_t, sizeof(Segment) / 8>>;
 
 using FusedWords = std::array<std::uintptr_t, sizeof(EpilogueInputs) / 8>;
 

@@ -29,7 +29,7 @@ void log_to_python(LogLevel level, std::string_view message) {
 Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k,
                      const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue,
                      std::string_view input, bool has_gate, bool has_residual, bool concatenates,
-                     std::string_view output) {
+                     std::string_view output, bool has_low_rank) {
   Problem problem{&find_format(format),
                   find_dtype(dtype),
                   size_k,
@@ -40,7 +40,8 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k
                   has_gate,
                   has_residual,
                   concatenates,
-                  find_input(output)};
+                  find_input(output),
+                  has_low_rank};
   for (const auto& [size_n, has_bias] : segments) problem.segments.push_back({size_n, has_bias});
   validate(problem);
   return problem;
@@ -61,10 +62,12 @@ void bind_generator(py::module_& module) {
       .def_property_readonly("family", [](const Target& target) { return target.family->name; })
       .def_property_readonly("lanes", [](const Target& t) { return t.family->hardware.lanes; })
       .def_property_readonly("vendor", [](const Target& target) { return target.family->vendor; });
+  module.attr("RANK_STEP") = kRankStep;
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "size_k"_a, "segments"_a,
            "epilogue"_a = "identity", "input"_a = "", "has_gate"_a = false,
-           "has_residual"_a = false, "concatenates"_a = false, "output"_a = "");
+           "has_residual"_a = false, "concatenates"_a = false, "output"_a = "",
+           "has_low_rank"_a = false);
   py::class_<SmallMConfig>(module, "SmallMConfig")
       .def(py::init<int, int, int, int, bool, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
            "stages"_a, "early_pdl"_a = false, "split_k"_a = 1)

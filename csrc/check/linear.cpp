@@ -87,6 +87,33 @@ class Activations {
   std::vector<float> scales_;
 };
 
+// Both factors repeat after kTokenPeriod rows. The rank ends inside a slice of most matrix units.
+class LowRankReference {
+ public:
+  explicit LowRankReference(Random& random) : low_(kRank, random), up_(kRank, random) {
+    for (i64 i = 0; i < kTokenPeriod * kTokenPeriod; ++i) {
+      double& sum = sums_.emplace_back();
+      for (i64 k = 0; k < kRank; ++k) sum += low_.at(i / kTokenPeriod, k) * up_.at(i, k);
+    }
+  }
+
+  LowRankTerm upload(Trial& trial, Dtype dtype, i64 tokens, i64 size_n) const {
+    return {low_.upload(trial, dtype, tokens), kRank, up_.upload(trial, dtype, size_n), kRank};
+  }
+
+  // Each of its MMAs also rounds the sum that it is added to.
+  Expected added_to(Expected product, i64 token, i64 row) const {
+    return {product.value + sums_[token % kTokenPeriod * kTokenPeriod + row % kTokenPeriod],
+            product.allowance + 0x1p-19 * (kRank + std::abs(product.value))};
+  }
+
+ private:
+  static constexpr i64 kRank = i64{5} * kRankStep;
+  Rows low_;
+  Rows up_;
+  std::vector<double> sums_;
+};
+
 // One segment's outputs before the epilogue.
 class SegmentReference {
  public:
@@ -253,10 +280,15 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
   const auto bytes_of_output = [&](std::size_t i) {
     return tokens * problem.output_width(i) * value_bytes;
   };
+  std::vector<LowRankReference> terms;
   u8* memory = nullptr;
   for (std::size_t i = 0; i < problem.segments.size(); ++i) {
     arguments.segment[i] =
         segments.emplace_back(source, problem.segments[i], x, random).upload(trial, problem.dtype);
+    if (problem.has_low_rank) {
+      arguments.segment[i].low_rank = terms.emplace_back(random).upload(
+          trial, problem.dtype, tokens, problem.segments[i].size_n);
+    }
     if (i % operands != 0) continue;
     outputs.emplace_back(problem, problem.segments[i].size_n, random)
         .upload(trial, tokens, arguments.fused);
@@ -272,7 +304,10 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
     if (column == 0) out = trial.read<u8>(arguments.segment[i].out, bytes_of_output(i));
     outputs[i / operands].compare(
         &out[column * value_bytes], problem.output_width(i),
-        [&](int operand, i64 token, i64 row) { return segments[i + operand].at(token, row); },
+        [&](int operand, i64 token, i64 row) {
+          const Expected product = segments[i + operand].at(token, row);
+          return terms.empty() ? product : terms[i + operand].added_to(product, token, row);
+        },
         comparison);
   }
   return comparison.fault();

@@ -20,8 +20,20 @@ Tensor as_cpu_floats(const Tensor& tensor) {
   return floats;
 }
 
-void multiply(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias,
-              const Tensor& out) {
+void add_low_rank(const LowRank& term, const Tensor& out) {
+  const Tensor up = as_cpu_floats(term.up);
+  const i64 size_n = up.sizes().front();
+  const i64 rank = up.sizes().back();
+  const Tensor matrix = out.view(dims(out.count() / size_n, size_n), dims(size_n, 1));
+  check(aoti_torch_cpu_addmm_out(matrix.handle(), matrix.handle(), as_cpu_floats(term.low).handle(),
+                                 up.view(dims(rank, size_n), dims(1, rank)).handle(), 1, 1),
+        "add a low-rank term");
+}
+
+// By the call's weight at that index.
+void multiply(const LinearCall& call, Tensor& x, std::size_t index, const Tensor& out) {
+  const Weight& weight = call.weights[index];
+  const std::optional<Tensor>& bias = call.biases[index];
   const std::optional<Tensor> wide_bias = bias ? std::optional(as_cpu_floats(*bias)) : std::nullopt;
   const i64 stride = make_matrix(x, 1);
   const cpu::Linear linear(
@@ -32,6 +44,7 @@ void multiply(Tensor& x, const Weight& weight, const std::optional<Tensor>& bias
   const i64 job_work = ceil_div(out.count(), linear.jobs()) * weight.size_k();
   parallel_for(linear.jobs(), ceil_div(kWorkPerThread, job_work),
                [&](i64 first, i64 end) { linear.run(first, end); });
+  if (const LowRank* const term = call.low_rank(index)) add_low_rank(*term, out);
 }
 
 // `values` are dense floats on the CPU, and the outputs may be anywhere.
@@ -62,7 +75,7 @@ void multiply_and_concatenate(const LinearCall& call, Tensor& x, const Tensor& o
   const Problem problem = call.problem();
   for (std::size_t i = 0; i < call.weights.size(); ++i) {
     const Tensor product = Tensor::empty(call.shape(i), x.dtype(), x.device());
-    multiply(x, call.weights[i], call.biases[i], product);
+    multiply(call, x, i, product);
     out.view(product.sizes(), out.strides(), problem.first_column(i)).copy_from(product);
   }
 }
@@ -107,7 +120,7 @@ void run_on_cpu(const LinearCall& call, std::span<const Tensor> outputs) {
       const bool can_use_out = i == 0 && out.dtype() == x.dtype();
       operands.push_back(can_use_out ? out.alias()
                                      : Tensor::empty(out.sizes(), x.dtype(), x.device()));
-      multiply(x, call.weights[weight], call.biases[weight], operands.back());
+      multiply(call, x, weight, operands.back());
     }
     if (!is_plain) {
       finish_on_cpu(call, operands, out, rounds ? &outputs.back() : nullptr);

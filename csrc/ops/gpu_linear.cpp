@@ -70,6 +70,11 @@ class GpuLinear final : public TorchCaller {
         arguments.segment[i] = {
             call_.weights[i].data(), address_of(call_.biases[i]),
             out.data<u16>() + first * out.sizes().back() + problem_.first_column(i)};
+        if (LowRank* const term = call_.low_rank(i)) {
+          const i64 low_stride = make_matrix(term->low, 8);
+          arguments.segment[i].low_rank = {term->low.data<u16>() + first * low_stride, low_stride,
+                                           term->up.data(), term->up.sizes().back()};
+        }
       }
       const Schedule schedule = kernel.launch.schedule(arguments.size_m);
       std::optional<Tensor> scratch;

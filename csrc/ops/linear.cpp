@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "codegen/config.h"
+
 namespace fpx::ops {
 namespace {
 
@@ -54,6 +56,18 @@ void validate_fused_operands(const LinearCall& call) {
         fmt::format("the input must be {}, or have 8 bits", info(call.dtype).name));
   }
   if (call.residual) require(*call.residual, "the residual", call.dtype, call.shape(0));
+  for (std::size_t i = 0; i < call.low_ranks.size(); ++i) {
+    LowRank* const term = call.low_rank(i);
+    if (term == nullptr) continue;
+    const i64 rank = term->up.sizes().empty() ? 0 : term->up.sizes().back();
+    if (rank < 1 || rank % kRankStep != 0 || rank > kMaxFusedExtent) {
+      throw std::invalid_argument(
+          fmt::format("a rank must be a multiple of {} up to 2^22, not {}", kRankStep, rank));
+    }
+    require(term->low, "a term's low", call.dtype, dims(call.size_m(), rank));
+    require(term->up, "a term's up", call.dtype, dims(call.weights[i].size_n(), rank));
+    term->up.make_dense(16);
+  }
   if (!call.gate) return;
   const i64 runs = call.gate->sizes().empty() ? 1 : call.gate->sizes().front();
   require(*call.gate, "the gate", call.dtype, dims(runs, call.weights.front().size_n()));

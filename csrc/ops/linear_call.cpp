@@ -24,6 +24,7 @@ Problem LinearCall::problem() const {
   all.has_residual = residual != nullptr;
   all.concatenates = concatenates;
   all.output = output;
+  all.has_low_rank = !low_ranks.empty();
   return all;
 }
 

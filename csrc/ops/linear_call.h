@@ -8,6 +8,12 @@
 
 namespace fpx::ops {
 
+// low * up^T, of shapes [M, R] and [N, R].
+struct LowRank {
+  Tensor low;
+  Tensor up;
+};
+
 // The tensors are handles of the call's own, which may be rebound to copies.
 struct LinearCall {
   Tensor& x;
@@ -22,10 +28,16 @@ struct LinearCall {
   bool autotunes = false;
   bool concatenates = false;
   InputType output = InputType::same;
+  std::span<std::optional<LowRank>>
+      low_ranks{};  // NOLINT(*-member-init): none, or one for each weight
 
   i64 size_k() const { return weights.front().size_k(); }
   i64 size_m() const { return x.count() / size_k(); }
   std::size_t operands() const { return info(epilogue).operands; }
+
+  LowRank* low_rank(std::size_t weight) const {
+    return low_ranks.empty() || !low_ranks[weight] ? nullptr : &*low_ranks[weight];
+  }
 
   // Which output a weight's product goes to.
   std::size_t output_of(std::size_t weight) const { return concatenates ? 0 : weight / operands(); }

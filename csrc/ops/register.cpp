@@ -86,16 +86,25 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::vector<Tensor> scales = take_tensors(stack[2]);
   std::vector<Tensor> given_biases = take_tensors(stack[3]);
   const std::uint64_t bias_mask = stack[4];
-  const String format(stack[5]);
-  const String epilogue(stack[7]);
-  const String rounding(stack[9]);
-  std::optional<Tensor> gate = take_optional_tensor(stack[10]);
-  std::optional<Tensor> residual = take_optional_tensor(stack[11]);
-  std::optional<Tensor> x_scales = take_optional_tensor(stack[12]);
-  const String dtype(stack[13]);
-  if (codes.size() != scales.size() || std::cmp_greater(std::bit_width(bias_mask), codes.size()) ||
-      std::cmp_not_equal(std::popcount(bias_mask), given_biases.size())) {
+  std::vector<Tensor> lows = take_tensors(stack[5]);
+  std::vector<Tensor> ups = take_tensors(stack[6]);
+  const std::uint64_t low_rank_mask = stack[7];
+  const String format(stack[8]);
+  const String epilogue(stack[10]);
+  const String rounding(stack[12]);
+  std::optional<Tensor> gate = take_optional_tensor(stack[13]);
+  std::optional<Tensor> residual = take_optional_tensor(stack[14]);
+  std::optional<Tensor> x_scales = take_optional_tensor(stack[15]);
+  const String dtype(stack[16]);
+  const auto picks = [&](std::uint64_t mask, const std::vector<Tensor>& given) {
+    return std::cmp_less_equal(std::bit_width(mask), codes.size()) &&
+           std::cmp_equal(std::popcount(mask), given.size());
+  };
+  if (codes.size() != scales.size() || !picks(bias_mask, given_biases)) {
     throw std::invalid_argument("the codes, scales, biases and bias mask do not go together");
+  }
+  if (!picks(low_rank_mask, lows) || !picks(low_rank_mask, ups)) {
+    throw std::invalid_argument("the lows, ups and low-rank mask do not go together");
   }
 
   const WeightSpec spec(format);
@@ -103,17 +112,23 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::vector<Weight> weights;
   std::vector<std::optional<Tensor>> biases(codes.size());
   auto next_bias = given_biases.begin();
+  std::vector<std::optional<LowRank>> low_ranks(lows.empty() ? 0 : codes.size());
+  std::size_t term = 0;
   std::uint64_t bit = 1;
   for (std::size_t i = 0; i < codes.size(); ++i, bit <<= 1) {
-    weights.emplace_back(spec, static_cast<i64>(stack[6]), std::move(codes[i]),
+    weights.emplace_back(spec, static_cast<i64>(stack[9]), std::move(codes[i]),
                          std::move(scales[i]));
     if ((bias_mask & bit) != 0) biases[i] = std::move(*next_bias++);
+    if ((low_rank_mask & bit) != 0) {
+      low_ranks[i] = {std::move(lows[term]), std::move(ups[term])};
+      ++term;
+    }
   }
   const auto address = [](std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; };
-  stack[0] =
-      give(fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue),
-                         input_of(x), address(x_scales), address(gate), address(residual),
-                         (stack[14] & 0xFF) != 0, (stack[8] & 0xFF) != 0, find_input(rounding)}));
+  stack[0] = give(
+      fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue), input_of(x),
+                    address(x_scales), address(gate), address(residual), (stack[17] & 0xFF) != 0,
+                    (stack[11] & 0xFF) != 0, find_input(rounding), low_ranks}));
 }
 
 void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {

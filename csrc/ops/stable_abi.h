@@ -69,6 +69,9 @@ AOTITorchError torch_library_impl(TorchLibraryHandle, const char* name,
                                   void (*kernel)(StableIValue*, std::uint64_t, std::uint64_t),
                                   std::uint64_t torch_version);
 
+AOTITorchError aoti_torch_cpu_addmm_out(AtenTensorHandle out, AtenTensorHandle bias,
+                                        AtenTensorHandle, AtenTensorHandle, double beta,
+                                        double alpha);
 AOTITorchError torch_call_dispatcher(const char* name, const char* overload, StableIValue* stack,
                                      std::uint64_t torch_version);
 

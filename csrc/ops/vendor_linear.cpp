@@ -153,7 +153,11 @@ class VendorLinear {
     const i64 x_stride = x_.strides().front();
     const i64 limit = std::numeric_limits<std::int32_t>::max() / std::max(out_stride, x_stride);
     const i64 parts = ceil_div(size_m_, std::max<i64>(limit / 8 * 8, 1));
-    if (parts == 1) return multiply_tokens(out, x_, weights, bias, place, 0);
+    if (parts == 1) {
+      if (!multiply_tokens(out, x_, weights, bias, place, 0)) return false;
+      add_low_rank(launch, 0, size_m_);
+      return true;
+    }
     const i64 part = limit < 8 ? 1 : ceil_div(size_m_, 8 * parts) * 8;
     for (i64 first = 0; first < size_m_; first += part) {
       const i64 count = std::min(part, size_m_ - first);
@@ -162,8 +166,26 @@ class VendorLinear {
                            place, first)) {
         return false;
       }
+      add_low_rank(launch, first, count);
     }
     return true;
+  }
+
+  // To so many tokens of the GEMM's result.
+  void add_low_rank(const Launch& launch, i64 first_token, i64 count) const {
+    for (const WeightRows& rows : launch.rows) {
+      LowRank* const term = call_.low_rank(rows.segment);
+      if (term == nullptr) continue;
+      const Tensor whole = product(launch);
+      const i64 stride = whole.strides().front();
+      const i64 rank = term->up.sizes().back();
+      const i64 low_stride = make_matrix(term->low, 1);
+      const Tensor part = submatrix(whole, count, rows.size_n, stride,
+                                    first_token * stride + rows.place - launch.rows.front().place);
+      gpu_matmul(part, submatrix(term->low, count, rank, low_stride, first_token * low_stride),
+                 term->up.view(dims(rank, rows.size_n), dims(1, rank), rows.first_row * rank),
+                 &part);
+    }
   }
 
   bool multiply_tokens(const Tensor& out, const Tensor& x, const Tensor& weights,

@@ -239,3 +239,12 @@ def test_each_kind_of_kernel_compiles_under_nvrtc(nvrtc, target, format, dtype):
         binary = core.build(source).entry.binary
         assert binary.startswith(b"\x7fELF")
         assert f".text.{source.name}".encode() in binary
+
+
+@pytest.mark.parametrize("toolchain", MAIN_TOOLCHAINS, indirect=True)
+def test_low_rank_terms_fit_beside_the_accumulators(toolchain):
+    segments = [(14336, True)] * 2
+    problem = core.Problem("fp6_e2m3", "float16", 4096, segments, "geglu", has_low_rank=True)
+    widest = core.tiled_configs(problem, toolchain.target)[0]
+    assert overflows(toolchain, [core.emit_tiled(problem, widest, toolchain.target)]) == {}
+    assert overflow(toolchain.small_m(problem, 16)) == {}

@@ -34,9 +34,9 @@ def short_sums(x, weight, smallest_normal_weight):
     return sums
 
 
-def cutting_errors(case, splits, device):
-    """Of each output of a LinearCase, where each split of K starts a sum of its own."""
-    (segment,), format = case.segments, case.description[0]
+def cutting_errors(case, splits, device, index=0):
+    """Of each sum of a LinearCase's segment, where each split of K starts a sum of its own."""
+    segment, format = case.segments[index], case.description[0]
     row_scales = segment.layer.scales.view(torch.float32).double()
     x = (case.values() / case.x_scales[:, None]).float().double().to(device)
     weight = (segment.weight / row_scales[:, None]).float().double().to(device)

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from gpu.hopper_sums import cutting_errors
+from support import low_rank
+from support.configs import config_sizes
 from support.eight_bits import skip_without_8_bits
 from support.linear_case import ACTIVATIONS, LinearCase
 
@@ -27,11 +30,14 @@ def arguments(case, device, **changes):
         "scales": [moved(layer.scales) for layer in layers],
         "biases": [moved(layer.bias) for layer in layers if layer.bias is not None],
         "bias_mask": sum(has_bias << i for i, (_, has_bias) in enumerate(shapes)),
+        "lows": [moved(term[0]) for term in case.terms if term],
+        "ups": [moved(term[1]) for term in case.terms if term],
+        "low_rank_mask": sum(bool(term) << i for i, term in enumerate(case.terms)),
         "format": format,
         "in_features": depth,
         "epilogue": epilogue,
         "concatenate": case.concatenates,
-        "rounding": case.description[-1],
+        "rounding": case.description[-2],
         "gate": moved(case.gate),
         "residual": moved(case.residual),
         "x_scales": moved(case.x_scales),
@@ -57,9 +63,17 @@ def verify(case, device, **changes):
     by_vendor = plan.path == "vendor_gemm"
     assert timed or not plan.reason
     # Other families leave many tokens to the vendor's GEMM, unless a timing says otherwise.
-    if not timed and (case.tokens <= 32 or gpu_of(device).target.family == "Hopper"):
+    is_aligned = all(len(segment.weight) % 8 == 0 for segment in case.segments)
+    has_warpgroups = gpu_of(device).target.family == "Hopper" and is_aligned
+    if not timed and (case.tokens <= 32 or has_warpgroups):
         assert by_vendor == (case.dtype == torch.float32)
     short_sums = case.x.dtype == torch.float8_e4m3fn
+    if short_sums and plan.path == "warpgroup" and any(case.terms):
+        splits = config_sizes(plan.config).get("split_k", 1)
+        case.check(
+            outputs, drift=[cutting_errors(case, splits, device, i) for i in range(len(case.terms))]
+        )
+        return plan
     case.check(outputs, by_vendor, by_vendor, short_sums, rounds_x="widened" in plan.config)
     return plan
 
@@ -200,3 +214,39 @@ def test_the_type_of_8_bit_activations(kind, format, target, answer):
 def test_other_combinations_say_why(kind, format, target, reason):
     with pytest.raises(ValueError, match=reason):
         core.activation_type(kind, format, core.Target(target))
+
+
+@pytest.mark.parametrize("feature", low_rank.FEATURES)
+@pytest.mark.parametrize(("tokens", "seed"), [(1, 0), (19, 1), (150, 2), (700, 4), (700, 5)])
+def test_low_rank_terms(tokens, seed, feature, device):
+    verify(low_rank.low_rank_case(feature, tokens, seed), device)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+@pytest.mark.parametrize("feature", ["segments", "gated"])
+def test_low_rank_terms_beside_8_bit_activations(feature, kind, device):
+    skip_without_8_bits(kind, device)
+    target = gpu_of(device).target if device.type == "cuda" else None
+    verify(low_rank.low_rank_case(feature, 300, 0, target, kind), device)
+
+
+def test_low_rank_terms_of_concatenated_products(device):
+    options = {"concatenates": True, "ranks": [0, 32, 16]}
+    verify(LinearCase("fp6_e2m3", "float16", 300, [32, 48, 16], 128, **options), device)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"low_rank_mask": 2}, "do not go together"),
+        ({"ups": []}, "do not go together"),
+        ({"ups": [torch.ones(8, 12)]}, "multiple of 16"),
+        ({"ups": [torch.ones(9, 16)]}, "up must have shape"),
+        ({"lows": [torch.ones(4, 16)]}, "low must have shape"),
+        ({"lows": [torch.ones(3, 16).half()]}, "low must be float32"),
+    ],
+)
+def test_a_bad_low_rank_term_is_refused(changes, message):
+    case = LinearCase("fp6_e2m3", "float32", 3, [8], 16, ranks=[16])
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        fused_linear_op(**arguments(case, "cpu", **changes))

@@ -21,6 +21,7 @@ class Launch(NamedTuple):
     activations: torch.dtype | None = None
     concatenates: bool = False
     rounding: str = ""
+    ranks: tuple[int, ...] = ()
 
 
 def ops(graph):
@@ -41,7 +42,7 @@ def launches(graph):
             )
             activations = x_scales and x.meta["val"].dtype
             operands = bool(gate), bool(residual)
-            output = concatenates, rounding
+            output = concatenates, rounding, tuple(up.meta["val"].shape[1] for up in node.args[6])
             found.append(Launch(len(codes), epilogue, *operands, activations, *output))
         elif str(node.target).startswith(("fpx.linear.", "fpx.linear_no_grad.")):
             found.append(Launch())

@@ -30,7 +30,7 @@ def weight_data(layer):
 def split_fields(fields):
     """Those of LinearArguments, as Gpu.launch takes them: the extras come last."""
     x, stride, tokens, *rest = fields
-    return x, stride, tokens, [rest[i : i + 6] for i in range(7, len(rest), 6)], rest[:7]
+    return x, stride, tokens, [rest[i : i + 10] for i in range(7, len(rest), 10)], rest[:7]
 
 
 def padded_rows(count, width, dtype):
@@ -66,6 +66,7 @@ class LinearCase:
 
     The format may be a kind of weight that is read in place, after "in place ". `input` names
     an 8-bit dtype, as does `rounding` for the output, and `gates` counts the rows of the gate.
+    `ranks` has the rank of each segment's low-rank term, or 0.
     """
 
     def __init__(
@@ -81,11 +82,12 @@ class LinearCase:
         residual=False,
         concatenates=False,
         rounding="",
+        ranks=(),
     ):
         self.tokens, self.epilogue, self.concatenates = tokens, epilogue, concatenates
         self.operands = 2 if "glu" in epilogue else 1
         shapes = [(n, i % 2 == 0) for i, n in enumerate(rows)]
-        fused = (gates > 0, residual, concatenates, rounding)
+        fused = (gates > 0, residual, concatenates, rounding, any(ranks))
         self.rounding = rounding and getattr(torch, rounding)
         self.description = (format, dtype, depth, shapes, epilogue, input, *fused)
         element = self.dtype = getattr(torch, dtype)
@@ -100,6 +102,10 @@ class LinearCase:
         if input:
             self.x = every_finite_byte(tokens, depth, getattr(torch, input))
             self.x_scales = (torch.rand(tokens) + 0.5) / 100
+        self.terms = [
+            (padded_rows(tokens, rank, element), torch.randn(n, rank).to(element)) if rank else None
+            for n, rank in zip(rows, ranks or [0] * len(rows), strict=True)
+        ]
         self.gate = padded_rows(gates, rows[0], element) if gates else None
         self.residual = padded_rows(tokens, rows[0], element) if residual else None
 
@@ -136,6 +142,9 @@ class LinearCase:
             fields |= {f"{name} {i}": part for name, part in weight_data(segment.layer).items()}
             fields[f"bias {i}"] = segment.layer.bias
             fields[f"out {i}"] = None if i % self.operands else outputs[i // self.operands]
+            low, up = self.terms[i] or (None, None)
+            stride, rank = (0, 0) if low is None else (low.stride(0), low.shape[1])
+            fields |= {f"low {i}": low, f"low stride {i}": stride, f"up {i}": up, f"rank {i}": rank}
         return fields
 
     def emit(self, kind, target, config=None):
@@ -158,17 +167,21 @@ class LinearCase:
         """`rounds_sums` is for a vendor's GEMM, which writes the dtype before the epilogue.
 
         `rounds_x` is for 8-bit activations that were widened to the dtype. `drift` is what the
-        hardware is known to add to each sum.
+        hardware is known to add to each sum, or a list with that for each segment.
         """
         info = torch.finfo(self.dtype)
         rounding_error = 0
+        drifts = drift if isinstance(drift, list) else [drift] * len(self.segments)
         if self.rounding:
             *outputs, rounding_error = unrounded(*outputs)
         for i, out in enumerate(self._apart(outputs)):
-            segments = self.segments[self.operands * i :][: self.operands]
+            indices = range(self.operands * i, self.operands * (i + 1))
             roundings = (rounds_weights, rounds_sums, short_sums, rounds_x)
-            sums = [self._sum(each, *roundings) for each in segments]
-            sums = [(exact + drift, allowed) for exact, allowed in sums]
+            sums = [self._sum(each, *roundings) for each in indices]
+            sums = [
+                (exact + drifts[j], allowed)
+                for j, (exact, allowed) in zip(indices, sums, strict=True)
+            ]
             expected, allowed = self._with_extras(*self._activate(*sums))
             allowed += info.eps / 2 * (expected.abs() + info.tiny) + rounding_error
             wrong = ~((out.double() - expected).abs() <= allowed)
@@ -178,7 +191,8 @@ class LinearCase:
                     f"{wrong.nonzero()[0].tolist()}: {out[wrong][0]} for {expected[wrong][0]}"
                 )
 
-    def _sum(self, segment, rounds_weights, rounds_sums, short_sums, rounds_x):
+    def _sum(self, index, rounds_weights, rounds_sums, short_sums, rounds_x):
+        segment = self.segments[index]
         x, info = self.values(), torch.finfo(self.dtype)
         expected = segment.expected(x)
         allowed = segment.sum_allowance(x, self.dtype if rounds_weights else None)
@@ -192,6 +206,14 @@ class LinearCase:
             allowed += info.eps / 2 * (size + allowed + info.tiny)
         if rounds_x:
             allowed += info.eps / 2 * magnitudes
+        if self.terms[index]:
+            low, up = (each.double() for each in self.terms[index])
+            allowed += 2.0**-20 * (low.abs() @ up.abs().T + expected.abs())
+            expected = expected + low @ up.T
+            if rounds_sums:  # The vendor's GEMM rounds the term, and then the sum, as eager does.
+                allowed += (
+                    info.eps / 2 * ((low @ up.T).abs() + expected.abs() + allowed + info.tiny)
+                )
         return expected, allowed
 
     def _activate(self, first, second=None):

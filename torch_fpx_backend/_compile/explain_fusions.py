@@ -19,6 +19,7 @@ from .likely_kernels import layouts_of
 from .options import Options
 
 _TAG = "fpx_linear"
+_LOWS = 4  # their place among the arguments after x
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ def _zeros_for(arguments: tuple[Any, ...], size_m: int, device: torch.device) ->
         return None if like is None else zeros(like.dtype, count, like.shape[-1])
 
     x, *weights, gate, residual, x_scales, dtype, autotune = arguments
+    lows = [rows(low, size_m) for low in weights[_LOWS]]
+    weights[_LOWS] = []
     weights = _torch_private.tree_map_only(Tensor, lambda t: zeros(t.dtype, *t.shape), weights)
+    weights[_LOWS] = lows
     x_scales = None if x_scales is None else zeros(x_scales.dtype, size_m)
     operands = (rows(gate, 1), rows(residual, size_m), x_scales)
     return [rows(x, size_m), *weights, *operands, dtype, autotune]

@@ -16,6 +16,8 @@
 //   multiply<T>(pairs, x, acc)  acc += pairs * x
 //   total(acc, i, lane)         result i of kResults. All lanes must call it
 //   result_row, result_token    where that result lies in the output
+//   acc_token(lane, i)          the token that accumulator element i belongs to
+//   fragment_token(lane, i)     the i-th of the tokens in a lane's XFragment
 //
 // A family with asynchronous copies from global to shared memory also has:
 //
@@ -71,6 +73,7 @@ struct RowPerLane : MmaDefaults {
   FPX_INLINE static int first_row(int lane) { return lane % 16; }
   FPX_INLINE static int first_quarter(int lane) { return plane(lane) * kLaneQuarters; }
   FPX_INLINE static constexpr int lane_row(int) { return 0; }
+  FPX_INLINE static int fragment_token(int lane, int) { return lane % 16; }
   FPX_INLINE static int result_row(int lane, int) { return lane % 16; }
 };
 

@@ -8,11 +8,11 @@
 
 namespace fpx {
 
-template <class T>
+template <class T, class Weight = Float16>
 FPX_INLINE float multiply_add_pair(u32 weights, u32 x, float sum) {
-  sum += to_float(Float16{static_cast<u16>(weights)}) * to_float(T{static_cast<u16>(x)});
-  return sum + to_float(Float16{static_cast<u16>(weights >> 16)}) *
-                   to_float(T{static_cast<u16>(x >> 16)});
+  sum += to_float(Weight{static_cast<u16>(weights)}) * to_float(T{static_cast<u16>(x)});
+  return sum +
+         to_float(Weight{static_cast<u16>(weights >> 16)}) * to_float(T{static_cast<u16>(x >> 16)});
 }
 
 // Dot::add<T>(weights, x, sum) adds the dot product of two pairs.
@@ -29,6 +29,8 @@ struct SimtMma : RowPerLane<kLanes / 16> {
   };
 
   FPX_INLINE static int result_token(int lane, int) { return plane(lane); }
+  FPX_INLINE static int acc_token(int, int i) { return i; }
+  FPX_INLINE static int fragment_token(int, int i) { return i; }
 
   template <class VectorAt>
   FPX_INLINE static XFragment load_x(VectorAt vector_at, int lane) {
@@ -38,13 +40,17 @@ struct SimtMma : RowPerLane<kLanes / 16> {
     return x;
   }
 
-  template <class T>
+  template <class T, class Weight = Float16>
   FPX_INLINE static void multiply(const u32 (&pairs)[1][4], const XFragment& x, Accumulator& acc) {
     FPX_UNROLL
     for (int word = 0; word < 4; ++word) {
       FPX_UNROLL
       for (int i = 0; i < kM; ++i) {
-        acc[i] = Dot::template add<T>(pairs[0][word], x.of[i].word[word], acc[i]);
+        if constexpr (kSame<Weight, Float16>) {
+          acc[i] = Dot::template add<T>(pairs[0][word], x.of[i].word[word], acc[i]);
+        } else {
+          acc[i] = multiply_add_pair<T, Weight>(pairs[0][word], x.of[i].word[word], acc[i]);
+        }
       }
     }
   }

@@ -23,11 +23,22 @@ struct TileCoord {
   int k_tile;
 };
 
+constexpr int kRankStep = 16;
+
+// low * up^T is added to a product, in the dtype of the output. Each row is 16-byte aligned.
+struct LowRankTerm {
+  const void* low = nullptr;  // [M, rank]
+  i64 low_stride = 0;
+  const void* up = nullptr;  // [N, rank], dense
+  i64 rank = 0;              // a multiple of kRankStep, or 0 for no term
+};
+
 // One of the weights that share x in a launch, such as q, k and v.
 struct Segment {
   WeightData weight;
   const void* bias;  // [N] in the dtype of x, if the problem has one
   void* out;         // [M, N], 16-byte aligned, and dense unless concatenated. A GLU uses its first
+  LowRankTerm low_rank{};
 };
 
 // The optional inputs of a fused linear. Strides count elements. When 8 divides N, each row of the

@@ -108,20 +108,25 @@ struct OutputBlock {
     return params;
   }
 
+  FPX_INLINE static float scaled(float sum, float row_scale, float token_scale, float bias = -0.F) {
+    if constexpr (!Spec::kRoundsWeights) {
+      // Undoes the decoder's exponent bias. Doing so on the row's scale is cheaper, but a scale
+      // that suits bfloat16 could overflow.
+      (kSame<Value, Float16> ? row_scale : sum) *= power_of_two(-decoded_exponent<Spec>());
+    }
+    if constexpr (kIsByte<typename Spec::Input>) sum *= token_scale;
+    return sum * row_scale + bias;
+  }
+
+  // With low-rank terms, the accumulators have their scales already.
   FPX_INLINE static float activate(const float (&acc)[kOperands], const RowParams& row,
                                    float token_scale) {
     float operands[kOperands];
     FPX_UNROLL
     for (int i = 0; i < kOperands; ++i) {
-      float sum = acc[i];
-      float scale = row.scale[i];
-      if constexpr (!Spec::kRoundsWeights) {
-        // Undoes the decoder's exponent bias. Doing so on the row's scale is cheaper, but a scale
-        // that suits bfloat16 could overflow.
-        (kSame<Value, Float16> ? scale : sum) *= power_of_two(-decoded_exponent<Spec>());
-      }
-      if constexpr (kIsByte<typename Spec::Input>) sum *= token_scale;
-      operands[i] = sum * scale + to_float(row.bias[i]);
+      const float bias = to_float(row.bias[i]);
+      operands[i] =
+          Spec::kHasLowRank ? acc[i] + bias : scaled(acc[i], row.scale[i], token_scale, bias);
     }
     return Spec::Epilogue::apply(operands);
   }

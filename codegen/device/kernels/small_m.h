@@ -16,7 +16,7 @@
 // written by codegen/emitter.cpp.
 #pragma once
 
-#include "codegen/device/gemm/output_block.h"
+#include "codegen/device/gemm/low_rank.h"
 #include "codegen/device/gemm/split_k.h"
 #include "codegen/device/gemm/wave_accumulator.h"
 #include "codegen/device/gemm/x_loader.h"
@@ -190,6 +190,8 @@ struct SmallM {
     for (int stage = 1; stage < kStages; ++stage) load_weights(stage, stage);
     main_loop();
     if constexpr (!Spec::kEarlyPdl) pdl_trigger();
+    if constexpr (Spec::kHasLowRank)
+      add_low_rank<Spec>(acc, block, 0, split.index == 0, wave, Spec::kWaves);
     // Each wave's results overwrite its activations.
     acc.template store_results<Spec::kBlockM>(wave_shared, 0, lane);
     sync_block();

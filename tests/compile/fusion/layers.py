@@ -17,9 +17,15 @@ class Layers(nn.Module):
         self.narrow = nn.Linear(WIDTH, 24)
         self.wide = nn.Linear(WIDTH, 2 * WIDTH)
         self.other_format = nn.Linear(WIDTH, WIDTH)
+        # The factors of low-rank terms. Slices of them give lower ranks.
+        self.down = nn.Parameter(torch.randn(20, WIDTH) / WIDTH**0.5)
+        self.up = nn.Parameter(torch.randn(2 * WIDTH, 20) / 4)
         self.to(device, dtype)
         fpx.quantize_(self.other_format, "fp5_e2m2")
         fpx.quantize_(self, format)
+
+    def term(self, x, rank=16, size_n=WIDTH):
+        return nn.functional.linear(x @ self.down[:rank].T, self.up[:size_n, :rank])
 
     def forward(self, *inputs):
         return self.function(self, *inputs)

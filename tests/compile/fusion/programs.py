@@ -58,6 +58,23 @@ LINEARS += [
     "F.linear({v}, m.torchao, s)",
     "{v} @ m.torchao.dequantize().to(x.dtype).T",
 ]
+LOW_RANK = ["m.a(x) + m.term(x)", "m.term(x, 4) * c + m.b(x)", "m.no_bias(x) + m.term(x) / n"]
+LOW_RANK += [
+    "m.a(u := {v}) + 0.5 * m.term(u, 20) + m.term(u, 5) * s[0]",
+    "m.b(u := {v}) + (m.term(u, 3) + 2 * m.term(u)) * n",
+    "(m.a(x).float() + (x.float() @ m.down.float().T * c) @ m.up[:WIDTH].float().T).to(x.dtype)",
+    "F.silu((u := (m.wide(x) + m.term(x, 8, 2 * WIDTH)).chunk(2, -1))[1]) * u[0]",
+    # These only look like it.
+    "m.a(x) + m.term({v})",
+    "m.a(x) - m.term(x)",
+    "m.b(x) + m.term(x) * s",
+    "m.a(x) + m.term(x.flip(1))",
+    "m.b(x) + m.term(x)[:1]",
+    "torch.add(m.a(x), m.term(x), alpha=n)",
+    "m.a(x) + F.silu(x @ m.down.T) @ m.up[:WIDTH].T",
+    "m.b(x) + (x @ m.down.T * s[:20]) @ m.up[:WIDTH].T",
+    "m.a(x) + m.term(x) * m.b(x).mean()",
+]
 CODES = ["m.int8.to(x.dtype)", "m.fp8.type_as(x)", "m.fp8.T.to(x.dtype)", "m.int8.to(x.dtype).T"]
 CODES += ["(m.int8.to(x.dtype) - 3)", "(m.int8.to(x.dtype) - m.int8[:, :1])"]
 SCALINGS = ["{h} * s[:, None]", "s * {h}", "{h} / (s[:, None] + 2)", "{h} * s[0]", "{h} * c"]
@@ -106,7 +123,7 @@ class Writer:
                 CAST_PRODUCTS, self.step(["{h} / 64"], self.step(SCALINGS, self.step(CODES)))
             )
         else:
-            h = self.step(LINEARS)
+            h = self.step(LOW_RANK if self.random.random() < 0.3 else LINEARS)
         for forms in (VIEWS, ACTIVATIONS + LOOKALIKES, VIEWS, PRODUCTS, SUMS):
             if self.random.random() < (0.25 if forms is VIEWS else 0.6):
                 if self.random.random() < 0.1:

@@ -60,13 +60,13 @@ def test_only_a_gpu_that_is_timed_has_candidates_compiled_ahead(graphs, monkeypa
         lists = likely_kernels(graphs[0], lambda _: core.Target(target))
         return [{dict(source.properties)["kernel"] for source in each} for each in lists]
 
-    assert kinds("gfx1100") == [{"small_m"}, {"small_m", "tiled", "dequantize"}]
+    assert kinds("gfx1100") == [{"tiled"}, {"small_m", "tiled", "dequantize"}]
     assert kinds("sm_90") == [{"warpgroup"}, set()]
     torch.use_deterministic_algorithms(True)
-    assert kinds("gfx1100") == [{"small_m"}, set()]
+    assert kinds("gfx1100") == [{"tiled"}, set()]
     torch.use_deterministic_algorithms(False)
     monkeypatch.setenv("FPX_TIMING", "0")
-    assert kinds("gfx1100") == [{"small_m"}, set()]
+    assert kinds("gfx1100") == [{"tiled"}, set()]
 
 
 def test_llama(device, dtype, graphs):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from compile.fusion.layers import WIDTH, random_inputs
 from compile.fusion.programs import random_program
-from support.aten_graphs import ops
+from support.aten_graphs import launches, ops
 from support.reference import dequantized_twin
 
 
@@ -57,6 +57,7 @@ def test_random_programs(graphs):
         check_program(seed)
     found = [op for graph in graphs for op in ops(graph)]
     assert found.count("fpx.fused_linear") >= 10
+    assert sum(bool(launch.ranks) for graph in graphs for launch in launches(graph)) >= 3
     assert found.count("fpx.linear_no_grad.strided") >= 5
 
 

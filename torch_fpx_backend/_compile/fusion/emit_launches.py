@@ -13,8 +13,9 @@ from ..._native import core
 from ..._ops import dtype_name, fused_linear_op
 from ..kernel_choice import torch_name
 from .eight_bits import quantize
+from .emit_low_rank import emit_low_rank
 from .launch import Launch, Weight
-from .nodes import Order, aten, call, erase_replaced, has_even_rows, leading_sizes, value
+from .nodes import CASTS, Order, aten, call, erase_replaced, has_even_rows, leading_sizes, value
 from .shared_inputs import SharedInputs
 
 
@@ -66,6 +67,9 @@ class _Emitter:
                 shape = [*sizes[:-1], value(output).shape[-1]]
                 with graph.inserting_before(result.node):
                     output = call(graph, aten.reshape.default, output, shape)
+            if (dtype := value(result.node).dtype) != value(output).dtype:
+                with graph.inserting_before(result.node):
+                    output = call(graph, CASTS[0], output, dtype)
             self.replacements[result.node] = output
         return op
 
@@ -95,9 +99,20 @@ class _Emitter:
             residual = call(graph, aten.reshape.default, residual, [*leading_sizes(x), size_n])
         rounding = launch.rounds_for and launch.rounds_for.activations
         output = (launch.concatenates, torch_name(rounding) if rounding else "")
-        weights = (codes, scales, [*filter(None, biases)], bias_mask, launch.format, launch.size_k)
+        weights = (codes, scales, [*filter(None, biases)], bias_mask)
+        terms = emit_low_rank(graph, launch, lambda node: self._available(node, place))
         epilogue = (launch.epilogue, *output, gate, residual)
-        return (x, *weights, *epilogue, x_scales, dtype, self._autotune)
+        return (
+            x,
+            *weights,
+            *terms,
+            launch.format,
+            launch.size_k,
+            *epilogue,
+            x_scales,
+            dtype,
+            self._autotune,
+        )
 
     def _tensors(self, weight: Weight, place: int) -> list[Node | None]:
         tensors = [node and self._available(node, place) for node in weight.tensors]

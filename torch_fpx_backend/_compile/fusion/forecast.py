@@ -34,5 +34,6 @@ class Forecast:
             [(weight.size_n, False) for weight in launch.weights],
             launch.epilogue,
             torch_name(input) if input else "",
+            has_low_rank=launch.has_low_rank,
         )
         return core.leading_gemm(problem, target, self.assumed_m or math.prod(x.shape[:-1]))

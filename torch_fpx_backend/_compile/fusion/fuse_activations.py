@@ -22,7 +22,7 @@ def fuse_activations(launches: list[Launch], order: Order, inputs: SharedInputs)
         result = launch.results[0].past_copies()
         if launch in joined or _fuse_halves(launch, result, order):
             continue
-        if (found := _activate(result)) is None:
+        if (found := _activate(launch, result)) is None:
             continue
         name, activated = found
         product, factor = _multiply(activated) or (None, None)
@@ -36,8 +36,8 @@ def fuse_activations(launches: list[Launch], order: Order, inputs: SharedInputs)
     return [launch for launch in launches if launch not in joined]
 
 
-def _activate(result: Result) -> tuple[str, Result] | None:
-    found = recognize_activation(result.node)
+def _activate(launch: Launch, result: Result) -> tuple[str, Result] | None:
+    found = recognize_activation(result.node, value(launch.x).dtype)
     return found and (found[0], result.at(found[1]))
 
 
@@ -68,20 +68,22 @@ def _advance(launch: Launch, epilogue: str, result: Result, order: Order) -> boo
 
 
 def _fuse_halves(launch: Launch, result: Result, order: Order) -> bool:
-    linear, _, size_n = launch.weights[0]
+    linear, _, size_n, terms = launch.weights[0]
     half = size_n // 2
     # A slice of the codes is a whole number of tiles.
     if size_n % (2 * core.TILE_N) or (halves := _halves(result.node, half)) is None:
         return False
     for first, second in ((0, 1), (1, 0)):
-        found = _activate(result.at(halves[first]).past_copies())
+        found = _activate(launch, result.at(halves[first]).past_copies())
         multiplied = found and _multiply(found[1])
         if not (found and multiplied):
             continue
         product, factor = multiplied
         is_unit = factor is result.at(halves[second]).past_copies().node
         if is_unit and _advance(launch, _GATED[found[0]], product, order):
-            launch.weights = [Weight(linear, index * half, half) for index in (first, second)]
+            launch.weights = [
+                Weight(linear, index * half, half, terms) for index in (first, second)
+            ]
             return True
     return False
 

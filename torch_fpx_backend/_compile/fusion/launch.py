@@ -11,12 +11,23 @@ from ..kernel_choice import LinearCall
 from .nodes import RESHAPES, keeps_rows, only_user, value
 
 
+class Term(NamedTuple):
+    """(x @ down @ up) times each of the factors, which are numbers or tensors of one number."""
+
+    x: Node
+    down: Node
+    up: Node
+    rank: int
+    factors: tuple[Any, ...]
+
+
 class Weight(NamedTuple):
     """Some or all rows of the weight of an fpx.linear."""
 
     linear: Node
     first_row: int
     size_n: int
+    terms: tuple[Term, ...] = ()  # of the whole linear
 
     @property
     def tensors(self) -> tuple[Any, Any, Any]:
@@ -67,10 +78,15 @@ class Launch:
         return self.gate is not None or self.residual is not None
 
     @property
+    def has_low_rank(self) -> bool:
+        return any(weight.terms for weight in self.weights)
+
+    @property
     def fusions(self) -> tuple[str, ...]:
         """Besides the bias."""
         kind = "int8" if self.activations == torch.int8 else "fp8"
         applied = {
+            "low rank": self.has_low_rank,
             self.epilogue: self.epilogue != "identity",
             "gate": self.gate is not None,
             "residual": self.residual is not None,

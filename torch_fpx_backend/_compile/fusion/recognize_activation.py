@@ -50,30 +50,36 @@ _OPS: dict[Any, Callable[..., Formula]] = {
 }
 
 
-def recognize_activation(source: Node) -> tuple[str, Node] | None:
-    """The activation that is the only use of `source`, and the node that holds its result."""
+def recognize_activation(source: Node, dtype: torch.dtype | None = None) -> tuple[str, Node] | None:
+    """The activation that is the only use of `source`, and the node that holds its result.
+
+    That has `dtype`, by default the source's.
+    """
+    dtype = dtype or value(source).dtype
     known = {source: X}
     waiting = [*source.users]
     while waiting and len(known) <= _MOST_NODES:
         node = waiting.pop(0)
-        if node in known or (formula := _formula_of(node, known, source)) is None:
+        if node in known or (formula := _formula_of(node, known, source, dtype)) is None:
             continue
         known[node] = formula
         waiting += node.users
         name = _name_of(formula)
-        if name and value(node).dtype == value(source).dtype and _is_only_exit(node, known):
+        if name and value(node).dtype == dtype and _is_only_exit(node, known):
             return name, node
     return None
 
 
-def _formula_of(node: Node, known: dict[Node, Formula], source: Node) -> Formula | None:
+def _formula_of(
+    node: Node, known: dict[Node, Formula], source: Node, dtype: torch.dtype
+) -> Formula | None:
     if not all(operand in known for operand in node.all_input_nodes):
         return None
     result, start = value(node), value(source)
     if not have_one_shape(result, start) or result.device != start.device:
         return None
     # A cast to any other type would be a rounding that the model asks for.
-    if result.dtype not in (start.dtype, torch.float32):
+    if result.dtype not in (dtype, torch.float32):
         return None
     first = node.all_input_nodes[0]
     if node.target in CASTS or keeps_rows(node, first):

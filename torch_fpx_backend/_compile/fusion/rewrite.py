@@ -14,6 +14,7 @@ from .forecast import Forecast
 from .fuse_activations import fuse_activations
 from .fuse_residuals import fuse_residuals
 from .launch import Launch, find_launches
+from .low_rank import fuse_low_rank
 from .nodes import Order
 from .shared_inputs import SharedInputs
 
@@ -30,6 +31,7 @@ def rewrite(
     inputs = SharedInputs(graph, order)
     forecast = Forecast(assumed_m)
     if options.fuse:
+        fuse_low_rank(launches, order, inputs)
         launches = fuse_activations(launches, order, inputs)
         rounding = Rounding(options.activations, launches, forecast)
         fuse_residuals(

@@ -35,6 +35,9 @@ class SharedInputs:
         stream = linear.meta.get("custom", {}).get("stream")
         return self._first_equal[launch.x], self._order.region[linear], stream
 
+    def are_equal(self, first: Node, second: Node) -> bool:
+        return self._first_equal[first] is self._first_equal[second]
+
     def can_share(self, first: Launch, second: Launch) -> bool:
         is_alike = (self.identity(first), first.format) == (self.identity(second), second.format)
         return is_alike and self._can_move(first) and self._can_move(second)
@@ -43,9 +46,9 @@ class SharedInputs:
         """A bias that is computed might depend on another result of the same launch."""
         tensors = (node for weight in launch.weights for node in weight.tensors if node)
         region = self._order.region[launch.linears[0]]
-        return all(self._is_movable(node, region) for node in tensors)
+        return all(self.is_movable(node, region) for node in tensors)
 
-    def _is_movable(self, node: Node, region: int) -> bool:
+    def is_movable(self, node: Node, region: int) -> bool:
         return node in self._movable or self._order.region[node] < region
 
     def group(self, launches: list[Launch]) -> list[Launch]:

@@ -3,7 +3,7 @@
 // Its conversions from FP6 want 32 codes end to end, which the layout does not have.
 #pragma once
 
-#include "codegen/device/arch/amd/cdna4_lds.h"
+#include "codegen/device/arch/amd/cdna4_mfma.h"
 
 namespace fpx {
 
@@ -26,12 +26,8 @@ struct Mma : Cdna4Mfma {
 
   template <class T>
   FPX_INLINE static void multiply(const u32 (&pairs)[1][4], const XFragment& x, Accumulator& acc) {
-    if constexpr (kSame<T, Float16>) {
-      acc = __builtin_amdgcn_mfma_f32_16x16x32_f16(as_vector<_Float16>(x),
-                                                   as_vector<_Float16>(pairs), acc, 0, 0, 0);
-    } else if constexpr (kSame<T, BFloat16>) {
-      acc = __builtin_amdgcn_mfma_f32_16x16x32_bf16(as_vector<__bf16>(x), as_vector<__bf16>(pairs),
-                                                    acc, 0, 0, 0);
+    if constexpr (sizeof(T) == 2) {
+      multiply_values<T>(__builtin_bit_cast(Words<4>, pairs), x, acc);
     } else {
       static_assert(kSame<T, Int8>, "fp8 has its own unit, in cdna4_fp8.h");
       acc = as_vector<float>(__builtin_amdgcn_mfma_i32_16x16x64_i8(

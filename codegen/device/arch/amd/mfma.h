@@ -32,6 +32,7 @@ struct Mfma : RowPerLane<4> {
   using XFragment = Words<4>;
 
   FPX_INLINE static int result_token(int lane, int i) { return lane / 16 * 4 + i; }
+  FPX_INLINE static int acc_token(int lane, int i) { return result_token(lane, i); }
 
   // The first lane names it for the wave.
   FPX_INLINE static u32 copy_destination(u32 place) { return wave_uniform(place); }

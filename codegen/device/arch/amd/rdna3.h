@@ -20,6 +20,7 @@ struct Mma : RowPerLane<1> {
   };
 
   FPX_INLINE static int result_token(int lane, int i) { return 2 * i + lane / 16; }
+  FPX_INLINE static int acc_token(int lane, int i) { return result_token(lane, i); }
 
   template <class VectorAt>
   FPX_INLINE static XFragment load_x(VectorAt vector_at, int lane) {

@@ -15,6 +15,7 @@ struct Mma : RowPerLane<2> {
   using XFragment = Words<4>;
 
   FPX_INLINE static int result_token(int lane, int i) { return lane / 16 * 8 + i; }
+  FPX_INLINE static int acc_token(int lane, int i) { return result_token(lane, i); }
 
   template <class VectorAt>
   FPX_INLINE static XFragment load_x(VectorAt vector_at, int lane) {

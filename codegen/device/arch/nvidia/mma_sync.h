@@ -28,6 +28,8 @@ struct MmaSync : MmaDefaults {
   FPX_INLINE static constexpr int lane_row(int i) { return i / 2 % 2; }
   FPX_INLINE static int result_row(int lane, int i) { return first_row(lane) + lane_row(i); }
   FPX_INLINE static int result_token(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
+  FPX_INLINE static int acc_token(int lane, int i) { return result_token(lane, i); }
+  FPX_INLINE static int fragment_token(int lane, int i) { return lane / 4 + 8 * i; }
 
   // Eight lanes then load one cache line, and not a part of each of four.
   FPX_INLINE static int coalesced_lane(int lane) { return lane % 8 * 4 + lane / 8; }

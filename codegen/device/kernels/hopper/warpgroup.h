@@ -53,7 +53,7 @@ struct Warpgroup {
 
   FPX_INLINE explicit Warpgroup(const Arguments& arguments) : args(arguments) {}
 
-  // The same raster order as in output_block.h.
+  // The same raster order as in tiled/work.h.
   FPX_INLINE Block block_of(u32 work_tile) const {
     const u32 first = work_tile / (Spec::kRasterN * m_blocks) * Spec::kRasterN;
     const u32 width = smaller<u32>(Spec::kRasterN, Spec::kNBlocks - first);
@@ -165,7 +165,7 @@ struct Warpgroup {
 
   FPX_INLINE void run_work_tile(u32 work_tile, int turn_tile) {
     const Block block = block_of(work_tile);
-    const Output output(block, wave, rank, args.size_m);
+    const Output output(block, wave, rank);
     Groups groups;
     if constexpr (kAccumulatesGroups) fence_operands(groups.of_slice(kSteps - 1));
     Accumulator acc = {};
@@ -203,6 +203,7 @@ struct Warpgroup {
     if constexpr (Spec::kSplitK > 1)
       output.reduce_split_k(totals, pipeline.end(), pipeline.spare_barrier());
     if (Spec::kSplitK > Output::kOctets && rank >= Output::kOctets) return;
+    if constexpr (Spec::kHasLowRank) output.add_low_rank(totals);
     // After the split-K reduction the pipeline's memory is free, so the epilogue reuses it.
     output.store(totals, Spec::kSplitK > 1 ? pipeline.start : pipeline.end());
   }

@@ -3,7 +3,7 @@
 // memory, so that they are stored in whole cache lines.
 #pragma once
 
-#include "codegen/device/gemm/output_block.h"
+#include "codegen/device/gemm/low_rank.h"
 #include "codegen/device/kernels/hopper/scaled_pairs.h"
 
 namespace fpx {
@@ -31,21 +31,19 @@ struct WarpgroupEpilogue {
   const Block& block;
   int first_row;  // of the lane, in the block
   int rank;
-  int last_token;
   typename Block::RowParams params[kNTiles][2];
   float weight_scales[kTiles][2];  // the part of each row's scale that its weights take
   float token_scales[ceil_div(8 * kOwnOctets,
                               kLanes)];  // spread over the lanes
 
-  FPX_INLINE WarpgroupEpilogue(const Block& of, int wave, int cluster_rank, i64 size_m)
+  FPX_INLINE WarpgroupEpilogue(const Block& of, int wave, int cluster_rank)
       : block(of),
         first_row(wave * kNTiles * kTileN + Mma::first_row(thread_index() % kLanes)),
-        rank(cluster_rank),
-        last_token(smaller<i64>(size_m - block.first_token, Spec::kBlockM) - 1) {
+        rank(cluster_rank) {
     FPX_UNROLL
     for (int first = 0; first < 8 * kOwnOctets; first += kLanes) {
       token_scales[first / kLanes] =
-          block.token_scale(smaller(token(first + thread_index() % kLanes), last_token));
+          block.token_scale(smaller(token(first + thread_index() % kLanes), block.last_token));
     }
     FPX_UNROLL
     for (int i = 0; i < 2 * kNTiles; ++i) {
@@ -98,6 +96,20 @@ struct WarpgroupEpilogue {
 
   // The token at this index among those that the block owns.
   FPX_INLINE int token(int own) const { return (own / 8 * Spec::kSplitK + rank) * 8 + own % 8; }
+
+  // An octet of wgmma's accumulator is laid out as that of mma.sync.
+  FPX_INLINE void add_low_rank(Accumulator& acc) const {
+    using Unit = MmaSync<8>;
+    const auto acc_of = [&](int tile, int octet) -> Unit::Accumulator& {
+      return reinterpret_cast<Unit::Accumulator&>(acc[tile][4 * octet]);
+    };
+    const auto token_of = [&](int own) { return token(own); };
+    const LowRankAdder<Spec, Unit, kOwnOctets, Block, decltype(acc_of), decltype(token_of)> adder{
+        block, first_row - Unit::first_row(thread_index() % kLanes), acc_of, token_of};
+    adder.apply_scales(
+        [&](int tile, int row) { return params[tile % kNTiles][row].scale[tile / kNTiles]; });
+    adder.add();
+  }
 
   template <int kFirstOctet, int kOctetCount>
   FPX_INLINE void stage(const Accumulator& acc, u32 area) const {
@@ -162,7 +174,8 @@ struct WarpgroupEpilogue {
     FPX_UNROLL
     for (int i = 0; i < kStores; ++i) {
       others[i] = block.template load_token_params<kVectorN>(
-          smaller(token(8 * kFirstOctet + staged_token(i)), last_token), smaller(row, last_vector));
+          smaller(token(8 * kFirstOctet + staged_token(i)), block.last_token),
+          smaller(row, last_vector));
     }
     sync_warpgroup();
     stage<kFirstOctet, kOctetCount>(acc, area);
@@ -173,7 +186,7 @@ struct WarpgroupEpilogue {
       const Words<4> outputs =
           unstage(area + staged_token(i) * Spec::kTokenBytes + column * kStagedBytes, others[i]);
       const int own = token(8 * kFirstOctet + staged_token(i));
-      if (own <= last_token && row <= last_vector)
+      if (own <= block.last_token && row <= last_vector)
         *reinterpret_cast<Words<4>*>(block.out(own, row)) = outputs;
     }
   }

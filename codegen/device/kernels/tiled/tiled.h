@@ -8,6 +8,7 @@
 // free.
 #pragma once
 
+#include "codegen/device/gemm/low_rank.h"
 #include "codegen/device/kernels/tiled/tile_writer.h"
 
 namespace fpx {
@@ -23,6 +24,8 @@ FPX_INLINE void multiply_tile(const LinearArguments<Spec::kSegments>& args, cons
   typename Spec::Loop(args, block, work.k_tiles()).run(acc);
   acc.convert_to_float();
   const TileWriter<Spec> writer{block, work, partials};
+  if constexpr (Spec::kHasLowRank)
+    add_low_rank<Spec>(acc, block, writer.wave * writer.kWaveN, work.split == 0);
   if (work.is_split()) {
     writer.write_partial_sums(acc);
   } else {

@@ -1,4 +1,4 @@
-// What CDNA4's two matrix units share: wider LDS, and direct loads of 16 bytes to it.
+// What CDNA4's two matrix units share: the 16-bit MFMA, wider LDS, and direct loads of 16 bytes.
 #pragma once
 
 #include "codegen/device/arch/amd/mfma.h"
@@ -8,6 +8,18 @@ namespace fpx {
 struct Cdna4Mfma : Mfma {
   static constexpr int kBankBytes = 256;
   static constexpr int kCopyBytes = 16;
+
+  template <class T>
+  FPX_INLINE static void multiply_values(const Words<4>& pairs, const Words<4>& x,
+                                         Accumulator& acc) {
+    if constexpr (kSame<T, Float16>) {
+      acc = __builtin_amdgcn_mfma_f32_16x16x32_f16(as_vector<_Float16>(x),
+                                                   as_vector<_Float16>(pairs), acc, 0, 0, 0);
+    } else {
+      acc = __builtin_amdgcn_mfma_f32_16x16x32_bf16(as_vector<__bf16>(x), as_vector<__bf16>(pairs),
+                                                    acc, 0, 0, 0);
+    }
+  }
 
   template <int kOffset>
   FPX_INLINE static void start_copy(u8* to, const u8* from) {

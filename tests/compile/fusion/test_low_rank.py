@@ -1,0 +1,136 @@
+"""Low-rank terms are fused whoever wrote them, and the other fusions survive them."""
+
+import copy
+
+import pytest
+import torch
+from compile.fusion.layers import WIDTH, Layers, random_inputs
+from diffusers.models.attention import BasicTransformerBlock
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from support.aten_graphs import Launch, launches, ops
+from support.twins import assert_matches_twin, compiled
+from torch.nn.functional import gelu, silu
+from torch.testing import assert_close
+
+import torch_fpx_backend as fpx
+
+
+def halves(m, x, y, g):
+    first, second = (m.wide(x) + m.term(x, 20, 2 * WIDTH)).chunk(2, -1)
+    return first * gelu(second)
+
+
+def in_float32(m, x, y, g):
+    term = (x.float() @ m.down.float().T) @ m.up[:WIDTH].float().T
+    return gelu((m.a(x) + term * 0.5).to(x.dtype))
+
+
+FUSED = {
+    "plain": (lambda m, x, y, g: m.term(x) + m.a(x), Launch(ranks=(16,))),
+    "rank 4": (lambda m, x, y, g: silu(m.a(x) + 2 * m.term(x, 4)), Launch(1, "silu", ranks=(16,))),
+    "stacked": (
+        lambda m, x, y, g: m.a(x) + m.term(x, 5) / 2 + (m.term(x, 20) + m.term(x, 8)) * y[0, 0, 0],
+        Launch(ranks=(48,)),
+    ),
+    "gate and residual": (
+        lambda m, x, y, g: y + g * (m.a(x) + m.term(x)),
+        Launch(gate=True, residual=True, ranks=(16,)),
+    ),
+    "some of a shared input": (
+        lambda m, x, y, g: (m.a(x) + m.term(x), m.b(x), m.narrow(x) + m.term(x, 20, 24)),
+        Launch(3, ranks=(16, 32)),
+    ),
+    "a unit of two linears": (
+        lambda m, x, y, g: silu(m.a(x)) * (m.b(x) + m.term(x)),
+        Launch(2, "swiglu", ranks=(16,)),
+    ),
+    "a unit of halves": (halves, Launch(2, "geglu", ranks=(32, 32))),
+    "float32 adapters": (in_float32, Launch(1, "gelu", ranks=(32,))),
+}
+KEPT = {
+    "another input": lambda m, x, y, g: gelu(m.a(x) + m.term(y)),
+    "a scale for each row": lambda m, x, y, g: gelu(m.a(x) + m.term(x) * g),
+    "a difference": lambda m, x, y, g: gelu(m.a(x) - m.term(x)),
+    "a second reader": lambda m, x, y, g: (gelu(m.a(x) + (term := m.term(x))), term),
+    "a scale from a result": lambda m, x, y, g: gelu(m.a(x) + m.term(x) * m.b(y).mean()),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("has_16_bits", [False, True])
+def test_a_term_is_fused(name, has_16_bits, device, dtype, graphs):
+    function, expected = FUSED[name]
+    dtype = torch.bfloat16 if has_16_bits else dtype
+    model, inputs = Layers(function, device, dtype), random_inputs(device, dtype, 2, 5)
+    assert_matches_twin(compiled(model, dynamic=has_16_bits)(*inputs), model, *inputs)
+    assert launches(graphs[0]) == [expected]
+    assert ops(graphs[0]).count("aten.mm") == 1, "x is read once for all adapters"
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_look_alike_is_not(name, device, dtype, graphs):
+    model, inputs = Layers(KEPT[name], device, dtype), random_inputs(device, dtype, 2, 5)
+    assert_matches_twin(compiled(model)(*inputs), model, *inputs)
+    assert not any(launch.ranks for launch in launches(graphs[0]))
+
+
+def test_a_sum_in_float32_is_fused_only_if_it_is_narrowed(graphs):
+    def in_wide(m, x, y, g):
+        return gelu(m.a(x) + (x.float() @ m.down.float().T) @ m.up[:WIDTH].float().T)
+
+    inputs = random_inputs("cpu", torch.bfloat16, 2, 5)
+    for dtype, expected in (
+        (torch.float32, Launch()),
+        (torch.bfloat16, Launch(1, "gelu", ranks=(32,))),
+    ):
+        model = Layers(lambda *given, to=dtype: in_wide(*given).to(to), "cpu", torch.bfloat16)
+        assert_close(compiled(model)(*inputs), model(*inputs), rtol=2**-6, atol=2**-5)
+        assert launches(graphs[-1]) == [expected]
+
+
+def adapted_block(device, dtype):
+    """With PEFT's adapters on all but the keys, and the same block with none."""
+    block = BasicTransformerBlock(WIDTH, 2, 16, cross_attention_dim=WIDTH).to(device, dtype).eval()
+    fpx.quantize_(block, "fp6_e2m3")
+    plain = copy.deepcopy(block)
+    targets = ["to_q", "to_v", "to_out.0", "net.0.proj", "net.2"]
+    config = LoraConfig(r=8, lora_alpha=12, target_modules=targets, init_lora_weights=False)
+    x, text, _ = random_inputs(device, dtype, 2, 5)
+    return inject_adapter_in_model(config, block), plain, (x, None, text)
+
+
+def test_a_lora_keeps_every_fusion_of_a_block(device, dtype, graphs):
+    block, plain, inputs = adapted_block(device, dtype)
+    compiled(plain)(*inputs)
+    assert_matches_twin(compiled(block)(*inputs), block, *inputs)
+    without, with_lora = map(launches, graphs)
+    assert [launch._replace(ranks=()) for launch in with_lora] == without
+    assert all(launch.ranks for launch in with_lora)
+    explanation = str(fpx.explain(block, *inputs))
+    assert all(name in explanation for name in ("low rank", "geglu", "residual", "shared input"))
+
+
+def test_swapped_weights_and_scales_need_no_new_graph(device, dtype):
+    block, _, inputs = adapted_block(device, dtype)
+    layers = [module for module in block.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:  # as PEFT's hot-swapping prepares them
+        layer.scaling["default"] = torch.tensor(1.5, device=device)
+    function = compiled(block)
+    function(*inputs)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for layer in layers:
+            layer.lora_B["default"].weight.normal_(std=0.1)
+            layer.scaling["default"].fill_(0.25)
+        assert_matches_twin(function(*inputs), block, *inputs)
+
+
+def test_adapters_still_get_their_gradients(graphs):
+    block, _, inputs = adapted_block("cpu", torch.float32)
+    trained = [each for each in block.parameters() if each.requires_grad]
+    with torch.enable_grad():
+        ours, eager = (
+            torch.autograd.grad(run(*inputs).square().mean(), trained)
+            for run in (compiled(block), block)
+        )
+    assert_close(ours, eager)

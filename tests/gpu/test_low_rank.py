@@ -1,0 +1,39 @@
+"""Low-rank terms in each fused kernel, launched directly."""
+
+import random
+
+import pytest
+import torch
+from gpu.direct import launch
+from support.low_rank import FEATURES, low_rank_case
+
+from torch_fpx_backend._compile.kernel_choice import gpu_of
+from torch_fpx_backend._native import core
+
+
+def verify(gpu, case, source):
+    short_sums = case.x.dtype == torch.float8_e4m3fn
+    case.check(launch(gpu, case, source), source.rounds_weights, short_sums=short_sums)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(("kind", "tokens"), [("small_m", 3), ("small_m", 27), ("tiled", 170)])
+def test_the_shared_kernels(kind, tokens, feature, gpu):
+    case = low_rank_case(feature, tokens, tokens)
+    verify(gpu, case, case.emit(kind, gpu_of(gpu).target.name))
+
+
+@pytest.mark.parametrize("activations", [None, "fp8", "int8"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_the_warpgroup_kernel(feature, activations, gpu):
+    target = gpu_of(gpu).target
+    if target.family != "Hopper":
+        pytest.skip("needs Hopper")
+    if (feature, activations) == ("groups", "int8"):
+        pytest.skip("only the tiled kernel has 8-bit activations for a weight in groups")
+    case = low_rank_case(feature, 261, 0, target, activations)
+    configs = core.warpgroup_configs(case.problem, target, case.tokens)
+    pick = random.Random(feature)
+    for splits in (False, True):
+        config = pick.choice([each for each in configs if (each.split_k > 1) == splits])
+        verify(gpu, case, core.emit_warpgroup(case.problem, config, target))
