@@ -244,12 +244,14 @@ std::vector<TiledConfig> tiled_short_list(const Problem& problem, const Target& 
                       ceil_div(fewest_m(size_m), config.block_m);
     return is_usual(config) && fills(target, tiles * config.split_k);
   });
-  // The estimates scatter by about this much.
+  // No estimate can tell whether direct loads to LDS win, but they need a long loop to do so. With
+  // no such rival, the runner-up is timed if it is within the estimates' scatter.
+  const bool has_other_loop = !std::ranges::all_of(configs, is_usual);
+  const bool runs_long = problem.size_k >= i64{8} * kTileK * list.front().split_k;
   include_one([&](const TiledConfig& config) {
-    return is_usual(config) && config != list.front() && work(config) < 1.08 * work(list.front());
+    if (has_other_loop) return runs_long && !is_usual(config);
+    return config != list.front() && work(config) < 1.08 * work(list.front());
   });
-  // No estimate can tell whether direct loads to LDS win.
-  include_one([&](const TiledConfig& config) { return !is_usual(config); });
   return list;
 }
 
