@@ -48,6 +48,7 @@ class ExplainedLinear:
     fusions: tuple[str, ...] = ()
     kernel: str | None = None
     in_place: bool = False  # whether the kernel reads another library's layout
+    is_adapter: bool = False  # whether it is a dense factor of a fused low-rank term
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,8 +58,10 @@ class Explanation:
     def __repr__(self) -> str:
         # A layer has a record for each different use of it.
         lowered = {linear.name for linear in self.linears if linear.lowered}
-        total = len({linear.name for linear in self.linears})
+        total = len({linear.name for linear in self.linears if not linear.is_adapter})
         lines = [f"{len(lowered)} of {total} linears are lowered to fpx kernels"]
+        if adapters := {linear.name for linear in self.linears if linear.is_adapter}:
+            lines[0] += f", and {len(adapters)} more are their adapters"
         names_by_verdict = defaultdict(list)
         for linear in self.linears:
             names_by_verdict[_verdict(linear)].append(linear.name)
@@ -69,6 +72,8 @@ class Explanation:
 
 
 def _verdict(linear: ExplainedLinear) -> str:
+    if linear.is_adapter:
+        return _IS_ADAPTER
     weight = " ".join(filter(None, ["x".join(map(str, linear.shape)), linear.format]))
     if not linear.lowered:
         return f"{weight}: not lowered: {linear.reason}"
@@ -161,6 +166,7 @@ def _is_cast_by_hook(layer: nn.Module | None) -> bool:
 
 
 _NOT_QUANTIZED = "its weight is not quantized"
+_IS_ADAPTER = "dense, and part of a fused low-rank term"
 _IN_NO_GRAPH = "it is in no graph: it was not called, or ran outside compiled code"
 _CAST_BY_HOOK = "diffusers casts its weight outside the graph; convert_ repacks it"
 _recorder: ContextVar[_Recorder] = ContextVar("recorder")
@@ -200,7 +206,7 @@ def _listener(
     if weights := dequantized_inputs(node):
         return _saw_other_use, (op_name(node), *weights)
     if is_torch_linear(node) and (product := as_product(node)):
-        return _saw_torch_linear, (product.weight,)
+        return _saw_adapter if fused.is_adapter else _saw_torch_linear, (product.weight,)
     return None
 
 
@@ -233,6 +239,10 @@ def _saw_other_use(op: str, *weights: FpxWeight) -> None:
     for weight in weights:
         shape = tuple(weight.shape)
         _record(weight.codes, shape=shape, lowered=False, reason=reason, format=weight.format)
+
+
+def _saw_adapter(weight: Tensor) -> None:
+    _record(weight, shape=tuple(weight.shape), lowered=False, reason=_IS_ADAPTER, is_adapter=True)
 
 
 def _saw_torch_linear(weight: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Finds out for `explain` what the ATen passes do with each linear of a Dynamo graph."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from .. import _torch_private
 from .._ops import fused_linear_op
 from .backend import reaches_aten_passes, shape_obstacle
 from .fusion.rewrite import rewrite
-from .graphs import all_nodes, graph_modules, is_own_linear
+from .graphs import all_nodes, graph_modules, is_own_linear, is_torch_linear
 from .kernel_choice import LinearCall
 from .likely_kernels import layouts_of
 from .options import Options
@@ -27,6 +27,7 @@ class Fused:
     fusions: tuple[str, ...] = ()
     reason: str | None = None
     arguments: tuple[Any, ...] | None = None  # of fpx.fused_linear, with meta tensors
+    is_adapter: bool = False  # a dense linear in a fused low-rank term
 
     def rehearse(self, size_m: int, device: torch.device) -> LinearCall | None:
         """Runs the op on zeros if it has yet to choose its kernel, as `explain` runs it unfused."""
@@ -63,7 +64,7 @@ def _without_8_bits(cause: str | None) -> str | None:
 def find_fusions(module: GraphModule, inputs: Sequence[Any], options: Options) -> dict[Node, Fused]:
     if not reaches_aten_passes(module, options):
         return {}
-    linears = [*filter(is_own_linear, all_nodes(module))]
+    linears = [node for node in all_nodes(module) if is_own_linear(node) or is_torch_linear(node)]
     for index, node in enumerate(linears):
         # Tracing copies this entry to the ATen nodes.
         node.meta["custom"] = {**node.meta.get("custom", {}), _TAG: index}
@@ -71,16 +72,22 @@ def find_fusions(module: GraphModule, inputs: Sequence[Any], options: Options) -
     found = {
         node: Fused(reason=_without_8_bits(shape_obstacle(node)))
         for node in linears
-        if options.activations
+        if options.activations and is_own_linear(node)
     }
+
+    def sources(nodes: Iterable[Node]) -> list[Node]:
+        tags = (node.meta.get("custom", {}).get(_TAG) for node in nodes)
+        return [linears[tag] for tag in tags if tag is not None]
 
     def visit(root: GraphModule, is_backward: bool) -> None:
         for part in [] if is_backward else graph_modules(root):
             for launch, op in rewrite(part.graph, options).items():
                 arguments = layouts_of(op) if op else None
-                tags = (linear.meta.get("custom", {}).get(_TAG) for linear in launch.linears)
                 fused = Fused(launch.fusions, _without_8_bits(launch.why_not_8_bits), arguments)
-                found.update({linears[tag]: fused for tag in tags if tag is not None})
+                found.update(dict.fromkeys(sources(launch.linears), fused))
+                for term in (term for weight in launch.weights for term in weight.terms):
+                    adapters = filter(is_torch_linear, sources([term.down, term.up]))
+                    found.update(dict.fromkeys(adapters, Fused(is_adapter=True)))
 
     _torch_private.trace_as_inductor(module, inputs, options.inductor, visit)
     return found

@@ -9,7 +9,8 @@ from diffusers.models.attention import BasicTransformerBlock
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from support.aten_graphs import Launch, launches, ops
-from support.twins import assert_matches_twin, compiled
+from support.reference import dequantized_twin
+from support.twins import assert_as_close, assert_matches_twin, compiled
 from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
@@ -26,7 +27,17 @@ def in_float32(m, x, y, g):
     return gelu((m.a(x) + term * 0.5).to(x.dtype))
 
 
+def by_addmm(**scales):
+    def function(m, x, y, g):
+        x = x.flatten(0, 1)
+        return gelu(m.a(x).addmm_(x @ m.down.T, m.up[:WIDTH].T, **scales))
+
+    return function
+
+
 FUSED = {
+    "addmm": (by_addmm(alpha=0.3), Launch(1, "gelu", ranks=(32,))),
+    "an alpha": (lambda m, x, y, g: m.a(x).add_(m.term(x), alpha=0.3), Launch(ranks=(16,))),
     "plain": (lambda m, x, y, g: m.term(x) + m.a(x), Launch(ranks=(16,))),
     "rank 4": (lambda m, x, y, g: silu(m.a(x) + 2 * m.term(x, 4)), Launch(1, "silu", ranks=(16,))),
     "stacked": (
@@ -49,6 +60,8 @@ FUSED = {
     "float32 adapters": (in_float32, Launch(1, "gelu", ranks=(32,))),
 }
 KEPT = {
+    "a beta": by_addmm(beta=0.3),
+    "a scaled linear": lambda m, x, y, g: torch.add(m.term(x), m.a(x), alpha=0.3),
     "another input": lambda m, x, y, g: gelu(m.a(x) + m.term(y)),
     "a scale for each row": lambda m, x, y, g: gelu(m.a(x) + m.term(x) * g),
     "a difference": lambda m, x, y, g: gelu(m.a(x) - m.term(x)),
@@ -65,7 +78,8 @@ def test_a_term_is_fused(name, has_16_bits, device, dtype, graphs):
     model, inputs = Layers(function, device, dtype), random_inputs(device, dtype, 2, 5)
     assert_matches_twin(compiled(model, dynamic=has_16_bits)(*inputs), model, *inputs)
     assert launches(graphs[0]) == [expected]
-    assert ops(graphs[0]).count("aten.mm") == 1, "x is read once for all adapters"
+    products = [op for op in ops(graphs[0]) if op.endswith("mm")]
+    assert products == ["aten.mm"], "x is read once for all adapters"
 
 
 @pytest.mark.parametrize("name", KEPT)
@@ -89,6 +103,23 @@ def test_a_sum_in_float32_is_fused_only_if_it_is_narrowed(graphs):
         assert launches(graphs[-1]) == [expected]
 
 
+@pytest.mark.parametrize("size", [1e5, 1e-6])
+def test_float32_adapters_may_leave_the_range_of_float16(size, device, graphs):
+    def function(m, x, y, g):
+        wide = x.to(m.down.dtype)
+        sums = (m.a(x) + m.term(wide, 5) + m.term(wide), m.b(x) + m.term(wide, 20) * 0.5)
+        return [each.to(x.dtype) for each in sums]
+
+    model = Layers(function, device, torch.float16)
+    model.down.data, model.up.data = model.down.float() * size, model.up.float() / size
+    model.down[3] = 0  # as hot-swapping pads a rank
+    inputs = random_inputs(device, torch.float16, 2, 5)
+    exact = dequantized_twin(copy.deepcopy(model).float()).double()(*(t.double() for t in inputs))
+    for arguments in zip(compiled(model)(*inputs), model(*inputs), exact, strict=True):
+        assert_as_close(*arguments)
+    assert launches(graphs[0]) == [Launch(2, ranks=(32, 32))]
+
+
 def adapted_block(device, dtype):
     """With PEFT's adapters on all but the keys, and the same block with none."""
     block = BasicTransformerBlock(WIDTH, 2, 16, cross_attention_dim=WIDTH).to(device, dtype).eval()
@@ -109,6 +140,16 @@ def test_a_lora_keeps_every_fusion_of_a_block(device, dtype, graphs):
     assert all(launch.ranks for launch in with_lora)
     explanation = str(fpx.explain(block, *inputs))
     assert all(name in explanation for name in ("low rank", "geglu", "residual", "shared input"))
+
+
+def test_explain_does_not_count_fused_adapters_as_left_over():
+    block, _, inputs = adapted_block("cpu", torch.float32)
+    block.ff.net[2].lora_B["default"].bias = torch.nn.Parameter(torch.ones(WIDTH))
+    explanation = fpx.explain(block, *inputs)
+    left = {each.name for each in explanation.linears if not (each.lowered or each.is_adapter)}
+    assert left == {"ff.net.2.lora_A.default", "ff.net.2.lora_B.default"}
+    heading = "10 of 12 linears are lowered to fpx kernels, and 14 more are their adapters"
+    assert str(explanation).splitlines()[0] == heading
 
 
 def test_swapped_weights_and_scales_need_no_new_graph(device, dtype):

@@ -33,6 +33,7 @@ def _padding(terms: tuple[Term, ...]) -> int:
 class _Emitter:
     def __init__(self, graph: Graph, dtype: torch.dtype, available: Callable[[Node], Node]) -> None:
         self._graph, self._dtype, self._available = graph, dtype, available
+        self._norms: dict[tuple[Term, ...], Node] = {}  # what each low was divided by
 
     def _call(self, op: Any, *args: Any) -> Node:
         return call(self._graph, op, *args)
@@ -57,17 +58,34 @@ class _Emitter:
             return self._cast(rows, value(x).dtype)
 
         downs = [self._joined([*map(rows_of, terms)], 0, _padding(terms)) for terms in stacks]
-        columns = self._call(aten.permute.default, self._joined(downs, 0), [1, 0])
-        whole = self._cast(self._call(aten.mm.default, x, columns), self._dtype)
+        rows = self._joined(downs, 0)
+        whole = self._call(aten.mm.default, x, self._call(aten.permute.default, rows, [1, 0]))
+        norms = self._norms_of(rows)
+        if norms:
+            whole = self._call(aten.div.Tensor, whole, norms)
+        whole = self._cast(whole, self._dtype)
         lows, start = {}, 0
         for terms in stacks:
             end = start + _rank(terms) + _padding(terms)
-            lows[terms], start = self._call(aten.slice.Tensor, whole, 1, start, end), end
+            lows[terms] = self._call(aten.slice.Tensor, whole, 1, start, end)
+            if norms:
+                self._norms[terms] = self._call(aten.slice.Tensor, norms, 0, start, end)
+            start = end
         return lows
 
+    def _norms_of(self, downs: Node) -> Node | None:
+        """Float32 adapters may leave float16's range, but a low over its L1 norm stays in x's."""
+        if (self._dtype, value(downs).dtype) != (torch.float16, torch.float32):
+            return None
+        norms = self._call(aten.sum.dim_IntList, self._call(aten.abs.default, downs), [1])
+        return self._call(aten.clamp_min.default, norms, torch.finfo(torch.float32).tiny)
+
     def up(self, weight: Weight) -> Node:
-        parts = [self._scaled_rows(term, weight) for term in weight.terms]
-        return self._joined(parts, 1, _padding(weight.terms))
+        norms = self._norms.get(weight.terms)
+        dtype = torch.float32 if norms else self._dtype
+        parts = [self._cast(self._scaled_rows(term, weight), dtype) for term in weight.terms]
+        rows = self._joined(parts, 1, _padding(weight.terms))
+        return self._cast(self._call(aten.mul.Tensor, rows, norms), self._dtype) if norms else rows
 
     def _scaled_rows(self, term: Term, weight: Weight) -> Node:
         """The scale goes here, because `low` times it could overflow float16."""
@@ -77,4 +95,4 @@ class _Emitter:
         for factor in term.factors:
             operand = self._available(factor) if isinstance(factor, Node) else factor
             rows = self._call(aten.mul.Tensor, self._cast(rows, torch.float32), operand)
-        return self._cast(rows, self._dtype)
+        return rows

@@ -13,6 +13,7 @@ from .shared_inputs import SharedInputs
 
 # Of all adapters of a linear together. Past it, a GEMM of their own is the faster way.
 MAX_RANK = 1024
+_SUMS = (aten.add.Tensor, aten.addmm.default)
 _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
 
 
@@ -33,8 +34,7 @@ class _Matcher:
         result = launch.results[0].past_copies()
         while (user := only_user(result.node)) and self._order.region[user] == self._region:
             if not (user.target in CASTS and self._is_as_wide(user)):
-                others = [node for node in _summands(user) if node is not result.node]
-                found = self._terms(others[0], ()) if len(others) == 1 else None
+                found = self._added_by(user, result.node)
                 if found is None or sum(term.rank for term in [*terms, *found]) > MAX_RANK:
                     return
                 terms += found
@@ -43,6 +43,21 @@ class _Matcher:
                 launch.weights = [launch.weights[0]._replace(terms=(*terms,))]
                 launch.results = [Result(user, result.reshape)]
             result = result.past_copies()
+
+    def _added_by(self, total: Node, base: Node) -> list[Term] | None:
+        alpha = total.kwargs.get("alpha", 1)
+        factors = () if alpha == 1 else (alpha,)
+        if total.target not in _SUMS or total.kwargs.get("beta", 1) != 1:
+            return None
+        if not (self._is_number(alpha) and have_one_shape(value(base), value(total))):
+            return None
+        first, *others = total.args
+        if first is not base:
+            return self._terms(_operands(total)[0], ()) if _summands(total) else None
+        if total.target is aten.addmm.default:
+            return self._product(*_operands(total), factors)
+        is_whole = have_one_shape(value(others[0]), value(total)) and others[0] is not base
+        return self._terms(_operands(total)[1], factors) if is_whole else None
 
     def _narrows(self, node: Node) -> bool:
         """Inductor may have dropped the cast between a float32 sum and an activation."""
@@ -61,9 +76,9 @@ class _Matcher:
         if summands := _summands(node):
             first, second = (self._terms(each, factors) for each in summands)
             return first and second and first + second
-        if node.target is not aten.mm.default:
-            return None
-        low, up = _operands(node)
+        return self._product(*_operands(node), factors) if node.target is aten.mm.default else None
+
+    def _product(self, low: Node, up: Node, factors: tuple[Any, ...]) -> list[Term] | None:
         low, factors = self._unscaled(low, factors)
         if low.target is not aten.mm.default or not self._is_own(low):
             return None
@@ -127,7 +142,7 @@ class _Matcher:
 
 
 def _operands(product: Node) -> tuple[Node, Node]:
-    return cast(tuple[Node, Node], product.args)
+    return cast(tuple[Node, Node], product.args[-2:])
 
 
 def _summands(node: Node) -> list[Node]:

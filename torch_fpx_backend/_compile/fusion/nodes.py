@@ -111,7 +111,7 @@ def erase_replaced(graph: Graph, replaced: Iterable[Node]) -> None:
     """Erases these nodes, and what only they needed."""
     doubtful = {*replaced}
     for node in reversed(graph.nodes):
-        is_product = is_own_linear(node) or node.target is aten.mm.default
+        is_product = is_own_linear(node) or node.target in (aten.mm.default, aten.addmm.default)
         if node in doubtful and not node.users and (is_product or is_cheap_and_pure(node)):
             doubtful.update(node.all_input_nodes)
             graph.erase_node(node)
