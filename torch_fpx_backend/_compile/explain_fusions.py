@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -83,10 +83,13 @@ def find_fusions(module: GraphModule, inputs: Sequence[Any], options: Options) -
         for part in [] if is_backward else graph_modules(root):
             for launch, op in rewrite(part.graph, options).items():
                 arguments = layouts_of(op) if op else None
-                fused = Fused(launch.fusions, _without_8_bits(launch.why_not_8_bits), arguments)
-                found.update(dict.fromkeys(sources(launch.linears), fused))
-                for term in (term for weight in launch.weights for term in weight.terms):
-                    adapters = filter(is_torch_linear, sources([term.down, term.up]))
+                reason = _without_8_bits(launch.why_not_8_bits)
+                for weight in launch.weights:
+                    # Of the linears in a launch, only some may have an adapter.
+                    fused = Fused(replace(launch, weights=[weight]).fusions, reason, arguments)
+                    found.update(dict.fromkeys(sources([weight.linear]), fused))
+                    factors = (node for term in weight.terms for node in (term.down, term.up))
+                    adapters = filter(is_torch_linear, sources(factors))
                     found.update(dict.fromkeys(adapters, Fused(is_adapter=True)))
 
     _torch_private.trace_as_inductor(module, inputs, options.inductor, visit)

@@ -44,6 +44,10 @@ FUSED = {
         lambda m, x, y, g: m.a(x) + m.term(x, 5) / 2 + (m.term(x, 20) + m.term(x, 8)) * y[0, 0, 0],
         Launch(ranks=(48,)),
     ),
+    "a scale with dimensions": (
+        lambda m, x, y, g: m.a(x) + m.term(x) * g[:1, :, :1],
+        Launch(ranks=(16,)),
+    ),
     "gate and residual": (
         lambda m, x, y, g: y + g * (m.a(x) + m.term(x)),
         Launch(gate=True, residual=True, ranks=(16,)),
@@ -142,12 +146,15 @@ def test_a_lora_keeps_every_fusion_of_a_block(device, dtype, graphs):
     assert all(name in explanation for name in ("low rank", "geglu", "residual", "shared input"))
 
 
-def test_explain_does_not_count_fused_adapters_as_left_over():
+def test_explain_says_which_adapters_are_fused():
     block, _, inputs = adapted_block("cpu", torch.float32)
     block.ff.net[2].lora_B["default"].bias = torch.nn.Parameter(torch.ones(WIDTH))
     explanation = fpx.explain(block, *inputs)
     left = {each.name for each in explanation.linears if not (each.lowered or each.is_adapter)}
     assert left == {"ff.net.2.lora_A.default", "ff.net.2.lora_B.default"}
+    adapted = {each.name for each in explanation.linears if "low rank" in each.fusions}
+    assert "attn1.to_q.base_layer" in adapted
+    assert "attn1.to_k" not in adapted
     heading = "10 of 12 linears are lowered to fpx kernels, and 14 more are their adapters"
     assert str(explanation).splitlines()[0] == heading
 

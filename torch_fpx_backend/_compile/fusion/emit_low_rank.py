@@ -93,6 +93,8 @@ class _Emitter:
         end = weight.first_row + weight.size_n
         rows = self._call(aten.slice.Tensor, rows, 0, weight.first_row, end)
         for factor in term.factors:
-            operand = self._available(factor) if isinstance(factor, Node) else factor
+            operand = factor
+            if isinstance(factor, Node):
+                operand = self._call(aten.reshape.default, self._available(factor), [])
             rows = self._call(aten.mul.Tensor, self._cast(rows, torch.float32), operand)
         return rows

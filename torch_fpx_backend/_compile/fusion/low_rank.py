@@ -7,7 +7,17 @@ from torch import Tensor
 from torch.fx import Node
 
 from .launch import Launch, Result, Term
-from .nodes import CASTS, Order, aten, have_one_shape, is_contiguous, keeps_rows, only_user, value
+from .nodes import (
+    CASTS,
+    Order,
+    are_equal,
+    aten,
+    have_one_shape,
+    is_contiguous,
+    keeps_rows,
+    only_user,
+    value,
+)
 from .recognize_activation import recognize_activation
 from .shared_inputs import SharedInputs
 
@@ -125,7 +135,8 @@ class _Matcher:
         if not isinstance(factor, Node):
             return isinstance(factor, int | float)
         tensor = value(factor)
-        return isinstance(tensor, Tensor) and tensor.dim() == 0 and self._is_movable(factor)
+        is_single = isinstance(tensor, Tensor) and are_equal(tensor.numel(), 1)
+        return is_single and self._is_movable(factor)
 
     def _copied(self, node: Node) -> Node | None:
         """The node whose rows it has, in that order and with no less precision."""
