@@ -65,6 +65,24 @@ std::vector<Kind> small_m_paths(const Problem& problem, const Target& target, i6
   return {Kind::small_m, Kind::warpgroup, Kind::vendor_gemm};
 }
 
+// Where no ring fits, the activations pass through registers.
+TiledConfig with_fitting_ring(TiledConfig config, const Problem& problem, const Target& target) {
+  const MatrixUnit& unit = tiled_unit(target, problem.input);
+  // Two waves on each SIMD matter more than a deep ring.
+  const Hardware& hardware = target.family->hardware;
+  const int most_bytes =
+      std::min(hardware.shared_bytes, hardware.unit_shared_bytes * config.waves / 8);
+  while (config.copy_stages > 2 && shared_bytes(problem, config, unit) > most_bytes)
+    --config.copy_stages;
+  // A phase's fragments leave no registers for the sums of a group.
+  config.ping_pong &= !problem.layout().scales_accumulators();
+  if (!is_regular(config, problem, target) ||
+      shared_bytes(problem, config, unit) > hardware.shared_bytes) {
+    config = {config.block_m, config.n_tiles, config.waves, config.stage_steps};
+  }
+  return config;
+}
+
 }  // namespace
 
 std::vector<Kind> paths(const Problem& problem, const Target& target, i64 size_m) {
@@ -184,18 +202,7 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
     if (unit.lane_quarters == kQuarters && info(problem.epilogue).operands == 2) {
       config = for_two_whole_rows(config, problem, target);
     }
-    // Two waves on each SIMD matter more than a deep ring.
-    const Hardware& hardware = target.family->hardware;
-    const int most_bytes =
-        std::min(hardware.shared_bytes, hardware.unit_shared_bytes * config.waves / 8);
-    while (config.copy_stages > 2 && shared_bytes(problem, config, unit) > most_bytes)
-      --config.copy_stages;
-    // A phase's fragments leave no registers for the sums of a group.
-    config.ping_pong &= !layout.scales_accumulators();
-    if (!is_regular(config, problem, target) ||
-        shared_bytes(problem, config, unit) > hardware.shared_bytes) {
-      config = {config.block_m, config.n_tiles, config.waves, config.stage_steps};
-    }
+    config = with_fitting_ring(config, problem, target);
     if (std::ranges::count(configs, config) == 0) configs.push_back(config);
   }
   return configs;

@@ -105,7 +105,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   KernelSource source = instantiate(kernel, problem, target, waves * target.family->hardware.lanes);
   source.launch.shared_bytes = shared;
   const i64 partial_bytes =
-      block_tiles * kTileN * info(problem.epilogue).operands * i64{sizeof(float)} * config.split_k;
+      i64{sizeof(float)} * block_tiles * kTileN * info(problem.epilogue).operands * config.split_k;
   source.launch.split_k = has_partials ? config.split_k : 1;
   source.launch.blocks = is_tiled ? blocks : raster_n;
   source.launch.blocks_y = is_tiled ? 1 : blocks_y * source.launch.split_k;
@@ -146,8 +146,8 @@ KernelSource emit_small_m(const Problem& problem, const SmallMConfig& config,
 KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const Target& target) {
   validate(config, problem, target);
   const MatrixUnit& unit = tiled_unit(target, problem.input);
-  const Part loop =
-      config.copy_stages == 0 ? kRegisterLoop : (config.ping_pong ? kPingPongLoop : kCopyLoop);
+  const Part copying_loop = config.ping_pong ? kPingPongLoop : kCopyLoop;
+  const Part loop = config.copy_stages == 0 ? kRegisterLoop : copying_loop;
   const Part weights = copies_weights(config, unit) ? kSharedWeights : kRegisterWeights;
   const std::string members = fmt::format(
       kTiledMembers, arg("stage_steps", config.stage_steps),

@@ -36,7 +36,9 @@ struct LinearCall {
   std::size_t operands() const { return info(epilogue).operands; }
 
   LowRank* low_rank(std::size_t weight) const {
-    return low_ranks.empty() || !low_ranks[weight] ? nullptr : &*low_ranks[weight];
+    if (low_ranks.empty()) return nullptr;
+    std::optional<LowRank>& term = low_ranks[weight];
+    return term ? &*term : nullptr;
   }
 
   // Which output a weight's product goes to.

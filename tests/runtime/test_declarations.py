@@ -179,6 +179,7 @@ def torch_errors(ours):
         "#define USE_CUDA",
         "#define TORCH_TARGET_VERSION 0x020A000000000000ULL",  # hides what came after 2.10
         f"#include <{shim}>",
+        "#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>",
         "#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cuda.h>",
         *(f"using has_{name} = decltype(&{name});" for name in names),
         ours,
