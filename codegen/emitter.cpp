@@ -113,12 +113,13 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   source.launch.round_tiles = is_tiled ? target.family->hardware.compute_units : 0;
   source.launch.block_m = config.block_m;
   source.launch.uses_pdl = target.family->has_pdl;
-  describe_shape(source, problem.dtype, row_list, problem.size_k);
+  source.properties.emplace_back("dtype", info(problem.dtype).name);
+  source.properties.emplace_back("n", row_list);
+  source.properties.emplace_back("k", std::to_string(problem.size_k));
   source.properties.emplace_back("bias", bias_mask != 0 ? "yes" : "no");
   describe_epilogue(source);
   if (problem.has_low_rank) source.properties.emplace_back("low_rank", "yes");
-  if (problem.input != InputType::same)
-    source.properties.emplace_back("activations", info(problem.input).name);
+  describe_input(source);
   source.properties.emplace_back("unit", has_warpgroups ? "wgmma" : kernel.unit->name);
   source.properties.emplace_back("config", describe(config));
   return source;

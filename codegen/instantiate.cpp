@@ -125,17 +125,16 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
   return source;
 }
 
-void describe_shape(KernelSource& source, Dtype dtype, const std::string& size_n, i64 size_k) {
-  source.properties.emplace_back("dtype", info(dtype).name);
-  source.properties.emplace_back("n", size_n);
-  source.properties.emplace_back("k", std::to_string(size_k));
-}
-
 std::string output_members(const Problem& problem) {
   return fmt::format(kOutputMembers, arg("value", info(problem.dtype).device_type),
                      arg("epilogue", info(problem.epilogue).device_type),
                      arg("has_gate", problem.has_gate), arg("has_residual", problem.has_residual),
                      arg("concatenated_n", problem.concatenates ? problem.output_width(0) : 0));
+}
+
+void describe_input(KernelSource& source) {
+  if (source.problem.input == InputType::same) return;
+  source.properties.emplace_back("activations", info(source.problem.input).name);
 }
 
 void describe_epilogue(KernelSource& source) {

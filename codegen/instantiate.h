@@ -29,7 +29,7 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
 std::string output_members(const Problem& problem);
 
 // These add to the source's properties.
-void describe_shape(KernelSource& source, Dtype dtype, const std::string& size_n, i64 size_k);
+void describe_input(KernelSource& source);
 void describe_epilogue(KernelSource& source);
 
 }  // namespace fpx

@@ -45,11 +45,6 @@ int gemm_exponent(const Problem& problem) {
   return (15 - sum_bits) >> 1;
 }
 
-void describe_input(KernelSource& source) {
-  if (source.problem.input == InputType::same) return;
-  source.properties.emplace_back("activations", info(source.problem.input).name);
-}
-
 }  // namespace
 
 float gemm_scale(const Problem& problem) { return power_of_two(gemm_exponent(problem)); }
