@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "csrc/ops/conversions.h"
+#include "csrc/ops/experts.h"
 #include "csrc/ops/linear.h"
 
 namespace fpx::ops {
@@ -137,6 +138,22 @@ void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   stack[0] = give(linear(std::move(x), take_weight(stack + 1), std::move(bias)));
 }
 
+void boxed_experts_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor x = take_tensor(stack[0]);
+  Tensor index = take_tensor(stack[1]);
+  Tensor codes = take_tensor(stack[2]);
+  Tensor scales = take_tensor(stack[3]);
+  const String format(stack[4]);
+  std::optional<Tensor> bias = take_optional_tensor(stack[7]);
+  const String epilogue(stack[8]);
+  std::optional<Tensor> routing_weights = take_optional_tensor(stack[9]);
+  const WeightSpec spec(format);
+  if (spec.packing != Packing::own) throw std::invalid_argument("experts need our own layout");
+  const Weight weight(spec, static_cast<i64>(stack[5]), std::move(codes), std::move(scales));
+  stack[0] = give(experts_linear({x, index, weight, static_cast<i64>(stack[6]), bias,
+                                  find_epilogue(epilogue), routing_weights}));
+}
+
 void boxed_dequantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
   const String dtype(stack[4]);
   const Weight weight = take_weight(stack);
@@ -170,6 +187,7 @@ constexpr std::array kKernels{
     Kernel{"linear.strided", boxed_linear},
     Kernel{"linear_no_grad.strided", boxed_linear},
     Kernel{"fused_linear", boxed_fused_linear},
+    Kernel{"experts_linear", boxed_experts_linear},
     Kernel{"dequantize", boxed_dequantize},
     Kernel{"encode", boxed_cast<encode>},
     Kernel{"decode", boxed_cast<decode>},

@@ -19,6 +19,7 @@ std::int32_t aoti_torch_device_type_cuda();
 std::int32_t aoti_torch_dtype_uint8();
 std::int32_t aoti_torch_dtype_int8();
 std::int32_t aoti_torch_dtype_int32();
+std::int32_t aoti_torch_dtype_int64();
 std::int32_t aoti_torch_dtype_float8_e4m3fn();
 std::int32_t aoti_torch_dtype_float8_e4m3fnuz();
 std::int32_t aoti_torch_dtype_float16();

@@ -62,6 +62,15 @@ Weight::Weight(const WeightSpec& spec, i64 size_k, Tensor codes, std::optional<T
             address_of(zeros_)}};
 }
 
+Weight Weight::rows(i64 first, i64 count) const {
+  const Sizes strides = codes_.strides();
+  const i64 tile_row_bytes = codes_.sizes()[1] * codes_.sizes()[2];
+  return {WeightSpec(view_.format->name), size_k(),
+          codes_.view(packed_shape(*view_.format, count, size_k()), strides,
+                      first / kTileN * tile_row_bytes),
+          scales_.value().view(dims(count), dims(1), first)};  // NOLINT(*-optional-access)
+}
+
 Tensor Weight::dequantize(Dtype dtype) const {
   if (device().is_cpu()) return dequantize_on_cpu(view_, dtype);
   const auto allocate = [&] {

@@ -25,6 +25,9 @@ class Weight {
     return plain_problem(view_, dtype, has_bias);
   }
 
+  // A view of some rows, in our layout. The first must start a tile.
+  Weight rows(i64 first, i64 count) const;
+
   // [N, K]
   Tensor dequantize(Dtype dtype) const;
   // The same on a GPU with no kernel of ours, for when that has failed its check.

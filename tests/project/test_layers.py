@@ -16,6 +16,7 @@ PYTHON_ORDER = [
     "_base",
     "_layout",
     "_ops",
+    "_experts_op",
     "_formats",
     "_weight",
     "_layer",
