@@ -1,12 +1,14 @@
-"""Times one step of SDXL's UNet, with random weights, at 1024x1024 with guidance.
+"""Times one step of SDXL, Flux or Wan, with random weights.
 
-Each variant compiles in its own process, and they then take turns on the GPU. A variant is fp16,
-which is Inductor's, or a format with any of +fp8, +int8, +unfused and +autotune. Either may have
-+lora, which puts PEFT's adapters of rank 32 on every attention and feed-forward layer.
+Each variant compiles in its own process, and they then take turns on the GPU. A variant is `dense`,
+which is Inductor's 16 bits, `torchao`, which is its fp8 weights and activations with a scale a row,
+or a format with any of +fp8, +int8, +unfused, +autotune and +shared, which sets FPX_HOPPER=0. Each
+may have +lora, which puts PEFT's adapters of rank 32 on every attention and feed-forward layer.
 """
 
 import argparse
 import copy
+import math
 import multiprocessing
 import os
 import re
@@ -18,62 +20,39 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers.models.attention import BasicTransformerBlock
+from diffusion_models import MODELS, add_lora, build
 from torch import Tensor, nn
 
 import torch_fpx_backend as fpx
 from torch_fpx_backend._compile.backend import backend as fpx_backend
 from torch_fpx_backend._torch_private import compile_with_inductor, tree_leaves, tree_map_only
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from random_sdxl import building_on, random_unet
-
-BASELINE = "fp16"
+BASELINE, PEER = "dense", "torchao"
 SUFFIXES: dict[str, dict[str, Any]] = {
     "fp8": {"activations": "fp8"},
     "int8": {"activations": "int8"},
     "lora": {},
+    "shared": {},
     "unfused": {"fuse": False},
     "autotune": {"max_autotune": True},
 }
-BLOCKS = {"block of width 640": (640, 4096), "block of width 1280": (1280, 1024)}  # and tokens
-ROUNDS, STEPS_A_ROUND, PROFILED_STEPS = 3, 10, 3
+ROUNDS, TIMINGS_A_ROUND, PROFILED_STEPS = 3, 10, 3
+# The wait for the GPU would be much of a shorter timing.
+SHORTEST_TIMING_MS = 8
+# A float32 twin of every variant at once would not fit.
+MOST_BUILDS_AT_ONCE = 4
 
 
-class Blocks(nn.ModuleList):
-    def forward(self, hidden_states: Tensor, encoder_hidden_states: Tensor) -> Tensor:
-        for block in self:
-            hidden_states = block(hidden_states, encoder_hidden_states=encoder_hidden_states)
-        return hidden_states
+def quantize_with_torchao(model: nn.Module) -> None:
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
 
+    def is_in_block(layer: nn.Module, name: str) -> bool:
+        return isinstance(layer, nn.Linear) and "blocks." in name and "lora" not in name
 
-def build(subject: str, depth: int) -> tuple[nn.Module, dict[str, Any]]:
-    """The model and its inputs, which are the same in every process."""
-    torch.manual_seed(0)
-    with building_on("cuda", torch.float16):
-        inputs: dict[str, Any] = {"encoder_hidden_states": torch.randn(2, 77, 2048)}
-        if subject in BLOCKS:
-            width, tokens = BLOCKS[subject]
-            block: Any = partial(BasicTransformerBlock, cross_attention_dim=2048)
-            blocks = Blocks(block(width, width // 64, 64) for _ in range(depth))
-            return blocks.eval(), {**inputs, "hidden_states": torch.randn(2, tokens, width)}
-        sizes = torch.tensor([[1024.0, 1024, 0, 0, 1024, 1024]] * 2)
-        inputs["added_cond_kwargs"] = {"text_embeds": torch.randn(2, 1280), "time_ids": sizes}
-        inputs |= {"sample": torch.randn(2, 4, 128, 128), "timestep": torch.tensor(500)}
-        return random_unet().to(memory_format=torch.channels_last), inputs
-
-
-def add_lora(model: nn.Module) -> None:
-    from peft import LoraConfig, inject_adapter_in_model
-
-    torch.manual_seed(1)
-    targets = ["to_q", "to_k", "to_v", "to_out.0", "net.0.proj", "net.2"]
-    config = LoraConfig(r=32, lora_alpha=16, target_modules=targets, init_lora_weights=False)
-    inject_adapter_in_model(config, model).eval()
+    quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()), is_in_block)
 
 
 def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
@@ -86,6 +65,12 @@ def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         out: Tensor = tree_leaves(dense(**inputs))[0]
     return out
+
+
+def stored_bytes(tensor: Any) -> int:
+    """torchao's tensors give the size that they stand for."""
+    names = getattr(tensor, "tensor_data_names", None)
+    return int(sum(getattr(tensor, name).nbytes for name in names) if names else tensor.nbytes)
 
 
 def milliseconds(step: Callable[[], object], repeats: int = 1) -> float:
@@ -115,25 +100,35 @@ def profile(step: Callable[[], object]) -> list[tuple[str, float, float]]:
     ]
 
 
-@torch.no_grad()
-def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connection) -> None:
+def prepare(subject: str, variant: str, depth: int) -> tuple[nn.Module, dict[str, Any], Tensor]:
+    """The model, its inputs, and what it should return."""
     format, *suffixes = variant.split("+")
+    model, inputs = build(subject, depth)
+    dense = copy.deepcopy(model)
+    if format not in (BASELINE, PEER):
+        fpx.quantize_(model, format)
+    for each in (model, dense) if "lora" in suffixes else ():
+        add_lora(each)
+    if format == PEER:
+        quantize_with_torchao(model)
+    return model, inputs, run_in_float32(dense, model, inputs)
+
+
+@torch.no_grad()
+def serve(subject: str, variant: str, depth: int, locks: Any, parent: Connection) -> None:
+    format, *suffixes = variant.split("+")
+    if "shared" in suffixes:
+        os.environ["FPX_HOPPER"] = "0"
     options: dict[str, Any] = {"triton.cudagraphs": True}  # as mode="reduce-overhead" sets it
     for suffix in suffixes:
         options |= SUFFIXES[suffix]
-    with gpu_turn:
-        model, inputs = build(subject, depth)
-        dense = copy.deepcopy(model)
-        if format != BASELINE:
-            fpx.quantize_(model, format)
-        for each in (model, dense) if "lora" in suffixes else ():
-            add_lora(each)
-        exact = run_in_float32(dense, model, inputs)
-        del dense
+    building, gpu_turn = locks
+    with building:
+        model, inputs, exact = prepare(subject, variant, depth)
         torch.cuda.empty_cache()
 
     def compile_and_wait(module: torch.fx.GraphModule, examples: list[Any]) -> Any:
-        if format == BASELINE:
+        if format in (BASELINE, PEER):
             compiled = compile_with_inductor(module, examples, options)
         else:
             compiled = fpx_backend(module, examples, options={**options, "strict": True})
@@ -145,27 +140,24 @@ def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connect
     step = partial(torch.compile(model, backend=compile_and_wait, fullgraph=True), **inputs)
     start = time.perf_counter()
     with ExitStack() as turns:
-        for _ in range(3):
-            milliseconds(step)
+        repeats = math.ceil(SHORTEST_TIMING_MS / min(milliseconds(step) for _ in range(4)))
         error = float((tree_leaves(step())[0] - exact).norm() / exact.norm())
-    parent.send((sum(parameter.nbytes for parameter in model.parameters()), error))
-    # One block is so short that the wait for the GPU would be much of its time.
-    repeats = max(20 // depth, 1) if subject in BLOCKS else 1
+    parent.send((sum(map(stored_bytes, model.parameters())), error))
     while parent.recv() == "time":
-        parent.send([milliseconds(step, repeats) for _ in range(STEPS_A_ROUND)])
+        parent.send([milliseconds(step, repeats) for _ in range(TIMINGS_A_ROUND)])
     parent.send(profile(step))
 
 
 class Worker:
     """A variant that fails is left out, so that the others' compiles are not lost."""
 
-    def __init__(self, context: Any, subject: str, variant: str, depth: int, gpu_turn: Any) -> None:
+    def __init__(self, context: Any, subject: str, variant: str, depth: int, locks: Any) -> None:
         self.subject, self.variant, self.has_failed = subject, variant, False
         self.weight_bytes, self.error = 0, 0.0
         self.times: list[float] = []
         self._pipe, other_end = context.Pipe()
         self._process = context.Process(
-            target=serve, args=(subject, variant, depth, gpu_turn, other_end)
+            target=serve, args=(subject, variant, depth, locks, other_end)
         )
         self._process.start()
         other_end.close()
@@ -201,9 +193,9 @@ def report(workers: list[Worker], kernels_shown: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variants", nargs="*", default=[BASELINE, "fp6_e3m2", "fp6_e3m2+fp8"])
-    parser.add_argument("--block", action="store_true", help="transformer blocks of each width")
-    parser.add_argument("--depth", type=int, default=1, help="the blocks in a row, with --block")
+    parser.add_argument("variants", nargs="*", default=[BASELINE, "fp6_e2m3", "fp6_e2m3+fp8"])
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["sdxl"])
+    parser.add_argument("--depth", type=int, default=2, help="the blocks of all but `sdxl`")
     parser.add_argument("--kernels", type=int, default=16, help="the lines of each profile")
     arguments = parser.parse_args()
     suffixes = {suffix for variant in arguments.variants for suffix in variant.split("+")[1:]}
@@ -212,13 +204,13 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU")
 
-    subjects = [*BLOCKS] if arguments.block else ["UNet"]
+    subjects = arguments.models
     cases = [(subject, variant) for subject in subjects for variant in arguments.variants]
     cores = len(os.sched_getaffinity(0))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(cores // len(cases), 1)))
     context = multiprocessing.get_context("spawn")
-    gpu_turn = context.Lock()
-    workers = [Worker(context, *case, arguments.depth, gpu_turn) for case in cases]
+    locks = context.Semaphore(MOST_BUILDS_AT_ONCE), context.Lock()
+    workers = [Worker(context, *case, arguments.depth, locks) for case in cases]
     for worker in workers:
         worker.weight_bytes, worker.error = worker.ask(None, (0, 0.0))
     for worker in workers * ROUNDS:
@@ -226,6 +218,7 @@ def main() -> None:
 
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, random weights.")
     print("The error is relative, against the variant's own dequantized weights in float32.")
+    print("torchao's is against the original weights.")
     for subject in subjects:
         report([worker for worker in workers if worker.subject == subject], arguments.kernels)
     if failed := [worker.variant for worker in workers if worker.has_failed]:
