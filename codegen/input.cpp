@@ -42,6 +42,11 @@ std::string_view int8_obstacle(const Layout& layout) {
 
 const InputInfo& info(InputType input) { return kInputs.at(static_cast<std::size_t>(input)); }
 
+const Format& format_of(InputType input) {
+  if (input == InputType::int8) return find_format("int8");
+  return find_format(input == InputType::e4m3 ? "fp8_e4m3" : "fp8_e4m3fnuz");
+}
+
 InputType find_input(std::string_view name) {
   for (const InputInfo& row : kInputs) {
     if (row.name == name) return row.input;

@@ -22,6 +22,9 @@ struct InputInfo {
 
 const InputInfo& info(InputType input);
 
+// The format whose codes are of this 8-bit type, with one scale a row.
+const Format& format_of(InputType input);
+
 // All throw std::invalid_argument, with the reason.
 InputType find_input(std::string_view name);
 void validate(InputType input, const Format& format);

@@ -7,7 +7,7 @@ namespace fpx {
 std::string_view name_of(Kind kind) {
   constexpr auto kNames =
       std::to_array<std::string_view>({"small_m", "tiled", "warpgroup", "vendor_gemm", "epilogue",
-                                       "dequantize", "encode", "decode", "pack"});
+                                       "round_tokens", "dequantize", "encode", "decode", "pack"});
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

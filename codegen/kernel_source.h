@@ -99,6 +99,7 @@ enum class Kind : std::uint8_t {
   warpgroup,
   vendor_gemm,
   epilogue,
+  round_tokens,
   dequantize,
   encode,
   decode,

@@ -1,9 +1,12 @@
 #include "codegen/plain_emitter.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
+#include <stdexcept>
+#include <vector>
 
 #include "codegen/instantiate.h"
 
@@ -15,13 +18,23 @@ using fmt::arg;
 constexpr std::string_view kEpilogueMembers = R"(
   using Product = {product};
   static constexpr bool kRounds = {rounds};
+  static constexpr bool kAppliesScales = {applies_scales};
+  static constexpr int kProductExponent = {product_exponent};
+  static constexpr int kThreadItems = {thread_items};)";
+
+constexpr std::string_view kRounderMembers = R"(
   FPX_INLINE static constexpr Element rounded() {{
     return {{{exponent_bits}, {mantissa_bits}, Encoding{{{encoding}}}}};
   }}
-  static constexpr bool kAppliesScales = {applies_scales};
-  static constexpr int kProductExponent = {product_exponent};
-  static constexpr int kN = {size_n};
-  static constexpr int kThreadItems = {thread_items};)";
+  static constexpr int kN = {size_n};)";
+
+constexpr std::string_view kRoundTokensMembers = R"(
+  using Value = {value};
+  static constexpr int kParts = {parts};
+  FPX_INLINE static constexpr int start(int part) {{
+    constexpr int kStarts[] = {{{starts}}};
+    return kStarts[part];
+  }})";
 
 constexpr std::string_view kDequantizeMembers = R"(
   using Value = {value};
@@ -45,6 +58,29 @@ int gemm_exponent(const Problem& problem) {
   return (15 - sum_bits) >> 1;
 }
 
+std::string rounder_members(InputType type, i64 size_n) {
+  const Element rounded = info(type).element;
+  return fmt::format(kRounderMembers, arg("exponent_bits", rounded.exponent_bits),
+                     arg("mantissa_bits", rounded.mantissa_bits),
+                     arg("encoding", static_cast<int>(rounded.encoding)), arg("size_n", size_n));
+}
+
+// Of a kernel whose blocks each round a token. With several on a compute unit, one loads while
+// another waits for its peak.
+KernelSource instantiate_rounder(const Template& kernel, const Problem& problem,
+                                 const Target& target) {
+  constexpr i64 kMostThreads = 512;
+  const i64 size_n = problem.output_width(0);
+  const int lanes = target.family->hardware.lanes;
+  const i64 runs = ceil_div(size_n, kMostThreads * kStepK);
+  const auto waves = static_cast<int>(ceil_div(size_n, runs * kStepK * lanes));
+  KernelSource source = instantiate(kernel, problem, target, waves * lanes);
+  source.launch.block_items = size_n;
+  source.launch.shared_bytes = waves * static_cast<int>(sizeof(u32));
+  source.properties.emplace_back("output", info(problem.output).name);
+  return source;
+}
+
 }  // namespace
 
 float gemm_scale(const Problem& problem) { return power_of_two(gemm_exponent(problem)); }
@@ -57,28 +93,58 @@ KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Ta
   const int thread_items =
       problem.output_width(segment) % 8 == 0 ? 16 / info(output.dtype).bytes : 1;
   const bool rounds = problem.output != InputType::same;
-  const Element rounded = info(problem.output).element;
   const Template kernel{
       Kind::epilogue, "kernels/epilogue.h", "EpilogueArguments",
-      output_members(output) +
-          fmt::format(kEpilogueMembers,
-                      arg("product", problem.input == InputType::int8 ? "int" : "Value"),
-                      arg("rounds", rounds), arg("exponent_bits", rounded.exponent_bits),
-                      arg("mantissa_bits", rounded.mantissa_bits),
-                      arg("encoding", static_cast<int>(rounded.encoding)),
-                      arg("applies_scales", problem.input != InputType::same),
-                      arg("product_exponent", 2 * gemm_exponent(problem)), arg("size_n", size_n),
-                      arg("thread_items", thread_items))};
-  const int lanes = target.family->hardware.lanes;
-  const int waves = rounds ? static_cast<int>(ceil_div(size_n, i64{kStepK} * lanes)) : 256 / lanes;
-  KernelSource source = instantiate(kernel, output, target, waves * lanes);
-  source.launch.block_items = rounds ? size_n : i64{waves} * lanes * thread_items;
-  source.launch.shared_bytes = rounds ? waves * static_cast<int>(sizeof(u32)) : 0;
+      output_members(output) + rounder_members(problem.output, size_n) +
+          fmt::format(
+              kEpilogueMembers, arg("product", problem.input == InputType::int8 ? "int" : "Value"),
+              arg("rounds", rounds), arg("applies_scales", problem.input != InputType::same),
+              arg("product_exponent", 2 * gemm_exponent(problem)),
+              arg("thread_items", thread_items))};
+  constexpr int kThreads = 256;
+  KernelSource source = rounds ? instantiate_rounder(kernel, output, target)
+                               : instantiate(kernel, output, target, kThreads);
+  if (!rounds) source.launch.block_items = i64{kThreads} * thread_items;
   source.properties.emplace_back("dtype", info(output.dtype).name);
   source.properties.emplace_back("n", std::to_string(size_n));
   describe_epilogue(source);
   describe_input(source);
-  if (rounds) source.properties.emplace_back("output", info(problem.output).name);
+  return source;
+}
+
+Problem rounding_problem(Dtype dtype, std::span<const i64> widths, InputType type) {
+  if (type == InputType::same) throw std::invalid_argument("tokens are rounded to an 8-bit dtype");
+  Problem problem{.format = &format_of(type),
+                  .dtype = dtype,
+                  .size_k = 0,
+                  .segments = {},
+                  .concatenates = true,
+                  .output = type};
+  for (const i64 width : widths) problem.segments.push_back({width, false});
+  const auto is_ragged = [](i64 width) { return width < 1 || width % kStepK != 0; };
+  if (widths.empty() || widths.size() > kMaxTokenParts || std::ranges::any_of(widths, is_ragged) ||
+      problem.output_width(0) > kMaxRoundedN) {
+    throw std::invalid_argument(
+        fmt::format("a token to round has 1 to {} parts, whose widths are multiples of {} and add "
+                    "up to at most {}, not {}",
+                    kMaxTokenParts, kStepK, kMaxRoundedN, widths));
+  }
+  return problem;
+}
+
+KernelSource emit_round_tokens(const Problem& problem, const Target& target) {
+  std::vector<i64> starts(problem.segments.size());
+  for (std::size_t i = 0; i < starts.size(); ++i) starts[i] = problem.first_column(i);
+  const i64 size_n = problem.output_width(0);
+  const Template kernel{
+      Kind::round_tokens, "kernels/round_tokens.h", "RoundTokensArguments",
+      rounder_members(problem.output, size_n) +
+          fmt::format(kRoundTokensMembers, arg("value", info(problem.dtype).device_type),
+                      arg("parts", starts.size()), arg("starts", fmt::join(starts, ",")))};
+  KernelSource source = instantiate_rounder(kernel, problem, target);
+  source.launch.uses_pdl = target.family->has_pdl;
+  source.properties.emplace_back("dtype", info(problem.dtype).name);
+  source.properties.emplace_back("k", std::to_string(size_n));
   return source;
 }
 

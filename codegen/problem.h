@@ -60,7 +60,7 @@ class SegmentShapes {
 };
 
 // One block holds a token while it is rounded.
-constexpr i64 kMaxRoundedN = 16384;
+constexpr i64 kMaxRoundedN = 32768;
 
 // Weights that multiply the same activations. One output may be residual + gate * epilogue.
 struct Problem {

@@ -8,6 +8,7 @@ MAX_SEGMENTS: int
 RANK_STEP: int
 MAX_DENSE_ROWS: int
 MAX_ROUNDED_N: int
+MAX_TOKEN_PARTS: int
 TILE_N: int
 TILE_K: int
 
@@ -309,6 +310,7 @@ def emit_epilogue(problem: Problem, segment: int, target: Target, /) -> KernelSo
 def emit_defaults(
     problem: Problem, target: Target, size_m: int | None, /
 ) -> list[KernelSource]: ...
+def emit_round_tokens(dtype: str, widths: list[int], type: str, target: Target) -> KernelSource: ...
 def emit_dequantize(problem: Problem, target: Target, /) -> KernelSource: ...
 def emit_plans(
     problem: Problem, target: Target, size_m: int, autotune: bool = ...

@@ -57,6 +57,8 @@ _STRIDED_SCHEMAS = (
     "Tensor[] lows, Tensor[] ups, int low_rank_mask, "
     "str format, int in_features, str epilogue, bool concatenate, str rounding, Tensor? gate, "
     "Tensor? residual, Tensor? x_scales, str dtype, bool autotune) -> Tensor[]",
+    # Such an 8-bit x and its scales, from parts that are joined along their last dimension.
+    "round_tokens(Tensor[] parts, str dtype) -> Tensor[]",
 )
 
 _library = torch.library.Library("fpx", "DEF")
@@ -72,6 +74,7 @@ linear_no_grad_op = torch.ops.fpx.linear_no_grad.default
 strided_linear_op = torch.ops.fpx.linear.strided
 strided_linear_no_grad_op = torch.ops.fpx.linear_no_grad.strided
 fused_linear_op = torch.ops.fpx.fused_linear.default
+round_tokens_op = torch.ops.fpx.round_tokens.default
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -201,6 +204,12 @@ def _fused_linear_shapes(
     return [x.new_empty((*x.shape[:-1], n), dtype=getattr(torch, dtype)) for n in widths]
 
 
+def _round_tokens_shapes(parts: list[Tensor], dtype: str) -> list[Tensor]:
+    leading, width = parts[0].shape[:-1], sum(part.shape[-1] for part in parts)
+    codes = parts[0].new_empty((*leading, width), dtype=getattr(torch, dtype))
+    return [codes, codes.new_empty(leading, dtype=torch.float32)]
+
+
 def _linear_backward(grad: Tensor, *weight: Any) -> Tensor:
     codes, scales, format, in_features, *grids = weight
     with torch.autocast(grad.device.type, enabled=False):
@@ -252,6 +261,7 @@ _complete_products("strided")
 _SHAPES: dict[str, Callable[..., Any]] = {
     "dequantize": _dequantize_shape,
     "fused_linear": _fused_linear_shapes,
+    "round_tokens": _round_tokens_shapes,
     "encode": _encode_shape,
     "decode": _decode_shape,
     "pack": _pack_shape,

@@ -136,6 +136,10 @@ void bind_generator(py::module_& module) {
              [](const Problem& problem, std::size_t segment, const Target& target) {
                return emit_epilogue(problem, segment, target, problem.output_width(segment));
              });
+  module.def("emit_round_tokens", [](std::string_view dtype, const std::vector<i64>& widths,
+                                     std::string_view type, const Target& target) {
+    return emit_round_tokens(rounding_problem(find_dtype(dtype), widths, find_input(type)), target);
+  });
   module.def("emit_dequantize", emit_dequantize);
   module.def("emit_likely", emit_likely, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
   module.def("emit_all", emit_all);
@@ -172,6 +176,7 @@ void bind_plans(py::module_& module) {
       .def_readonly("dense_rows", &PlanSource::dense_rows);
   module.def("emit_plans", emit_plans, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
   module.def("leading_gemm", leading_gemm);
+  module.attr("MAX_TOKEN_PARTS") = kMaxTokenParts;
   module.attr("MAX_ROUNDED_N") = kMaxRoundedN;
   module.attr("MAX_DENSE_ROWS") = kMaxDenseRows;
 }

@@ -6,6 +6,7 @@
 #include "csrc/check/comparison.h"
 #include "csrc/check/dequantize.h"
 #include "csrc/check/linear.h"
+#include "csrc/check/round_tokens.h"
 #include "csrc/check/trial.h"
 #include "csrc/cpu/conversions.h"
 
@@ -106,6 +107,8 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
       return check_linear(source, trial, random);
     case Kind::epilogue:
       return check_epilogue(source.problem, trial, random);
+    case Kind::round_tokens:
+      return check_round_tokens(source.problem, trial, random);
     case Kind::dequantize:
       return check_dequantize(source.problem, trial, random);
     case Kind::encode:

@@ -4,6 +4,7 @@
 
 #include "codegen/plain_emitter.h"
 #include "csrc/check/comparison.h"
+#include "csrc/check/round_tokens.h"
 
 namespace fpx {
 namespace {
@@ -239,31 +240,6 @@ class OutputReference {
   i64 tokens_ = 0;
 };
 
-// Of an epilogue that rounds to 8 bits.
-template <class Operand>
-void compare_rounded(const Problem& problem, const Trial& trial, const EpilogueArguments& arguments,
-                     Operand operand, Comparison& comparison) {
-  const Element element = info(problem.output).element;
-  const i64 size_n = problem.segments[0].size_n;
-  const std::vector<u8> codes = trial.read<u8>(arguments.out, arguments.size_m * size_n);
-  const std::vector<float> scales = trial.read<float>(arguments.out_scales, arguments.size_m);
-  const int last = info(problem.epilogue).operands - 1;
-  for (i64 token = 0; token < arguments.size_m; ++token) {
-    const double scale = scales[token];
-    double peak = 0;
-    for (i64 row = 0; row < size_n; ++row) {
-      const double code = decode_code(element, codes[place_of_byte(token * size_n + row)]);
-      const double half_step = element.is_integer() ? 0.5 : std::max(std::abs(code) / 16, 0x1p-10);
-      const Expected exact =
-          apply(problem.epilogue, operand(0, token, row), operand(last, token, row));
-      comparison.add(code * scale, {exact.value, exact.allowance + 1.001 * half_step * scale},
-                     token, row);
-      peak = std::max(peak, std::abs(code));
-    }
-    comparison.add(peak, {largest_value(element), 0}, token, size_n);
-  }
-}
-
 }  // namespace
 
 std::string check_linear(const KernelSource& source, Trial& trial, Random& random) {
@@ -344,7 +320,6 @@ std::string check_epilogue(const Problem& problem, Trial& trial, Random& random)
   arguments.biases = trial.input(to_bytes(biases, problem.dtype));
   if (!trial.launch(kTokens * size_n, &arguments)) return kOverrun;
 
-  Comparison comparison;
   const auto operand = [&](int index, i64 token, i64 row) {
     const double product = operands.at(index).at(token, row);
     if (problem.input == InputType::same) return Expected{product, 0};
@@ -353,10 +328,15 @@ std::string check_epilogue(const Problem& problem, Trial& trial, Random& random)
                     0x1p-22};
   };
   if (rounds) {
-    compare_rounded(problem, trial, arguments, operand, comparison);
-  } else {
-    output.compare(trial.read<u8>(arguments.out, bytes).data(), size_n, operand, comparison);
+    const int last = info(problem.epilogue).operands - 1;
+    return compare_rounded(problem.output, trial, arguments.out, arguments.out_scales, kTokens,
+                           size_n, [&](i64 token, i64 row) {
+                             return apply(problem.epilogue, operand(0, token, row),
+                                          operand(last, token, row));
+                           });
   }
+  Comparison comparison;
+  output.compare(trial.read<u8>(arguments.out, bytes).data(), size_n, operand, comparison);
   return comparison.fault();
 }
 

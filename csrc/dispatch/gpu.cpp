@@ -110,6 +110,11 @@ const LoadedKernel* Gpu::dequantizer(const Problem& problem, const Caller& calle
       problem, [&] { return load_checked(emit_dequantize(problem, target_), caller); });
 }
 
+const LoadedKernel* Gpu::rounder(const Problem& problem, const Caller& caller) {
+  return rounders_.find_or_make(
+      problem, [&] { return load_checked(emit_round_tokens(problem, target_), caller); });
+}
+
 const LoadedKernel* Gpu::converter(Kind conversion, const Format& format, Dtype dtype,
                                    const Caller& caller) {
   return converters_.find_or_make({conversion, &format, dtype}, [&] {

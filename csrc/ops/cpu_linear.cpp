@@ -1,10 +1,10 @@
 #include <vector>
 
-#include "codegen/device/common/rounding.h"
 #include "csrc/cpu/epilogue.h"
 #include "csrc/ops/execution.h"
 #include "csrc/ops/linear_call.h"
 #include "csrc/ops/matrix.h"
+#include "csrc/ops/round_tokens.h"
 
 namespace fpx::ops {
 namespace {
@@ -47,30 +47,6 @@ void multiply(const LinearCall& call, Tensor& x, std::size_t index, const Tensor
   if (const LowRank* const term = call.low_rank(index)) add_low_rank(*term, out);
 }
 
-// `values` are dense floats on the CPU, and the outputs may be anywhere.
-void round_tokens(const Tensor& values, Element element, const Tensor& out,
-                  const Tensor& out_scales) {
-  const Tensor codes = Tensor::empty(out.sizes(), out.dtype(), Device::cpu());
-  const Tensor scales = Tensor::empty(out_scales.sizes(), out_scales.dtype(), Device::cpu());
-  const i64 size_n = out.sizes().back();
-  const float* const from = values.data<float>();
-  u8* const to = codes.data<u8>();
-  auto* const to_scales = scales.data<float>();
-  parallel_for(scales.count(), ceil_div(kWorkPerThread / 16, size_n), [&](i64 begin, i64 end) {
-    for (i64 token = begin; token < end; ++token) {
-      const i64 first = token * size_n;
-      u32 peak = 0;
-      for (i64 i = first; i < first + size_n; ++i) peak = larger(peak, magnitude_bits(from[i]));
-      const float scale = to_scales[token] = token_scale(element, peak);
-      for (i64 i = first; i < first + size_n; ++i) {
-        to[place_of_byte(i)] = static_cast<u8>(encode_value(element, from[i] / scale));
-      }
-    }
-  });
-  out.copy_from(codes);
-  out_scales.copy_from(scales);
-}
-
 void multiply_and_concatenate(const LinearCall& call, Tensor& x, const Tensor& out) {
   const Problem problem = call.problem();
   for (std::size_t i = 0; i < call.weights.size(); ++i) {
@@ -99,7 +75,7 @@ void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, con
     cpu::finish(call.epilogue, arguments, size_n, begin, end);
   });
   if (out_scales != nullptr) {
-    round_tokens(first, info(call.output).element, out, *out_scales);
+    round_on_cpu(first, call.output, out, *out_scales);
   } else if (first.data() != out.data()) {
     out.copy_from(first);
   }

@@ -78,12 +78,6 @@ void validate_fused_operands(const LinearCall& call) {
   }
 }
 
-std::int32_t torch_dtype_of(InputType type) {
-  if (type == InputType::int8) return aoti_torch_dtype_int8();
-  return type == InputType::e4m3 ? aoti_torch_dtype_float8_e4m3fn()
-                                 : aoti_torch_dtype_float8_e4m3fnuz();
-}
-
 void run(const LinearCall& call, std::span<const Tensor> outputs) {
   (call.x.device().is_cpu() ? run_on_cpu : run_on_gpu)(call, outputs);
 }
@@ -127,7 +121,7 @@ std::vector<Tensor> fused_linear(const LinearCall& call) {
     Shape shape = call.shape(i);
     shape.back() = problem.output_width(i);
     outputs.push_back(Tensor::empty(
-        shape, rounds ? torch_dtype_of(call.output) : torch_dtype(call.dtype), call.x.device()));
+        shape, rounds ? torch_dtype(call.output) : torch_dtype(call.dtype), call.x.device()));
   }
   if (rounds) {
     outputs.push_back(Tensor::empty(call.x.sizes().first(call.x.sizes().size() - 1),

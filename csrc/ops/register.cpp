@@ -13,6 +13,7 @@
 #include "csrc/ops/conversions.h"
 #include "csrc/ops/experts.h"
 #include "csrc/ops/linear.h"
+#include "csrc/ops/round_tokens.h"
 
 namespace fpx::ops {
 namespace {
@@ -132,6 +133,12 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
                     (stack[11] & 0xFF) != 0, find_input(rounding), low_ranks}));
 }
 
+void boxed_round_tokens(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  std::vector<Tensor> parts = take_tensors(stack[0]);
+  const String type(stack[1]);
+  stack[0] = give(round_tokens(std::move(parts), find_input(type)));
+}
+
 void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor x = take_tensor(stack[0]);
   std::optional<Tensor> bias = take_optional_tensor(stack[5]);
@@ -188,6 +195,7 @@ constexpr std::array kKernels{
     Kernel{"linear_no_grad.strided", boxed_linear},
     Kernel{"fused_linear", boxed_fused_linear},
     Kernel{"experts_linear", boxed_experts_linear},
+    Kernel{"round_tokens", boxed_round_tokens},
     Kernel{"dequantize", boxed_dequantize},
     Kernel{"encode", boxed_cast<encode>},
     Kernel{"decode", boxed_cast<decode>},

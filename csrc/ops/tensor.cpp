@@ -23,6 +23,12 @@ std::string Device::name() const {
   return "another kind of device";
 }
 
+std::int32_t torch_dtype(InputType type) {
+  if (type == InputType::int8) return aoti_torch_dtype_int8();
+  return type == InputType::e4m3 ? aoti_torch_dtype_float8_e4m3fn()
+                                 : aoti_torch_dtype_float8_e4m3fnuz();
+}
+
 std::int32_t torch_dtype(Dtype dtype) {
   if (dtype == Dtype::float16) return aoti_torch_dtype_float16();
   return dtype == Dtype::bfloat16 ? aoti_torch_dtype_bfloat16() : aoti_torch_dtype_float32();

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "codegen/format.h"
+#include "codegen/input.h"
 #include "csrc/ops/stable_abi.h"
 
 namespace fpx::ops {
@@ -28,6 +28,7 @@ struct Device {
 };
 
 std::int32_t torch_dtype(Dtype dtype);
+std::int32_t torch_dtype(InputType type);  // of 8 bits
 
 class Tensor {
  public:

@@ -181,6 +181,7 @@ def test_the_kernels_around_an_8_bit_gemm_fit(toolchain):
     sources = [
         core.emit_dequantize(problem, toolchain.target),
         core.emit_epilogue(problem, 0, toolchain.target),
+        core.emit_round_tokens("bfloat16", [3072, 12288], input, toolchain.target),
     ]
     assert overflows(toolchain, sources) == {}
 

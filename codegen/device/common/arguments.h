@@ -97,6 +97,20 @@ struct EpilogueArguments {
   float* out_scales = nullptr;  // [M], if `out` is rounded to 8 bits
 };
 
+constexpr int kMaxTokenParts = 4;
+
+struct TokenPart {
+  const void* values;  // [M, its width]. Each row is 16-byte aligned
+  i64 stride;
+};
+
+struct RoundTokensArguments {
+  u8* codes;      // [M, the widths of all parts], dense and 16-byte aligned
+  float* scales;  // [M]
+  i64 size_m;
+  TokenPart parts[kMaxTokenParts];
+};
+
 // Adjacent rows of a weight, from the start of a tile.
 struct RowsToDequantize {
   WeightData weight;

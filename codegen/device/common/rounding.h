@@ -16,4 +16,12 @@ FPX_INLINE float token_scale(Element element, u32 peak_bits) {
   return larger(as_float(peak_bits) * (1 / largest_value(element)), power_of_two(-126));
 }
 
+// Four values to the bytes of a word, where no instruction does it.
+FPX_INLINE u32 encode_each(Element element, const float (&values)[4]) {
+  u32 quad = 0;
+  FPX_UNROLL
+  for (int byte = 0; byte < 4; ++byte) quad |= encode_value(element, values[byte]) << 8 * byte;
+  return quad;
+}
+
 }  // namespace fpx

@@ -5,8 +5,7 @@
 #include "codegen/device/common/arguments.h"
 #include "codegen/device/common/epilogues.h"
 #include "codegen/device/common/items.h"
-#include "codegen/device/common/layout.h"
-#include "codegen/device/common/rounding.h"
+#include "codegen/device/gemm/token_rounder.h"
 
 namespace fpx {
 
@@ -59,50 +58,19 @@ struct EpilogueKernel {
     *reinterpret_cast<Items<Value, kItems>*>(to) = outputs;
   }
 
-  FPX_INLINE static u32 largest_in_block(u32 bits) {
-    const int lane = thread_index() % kLanes;
-    FPX_UNROLL
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      bits = larger(bits, as_bits(shuffle(as_float(bits), lane ^ distance)));
-    }
-    u32* const of_wave = reinterpret_cast<u32*>(shared_memory());
-    if (lane == 0) of_wave[thread_index() / kLanes] = bits;
-    sync_block();
-    FPX_UNROLL
-    for (int wave = 0; wave < Spec::kThreads / kLanes; ++wave) bits = larger(bits, of_wave[wave]);
-    sync_block();
-    return bits;
-  }
-
-  // The block holds the whole token, 16 values in each thread. Spare threads repeat the last 16.
   FPX_INLINE static void finish_and_round(const EpilogueArguments& args, i64 token) {
-    const int row = smaller(thread_index() * kStepK, Spec::kN - kStepK);
-    float values[kStepK];
-    u32 peak = 0;
-    FPX_UNROLL
-    for (int first = 0; first < kStepK; first += kItems) {
-      float acc[kItems][kOperands];
+    const auto activate = [&](int row, float (&values)[kStepK]) FPX_LAMBDA {
       FPX_UNROLL
-      for (int i = 0; i < kOperands; ++i) load_operand(args, i, token, row + first, acc);
-      FPX_UNROLL
-      for (int j = 0; j < kItems; ++j) {
-        values[first + j] = Spec::Epilogue::apply(acc[j]);
-        peak = larger(peak, magnitude_bits(values[first + j]));
+      for (int first = 0; first < kStepK; first += kItems) {
+        float acc[kItems][kOperands];
+        FPX_UNROLL
+        for (int i = 0; i < kOperands; ++i) load_operand(args, i, token, row + first, acc);
+        FPX_UNROLL
+        for (int j = 0; j < kItems; ++j) values[first + j] = Spec::Epilogue::apply(acc[j]);
       }
-    }
-    const float scale = token_scale(Spec::rounded(), largest_in_block(peak));
-    const float inverse = reciprocal(scale);
-    Words<4> codes{};
-    static_for<kStepK>([&](auto index) {
-      constexpr int kK = decltype(index)::value;
-      constexpr int kPlace = place_of_byte(kK);
-      codes.word[kPlace / 4] |= encode_value(Spec::rounded(), values[kK] * inverse)
-                                << kPlace % 4 * 8;
-    });
-    if (thread_index() == 0) args.out_scales[token] = scale;
-    if (thread_index() * kStepK != row) return;
-    *reinterpret_cast<Words<4>*>(static_cast<u8*>(args.out) + token * args.out_stride + row) =
-        codes;
+    };
+    TokenRounder<Spec>::round(activate, static_cast<u8*>(args.out) + token * args.out_stride,
+                              args.out_scales + token);
   }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codegen/device/common/dtypes.h"
+#include "codegen/device/common/rounding.h"
 
 #define FPX_KERNEL(threads) \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
@@ -125,6 +126,11 @@ FPX_INLINE T round_to(float value) {
 template <class T>
 FPX_INLINE u32 round_to_pair(float low, float high) {
   return round_to<T>(low).bits | u32{round_to<T>(high).bits} << 16;
+}
+
+// Four values to the bytes of a word, as encode_value rounds them.
+FPX_INLINE u32 encode_quad(Element element, const float (&values)[4]) {
+  return encode_each(element, values);
 }
 
 FPX_INLINE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }

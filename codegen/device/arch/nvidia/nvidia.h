@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codegen/device/common/dtypes.h"
+#include "codegen/device/common/rounding.h"
 
 #define FPX_KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 
@@ -116,6 +117,21 @@ FPX_INLINE u32 round_to_pair(float low, float high) {
   pair = round_to<T>(low).bits | u32{round_to<T>(high).bits} << 16;
 #endif
   return pair;
+}
+
+// Four values to the bytes of a word, as encode_value rounds them.
+FPX_INLINE u32 encode_quad(Element element, const float (&values)[4]) {
+#if __CUDA_ARCH__ >= 890
+  if (element.encoding == Encoding::top_is_nan) {
+    u32 quad;
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; "
+        "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+        : "=r"(quad)
+        : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+    return quad;
+  }
+#endif
+  return encode_each(element, values);
 }
 
 FPX_INLINE float fast_exp2(float value) {

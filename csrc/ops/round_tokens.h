@@ -1,0 +1,18 @@
+// Rounds tokens to 8-bit activations, with one scale for each.
+#pragma once
+
+#include <vector>
+
+#include "codegen/input.h"
+#include "csrc/ops/tensor.h"
+
+namespace fpx::ops {
+
+// The codes and the scales of the parts, joined along their last dimension.
+std::vector<Tensor> round_tokens(std::vector<Tensor> parts, InputType type);
+
+// `values` are dense floats on the CPU, and the outputs may be anywhere.
+void round_on_cpu(const Tensor& values, InputType type, const Tensor& out,
+                  const Tensor& out_scales);
+
+}  // namespace fpx::ops
