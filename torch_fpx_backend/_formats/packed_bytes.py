@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.import_hook import when_imported
+from .._experts_op import experts_linear_op
 from .._ops import linear_no_grad_op, linear_op
 from .._torch_private import (
     TRACING_MODULES,
@@ -58,7 +59,7 @@ class PackedBytes(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         # Dynamo cannot read an op's schema, and must trace these.
-        if func is linear_no_grad_op or func is linear_op or func is _dequantize_op:
+        if func in (linear_no_grad_op, linear_op, experts_linear_op, _dequantize_op):
             return _call(func, types, args, kwargs)
         name = calls.name_of(func)
         if calls.is_write(func, name, kwargs):
