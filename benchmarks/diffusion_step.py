@@ -42,8 +42,6 @@ SUFFIXES: dict[str, dict[str, Any]] = {
 ROUNDS, TIMINGS_A_ROUND, PROFILED_STEPS = 3, 10, 3
 # The wait for the GPU would be much of a shorter timing.
 SHORTEST_TIMING_MS = 8
-# A float32 twin of every variant at once would not fit.
-MOST_BUILDS_AT_ONCE = 4
 
 
 def quantize_with_torchao(model: nn.Module) -> None:
@@ -115,15 +113,14 @@ def prepare(subject: str, variant: str, depth: int) -> tuple[nn.Module, dict[str
 
 
 @torch.no_grad()
-def serve(subject: str, variant: str, depth: int, locks: Any, parent: Connection) -> None:
+def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connection) -> None:
     format, *suffixes = variant.split("+")
     if "shared" in suffixes:
         os.environ["FPX_HOPPER"] = "0"
     options: dict[str, Any] = {"triton.cudagraphs": True}  # as mode="reduce-overhead" sets it
     for suffix in suffixes:
         options |= SUFFIXES[suffix]
-    building, gpu_turn = locks
-    with building:
+    with gpu_turn:
         model, inputs, exact = prepare(subject, variant, depth)
         torch.cuda.empty_cache()
 
@@ -142,6 +139,7 @@ def serve(subject: str, variant: str, depth: int, locks: Any, parent: Connection
     with ExitStack() as turns:
         repeats = math.ceil(SHORTEST_TIMING_MS / min(milliseconds(step) for _ in range(4)))
         error = float((tree_leaves(step())[0] - exact).norm() / exact.norm())
+    print(f"{subject}, {variant}: warm after {time.perf_counter() - start:.0f} s", flush=True)
     parent.send((sum(map(stored_bytes, model.parameters())), error))
     while parent.recv() == "time":
         parent.send([milliseconds(step, repeats) for _ in range(TIMINGS_A_ROUND)])
@@ -151,13 +149,13 @@ def serve(subject: str, variant: str, depth: int, locks: Any, parent: Connection
 class Worker:
     """A variant that fails is left out, so that the others' compiles are not lost."""
 
-    def __init__(self, context: Any, subject: str, variant: str, depth: int, locks: Any) -> None:
+    def __init__(self, context: Any, subject: str, variant: str, depth: int, gpu_turn: Any) -> None:
         self.subject, self.variant, self.has_failed = subject, variant, False
         self.weight_bytes, self.error = 0, 0.0
         self.times: list[float] = []
         self._pipe, other_end = context.Pipe()
         self._process = context.Process(
-            target=serve, args=(subject, variant, depth, locks, other_end)
+            target=serve, args=(subject, variant, depth, gpu_turn, other_end)
         )
         self._process.start()
         other_end.close()
@@ -196,6 +194,7 @@ def main() -> None:
     parser.add_argument("variants", nargs="*", default=[BASELINE, "fp6_e2m3", "fp6_e2m3+fp8"])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["sdxl"])
     parser.add_argument("--depth", type=int, default=2, help="the blocks of all but `sdxl`")
+    parser.add_argument("--at-once", type=int, default=1, help="the variants that warm up together")
     parser.add_argument("--kernels", type=int, default=16, help="the lines of each profile")
     arguments = parser.parse_args()
     suffixes = {suffix for variant in arguments.variants for suffix in variant.split("+")[1:]}
@@ -209,8 +208,8 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(cores // len(cases), 1)))
     context = multiprocessing.get_context("spawn")
-    locks = context.Semaphore(MOST_BUILDS_AT_ONCE), context.Lock()
-    workers = [Worker(context, *case, arguments.depth, locks) for case in cases]
+    gpu_turn = context.Semaphore(arguments.at_once)
+    workers = [Worker(context, *case, arguments.depth, gpu_turn) for case in cases]
     for worker in workers:
         worker.weight_bytes, worker.error = worker.ask(None, (0, 0.0))
     for worker in workers * ROUNDS:
