@@ -50,6 +50,7 @@ constexpr std::string_view kWarpgroupMembers = R"(
   static constexpr int kStages = {stages};
   static constexpr int kTokenBytes = {token_bytes};
   static constexpr int kPassM = {pass_m};
+  static constexpr int kAreaBytes = {area_bytes};
   static constexpr int kBatchSlices = {batch_slices};
   static constexpr int kPingPongTiles = {ping_pong_tiles};
   static constexpr int kConsumerRegisters = {registers};
@@ -167,12 +168,12 @@ KernelSource emit_warpgroup(const Problem& problem, const WarpgroupConfig& confi
   validate(config, problem, target);
   const WarpgroupResources has = resources(config, problem, target);
   const int block_tiles = config.waves * config.n_tiles;
-  const std::string members =
-      fmt::format(kWarpgroupMembers, arg("stages", has.stages), arg("token_bytes", has.token_bytes),
-                  arg("pass_m", has.pass_m), arg("batch_slices", has.batch_slices),
-                  arg("ping_pong_tiles", has.ping_pong_tiles), arg("registers", has.registers),
-                  arg("producer_registers", has.producer_registers),
-                  arg("wgmma", spell_wgmma(problem, config.block_m)));
+  const std::string members = fmt::format(
+      kWarpgroupMembers, arg("stages", has.stages), arg("token_bytes", has.token_bytes),
+      arg("pass_m", has.pass_m), arg("area_bytes", has.area_bytes),
+      arg("batch_slices", has.batch_slices), arg("ping_pong_tiles", has.ping_pong_tiles),
+      arg("registers", has.registers), arg("producer_registers", has.producer_registers),
+      arg("wgmma", spell_wgmma(problem, config.block_m)));
   KernelSource source =
       emit_linear({Kind::warpgroup, "kernels/hopper/warpgroup.h", "", members, &target.family->unit,
                    has.resident_blocks, config.split_k, has.rounds_weights},

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "codegen/config.h"
 
@@ -25,6 +26,29 @@ constexpr std::string_view kMultiply = R"spec(
                  : "r"(pairs[0][0]), "r"(pairs[1][0]), "r"(pairs[0][1]), "r"(pairs[1][1]),
                    "l"(x), "n"(int{{kAdds}}));
   }})spec";
+
+// Of a low-rank term, with both operands in shared memory.
+constexpr std::string_view kMultiplyStaged = R"spec(
+  FPX_INLINE static void multiply_staged(i64 up, i64 low, float (&acc)[{count}]) {{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n{block_m}{types} "
+                 "{{{acc}}}, %{a}, %{b}, 1, 1, 1, 0, 0;"
+                 : {outputs}
+                 : "l"(up), "l"(low));
+  }})spec";
+
+// An accumulator's operands in the instruction, and their constraints.
+std::pair<std::string, std::string> spell_accumulator(int count, char constraint) {
+  std::string acc;
+  std::string outputs;
+  for (int i = 0; i < count; ++i) {
+    const bool starts_line = i % 6 == 0 && i > 0;
+    acc += fmt::format("{}{}%{}", i > 0 ? ", " : "",
+                       i % 12 == 0 && i > 0 ? "\"\n                 \"" : "", i);
+    outputs += fmt::format("{}{}\"+{}\"(acc[{}])", i > 0 ? "," : "",
+                           starts_line ? "\n                   " : "", constraint, i);
+  }
+  return {acc, outputs};
+}
 
 int tiles_of(const WarpgroupConfig& config, const Problem& problem) {
   return config.n_tiles * info(problem.epilogue).operands;
@@ -123,7 +147,13 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   const i64 own_octets = ceil_div(config.block_m / 8, config.split_k);
   has.pass_m = static_cast<int>(
       8 * ceil_div(own_octets, ceil_div(own_octets, std::max(most_tokens / 8, 1))));
-  const int staged_bytes = (index + 1) * has.pass_m * has.token_bytes;
+  has.area_bytes = has.pass_m * has.token_bytes;
+  if (problem.has_low_rank && config.split_k == 1) {
+    // A rank of 32 fits whole, so that its copies are hidden.
+    const int rows = config.block_m + kWarpgroupWaves * config.n_tiles * kTileN;
+    has.area_bytes = std::max(has.area_bytes, info(problem.epilogue).operands * rows * 64);
+  }
+  const int staged_bytes = (index + 1) * has.area_bytes;
 
   const int other_bytes =
       kPipelineExtraBytes + (config.split_k == 1 ? staged_bytes : split_bytes(config, problem));
@@ -173,29 +203,27 @@ std::string describe(const WarpgroupConfig& config) {
 
 std::string spell_wgmma(const Problem& problem, int block_m) {
   const bool is_integer = problem.input == InputType::int8;
-  std::string_view types =
+  const std::string_view wide_types =
       problem.dtype == Dtype::float16 ? "k16.f32.f16.f16" : "k16.f32.bf16.bf16";
+  std::string_view types = wide_types;
   std::string_view modifiers = ", 1, 1, 0";  // neither operand is negated or transposed
   if (problem.input != InputType::same) {
     types = is_integer ? "k32.s32.s8.s8" : "k32.f32.e4m3.e4m3";
     modifiers = is_integer ? "" : ", 1, 1";
   }
   const int count = block_m / 2;
-  std::string acc;
-  std::string outputs;
-  for (int i = 0; i < count; ++i) {
-    const bool starts_line = i % 6 == 0 && i > 0;
-    acc += fmt::format("{}{}%{}", i > 0 ? ", " : "",
-                       i % 12 == 0 && i > 0 ? "\"\n                 \"" : "", i);
-    outputs += fmt::format("{}{}\"+{}\"(acc[{}])", i > 0 ? "," : "",
-                           starts_line ? "\n                   " : "", is_integer ? 'r' : 'f', i);
-  }
+  const auto [acc, outputs] = spell_accumulator(count, is_integer ? 'r' : 'f');
   using fmt::arg;
-  return fmt::format(kMultiply, arg("sum", is_integer ? "int" : "float"), arg("count", count),
-                     arg("block_m", block_m), arg("types", types), arg("acc", acc),
-                     arg("a0", count), arg("a1", count + 1), arg("a2", count + 2),
-                     arg("a3", count + 3), arg("b", count + 4), arg("adds", count + 5),
-                     arg("modifiers", modifiers), arg("outputs", outputs));
+  std::string members = fmt::format(
+      kMultiply, arg("sum", is_integer ? "int" : "float"), arg("count", count),
+      arg("block_m", block_m), arg("types", types), arg("acc", acc), arg("a0", count),
+      arg("a1", count + 1), arg("a2", count + 2), arg("a3", count + 3), arg("b", count + 4),
+      arg("adds", count + 5), arg("modifiers", modifiers), arg("outputs", outputs));
+  if (!problem.has_low_rank) return members;
+  return members + fmt::format(kMultiplyStaged, arg("count", count), arg("block_m", block_m),
+                               arg("types", wide_types), arg("acc", acc), arg("a", count),
+                               arg("b", count + 1),
+                               arg("outputs", spell_accumulator(count, 'f').second));
 }
 
 }  // namespace fpx

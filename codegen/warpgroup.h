@@ -30,6 +30,7 @@ struct WarpgroupResources {
   int stages;              // of the pipeline
   int token_bytes;         // of a warpgroup's staged outputs
   int pass_m;              // the tokens that the epilogue stages at once
+  int area_bytes;          // in which a warpgroup stages them, and before that its low-rank terms
   int shared_bytes;
   int batch_slices;     // that are decoded at one time
   int ping_pong_tiles;  // by which the second warpgroup starts late
@@ -49,7 +50,7 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
 
 std::string describe(const WarpgroupConfig& config);
 
-// The member of a Spec that issues one wgmma. Its text depends on the number of tokens.
+// The members of a Spec that issue one wgmma. Their text depends on the number of tokens.
 std::string spell_wgmma(const Problem& problem, int block_m);
 
 }  // namespace fpx

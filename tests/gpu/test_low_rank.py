@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from gpu.direct import launch
+from support.linear_case import LinearCase
 from support.low_rank import FEATURES, low_rank_case
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
@@ -37,3 +38,14 @@ def test_the_warpgroup_kernel(feature, activations, gpu):
     for splits in (False, True):
         config = pick.choice([each for each in configs if (each.split_k > 1) == splits])
         verify(gpu, case, core.emit_warpgroup(case.problem, config, target))
+
+
+@pytest.mark.parametrize("config", [(16, 1, 4), (80, 1, 12), (128, 1, 8), (256, 1, 8), (96, 2, 8)])
+def test_ranks_that_are_staged_in_several_rounds(config, gpu):
+    """With so many tokens, each block takes several work tiles."""
+    target = gpu_of(gpu).target
+    if target.family != "Hopper":
+        pytest.skip("needs Hopper")
+    unit = {"epilogue": "swiglu", "ranks": [208, 48]} if config[0] < 96 else {"ranks": [0, 256]}
+    case = LinearCase("fp6_e2m3", "bfloat16", 4001, [1032, 1032], 128, **unit)
+    verify(gpu, case, core.emit_warpgroup(case.problem, core.WarpgroupConfig(*config, 1), target))

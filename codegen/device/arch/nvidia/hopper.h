@@ -49,9 +49,8 @@ struct Barrier {
   }
 };
 
-FPX_INLINE void fence_barrier_init() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Lets TMA and wgmma see what this thread wrote to shared memory.
+FPX_INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FPX_INLINE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
@@ -73,6 +72,12 @@ FPX_INLINE i64 smem_descriptor(u32 address) {
   constexpr i64 kSwizzle128 = i64{1} << 62;
   constexpr i64 kEightTokens = 8 * kBoxBytes;
   return kSwizzle128 | kEightTokens / 16 << 32 | address / 16;
+}
+
+// An operand with no swizzle, whose rows each have 16 adjacent bytes, and 16 more `apart`.
+FPX_INLINE i64 plain_descriptor(u32 address, int apart) {
+  constexpr i64 kEightRows = 8 * 16;
+  return kEightRows / 16 << 32 | i64{apart} / 16 << 16 | address / 16;
 }
 
 FPX_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

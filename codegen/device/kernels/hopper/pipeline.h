@@ -35,7 +35,7 @@ struct Pipeline {
     if (thread_index() >= Spec::kStages) return;
     full(thread_index()).init(thread_index() % kTileBoxes == 0 ? 1 + kWarpgroupThreads : 1);
     empty(thread_index()).init(Spec::kWaves);
-    fence_barrier_init();
+    fence_async_proxy();
   }
 
   // To the next tile of K.

@@ -166,6 +166,7 @@ struct Warpgroup {
   FPX_INLINE void run_work_tile(u32 work_tile, int turn_tile) {
     const Block block = block_of(work_tile);
     const Output output(block, wave, rank);
+    if constexpr (Output::kStagesLowRank) output.staged_low_rank(pipeline.end()).start_copies();
     Groups groups;
     if constexpr (kAccumulatesGroups) fence_operands(groups.of_slice(kSteps - 1));
     Accumulator acc = {};
@@ -203,7 +204,7 @@ struct Warpgroup {
     if constexpr (Spec::kSplitK > 1)
       output.reduce_split_k(totals, pipeline.end(), pipeline.spare_barrier());
     if (Spec::kSplitK > Output::kOctets && rank >= Output::kOctets) return;
-    if constexpr (Spec::kHasLowRank) output.add_low_rank(totals);
+    if constexpr (Spec::kHasLowRank) output.add_low_rank(totals, pipeline.end());
     // After the split-K reduction the pipeline's memory is free, so the epilogue reuses it.
     output.store(totals, Spec::kSplitK > 1 ? pipeline.start : pipeline.end());
   }

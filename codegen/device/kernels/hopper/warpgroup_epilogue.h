@@ -5,6 +5,7 @@
 
 #include "codegen/device/gemm/low_rank.h"
 #include "codegen/device/kernels/hopper/scaled_pairs.h"
+#include "codegen/device/kernels/hopper/staged_low_rank.h"
 
 namespace fpx {
 
@@ -23,6 +24,8 @@ struct WarpgroupEpilogue {
   // A gate and a residual come in after the staging, which then must not round.
   static constexpr bool kCombines = Spec::kHasGate || Spec::kHasResidual;
   static constexpr int kStagedBytes = kCombines ? 4 : 2;
+  // With split-K, the staging has no memory of its own.
+  static constexpr bool kStagesLowRank = Spec::kHasLowRank && Spec::kSplitK == 1;
   static_assert(Spec::kTokenBytes >= kWarpgroupN * kStagedBytes);
 
   using VectorParams = typename Block::template TokenParams<kVectorN>;
@@ -97,8 +100,41 @@ struct WarpgroupEpilogue {
   // The token at this index among those that the block owns.
   FPX_INLINE int token(int own) const { return (own / 8 * Spec::kSplitK + rank) * 8 + own % 8; }
 
+  FPX_INLINE u32 own_area(u32 areas) const {
+    return areas + first_row / kWarpgroupN * Spec::kAreaBytes;
+  }
+
+  FPX_INLINE StagedLowRank<Spec, Block> staged_low_rank(u32 areas) const {
+    return {block, own_area(areas)};
+  }
+
+  // Of one of the lane's two tokens in the octet. All lanes must call it.
+  FPX_INLINE float token_scale(int octet, int index) const {
+    if constexpr (!kIsByte<typename Spec::Input>) return 1;
+    return shuffle(token_scales[8 * octet / kLanes],
+                   8 * octet % kLanes + thread_index() % 4 * 2 + index);
+  }
+
+  // The terms have no scales, so the accumulators take theirs first.
+  FPX_INLINE void add_low_rank(Accumulator& acc, u32 areas) const {
+    FPX_UNROLL
+    for (int i = 0; i < 2 * kOwnOctets; ++i) {
+      const float of_token = token_scale(i / 2, i % 2);
+      FPX_UNROLL
+      for (int j = 0; j < 2 * kTiles; ++j) {
+        float& sum = acc[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2];
+        sum = Block::scaled(sum, params[j / 2 % kNTiles][j % 2].scale[j / 2 / kNTiles], of_token);
+      }
+    }
+    if constexpr (kStagesLowRank) {
+      staged_low_rank(areas).add(acc);
+    } else {
+      add_from_global_memory(acc);
+    }
+  }
+
   // An octet of wgmma's accumulator is laid out as that of mma.sync.
-  FPX_INLINE void add_low_rank(Accumulator& acc) const {
+  FPX_INLINE void add_from_global_memory(Accumulator& acc) const {
     using Unit = MmaSync<8>;
     const auto acc_of = [&](int tile, int octet) -> Unit::Accumulator& {
       return reinterpret_cast<Unit::Accumulator&>(acc[tile][4 * octet]);
@@ -106,8 +142,6 @@ struct WarpgroupEpilogue {
     const auto token_of = [&](int own) { return token(own); };
     const LowRankAdder<Spec, Unit, kOwnOctets, Block, decltype(acc_of), decltype(token_of)> adder{
         block, first_row - Unit::first_row(thread_index() % kLanes), acc_of, token_of};
-    adder.apply_scales(
-        [&](int tile, int row) { return params[tile % kNTiles][row].scale[tile / kNTiles]; });
     adder.add();
   }
 
@@ -119,10 +153,7 @@ struct WarpgroupEpilogue {
     FPX_UNROLL
     for (int i = 0; i < 2 * kOctetCount; ++i) {
       const int octet = kFirstOctet + i / 2;
-      const float token_scale =
-          kIsByte<typename Spec::Input>
-              ? shuffle(token_scales[8 * octet / kLanes], 8 * octet % kLanes + lane_token + i % 2)
-              : 1;
+      const float of_token = Spec::kHasLowRank ? 1 : token_scale(octet, i % 2);
       FPX_UNROLL
       for (int tile = 0; tile < kNTiles; ++tile) {
         Items<float, 2> outputs;
@@ -133,7 +164,7 @@ struct WarpgroupEpilogue {
           for (int operand = 0; operand < Block::kOperands; ++operand) {
             operands[operand] = acc[operand * kNTiles + tile][4 * octet + 2 * j + i % 2];
           }
-          outputs.of[j] = Block::activate(operands, params[tile][j], token_scale);
+          outputs.of[j] = Block::activate(operands, params[tile][j], of_token);
         }
         const u32 to =
             start + (i / 2 * 8 + i % 2) * Spec::kTokenBytes + tile * kTileN * kStagedBytes;
@@ -191,9 +222,9 @@ struct WarpgroupEpilogue {
     }
   }
 
-  FPX_INLINE void store(const Accumulator& acc, u32 area) const {
+  FPX_INLINE void store(const Accumulator& acc, u32 areas) const {
     constexpr int kPassOctets = Spec::kPassM / 8;
-    area += first_row / kWarpgroupN * Spec::kPassM * Spec::kTokenBytes;
+    const u32 area = own_area(areas);
     static_for<ceil_div(kOwnOctets, kPassOctets)>([&](auto pass) {
       constexpr int kFirst = decltype(pass)::value * kPassOctets;
       store_pass<kFirst, smaller(+kPassOctets, kOwnOctets - kFirst)>(acc, area);
