@@ -126,10 +126,11 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
 }
 
 std::string output_members(const Problem& problem) {
+  const bool is_wider = problem.concatenates || problem.margins.total() > 0;
   return fmt::format(kOutputMembers, arg("value", info(problem.dtype).device_type),
                      arg("epilogue", info(problem.epilogue).device_type),
                      arg("has_gate", problem.has_gate), arg("has_residual", problem.has_residual),
-                     arg("concatenated_n", problem.concatenates ? problem.output_width(0) : 0));
+                     arg("concatenated_n", is_wider ? problem.output_width(0) : 0));
 }
 
 void describe_input(KernelSource& source) {
@@ -141,9 +142,10 @@ void describe_epilogue(KernelSource& source) {
   const Problem& problem = source.problem;
   source.properties.emplace_back(
       "epilogue",
-      fmt::format("{}{}{}{}", info(problem.epilogue).name, problem.has_gate ? ",gate" : "",
+      fmt::format("{}{}{}{}{}", info(problem.epilogue).name, problem.has_gate ? ",gate" : "",
                   problem.has_residual ? ",residual" : "",
-                  problem.concatenates ? ",concatenated" : ""));
+                  problem.concatenates ? ",concatenated" : "",
+                  problem.margins.total() > 0 ? ",joined" : ""));
 }
 
 }  // namespace fpx

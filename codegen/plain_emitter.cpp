@@ -90,6 +90,7 @@ KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Ta
   Problem output = problem;
   output.segments = SegmentShapes({size_n, false});
   output.concatenates = false;
+  output.margins = {};
   const int thread_items =
       problem.output_width(segment) % 8 == 0 ? 16 / info(output.dtype).bytes : 1;
   const bool rounds = problem.output != InputType::same;

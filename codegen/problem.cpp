@@ -26,6 +26,22 @@ void validate_extent(std::string_view name, i64 extent) {
   }
 }
 
+void validate_margins(const Problem& problem) {
+  const auto is_regular = [](i64 width) {
+    return width >= 0 && width <= kMaxExtent && width % kVectorK == 0;
+  };
+  const std::array widths{problem.margins.left, problem.segments[0].size_n, problem.margins.right};
+  if (problem.epilogue == Epilogue::identity || problem.output != InputType::same ||
+      std::cmp_not_equal(problem.segments.size(), info(problem.epilogue).operands) ||
+      problem.has_gate || problem.has_residual || !std::ranges::all_of(widths, is_regular)) {
+    throw std::invalid_argument(
+        "only one activation with no gate, residual or rounding can have margins, and 8 must "
+        "divide "
+        "them and its N");
+  }
+  validate_extent("N", problem.output_width(0));
+}
+
 }  // namespace
 
 std::span<const EpilogueInfo> all_epilogues() { return kEpilogues; }
@@ -57,13 +73,13 @@ std::string_view Problem::format_name() const {
 }
 
 i64 Problem::first_column(std::size_t segment) const {
-  i64 column = 0;
+  i64 column = margins.left;
   for (std::size_t i = 0; concatenates && i < segment; ++i) column += segments[i].size_n;
   return column;
 }
 
 i64 Problem::output_width(std::size_t segment) const {
-  return concatenates ? first_column(segments.size()) : segments[segment].size_n;
+  return concatenates ? first_column(segments.size()) : segments[segment].size_n + margins.total();
 }
 
 void validate(const Problem& problem) {
@@ -99,6 +115,7 @@ void validate(const Problem& problem) {
         "a multiple of 16 up to {}",
         kMaxRoundedN));
   }
+  if (problem.margins != Margins{}) validate_margins(problem);
   if (problem.has_low_rank && problem.storage.is_foreign()) {
     throw std::invalid_argument("a low-rank term needs a weight in our own layout");
   }

@@ -62,6 +62,15 @@ class SegmentShapes {
 // One block holds a token while it is rounded.
 constexpr i64 kMaxRoundedN = 32768;
 
+// Columns on each side of an output, which no kernel writes.
+struct Margins {
+  i64 left = 0;
+  i64 right = 0;
+
+  i64 total() const { return left + right; }
+  auto operator<=>(const Margins&) const = default;
+};
+
 // Weights that multiply the same activations. One output may be residual + gate * epilogue.
 struct Problem {
   const Format* format;
@@ -77,6 +86,7 @@ struct Problem {
   // An activation's result may be rounded to the next linear's 8 bits, with a scale for each token.
   InputType output = InputType::same;
   bool has_low_rank = false;  // whether a segment may have a LowRankTerm, of any rank
+  Margins margins{};
 
   int input_bytes() const { return input == InputType::same ? info(dtype).bytes : 1; }
   bool is_plain() const { return epilogue == Epilogue::identity && !has_gate && !has_residual; }

@@ -42,6 +42,11 @@ std::vector<Panel> panels_of(const Problem& problem) {
   return panels;
 }
 
+// Whether its GEMM writes to scratch memory, even if it applies all scales.
+bool has_own_product(const Problem& problem) {
+  return info(problem.epilogue).operands == 2 || problem.margins.total() > 0;
+}
+
 bool splits_an_output(const Problem& problem) {
   return std::ranges::any_of(panels_of(problem), [&](const Panel& panel) {
     return problem.first_column(panel.front().segment) + panel.front().first_row > 0;
@@ -68,7 +73,7 @@ std::vector<VendorGemm> eight_bit_gemms(const Problem& problem, const Target& ta
   // With a scale for each row, torch on ROCm writes only bfloat16.
   const bool writes_dtype =
       target.family->vendor == Vendor::nvidia || problem.dtype == Dtype::bfloat16;
-  const bool writes_whole_rows = info(problem.epilogue).operands == 2 || !splits_an_output(problem);
+  const bool writes_whole_rows = has_own_product(problem) || !splits_an_output(problem);
   std::vector<VendorGemm> gemms;
   if (problem.input != InputType::int8 && writes_dtype && writes_whole_rows)
     gemms.push_back(VendorGemm::scaled);
@@ -108,7 +113,7 @@ PlanSource vendor_plan(const Problem& problem, VendorGemm gemm, const Target& ta
       Launch launch{Kind::vendor_gemm, 0, {first, first + step}};
       plan.launches.push_back(launch);
       if (problem.is_plain() && !is_unscaled) continue;
-      if (operands == 2 || is_unscaled || problem.output != InputType::same) {
+      if (has_own_product(problem) || is_unscaled || problem.output != InputType::same) {
         plan.product_columns = std::max(plan.product_columns, launch.size_n());
       }
       launch.kind = Kind::epilogue;

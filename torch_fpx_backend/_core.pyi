@@ -68,6 +68,8 @@ class Problem:
         concatenates: bool = ...,
         output: str = ...,
         has_low_rank: bool = ...,
+        left_margin: int = ...,
+        right_margin: int = ...,
     ) -> None: ...
 
 class SmallMConfig:

@@ -53,10 +53,12 @@ _STRIDED_SCHEMAS = (
     # Likewise for the terms low @ up.T, which are added to the products before the epilogue.
     # An 8-bit x has one scale a token, and among each 16 of its values, k and k + 8 are neighbours.
     # `rounding` may name such a dtype for a lone activation, whose scales are then a second output.
+    # Or its output may have margins: columns on each side, which are left for the caller to write.
     "fused_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor[] biases, int bias_mask, "
     "Tensor[] lows, Tensor[] ups, int low_rank_mask, "
-    "str format, int in_features, str epilogue, bool concatenate, str rounding, Tensor? gate, "
-    "Tensor? residual, Tensor? x_scales, str dtype, bool autotune) -> Tensor[]",
+    "str format, int in_features, int left_margin, int right_margin, str epilogue, "
+    "bool concatenate, str rounding, Tensor? gate, Tensor? residual, Tensor? x_scales, str dtype, "
+    "bool autotune) -> Tensor[]",
     # Such an 8-bit x and its scales, from parts that are joined along their last dimension.
     "round_tokens(Tensor[] parts, str dtype) -> Tensor[]",
 )
@@ -195,8 +197,8 @@ def _pack_shape(codes: Tensor, block_scales: Tensor | None, format: str, *zeros:
 def _fused_linear_shapes(
     x: Tensor, codes: list[Tensor], scales: list[Tensor], *others: Any
 ) -> list[Tensor]:
-    *_, epilogue, concatenate, rounding, _, _, _, dtype, _ = others
-    widths = [first.shape[0] for first in scales[:: core.EPILOGUES[epilogue][1]]]
+    *_, left, right, epilogue, concatenate, rounding, _, _, _, dtype, _ = others
+    widths = [left + first.shape[0] + right for first in scales[:: core.EPILOGUES[epilogue][1]]]
     if rounding:
         rounded = x.new_empty((*x.shape[:-1], *widths), dtype=getattr(torch, rounding))
         return [rounded, x.new_empty(x.shape[:-1], dtype=torch.float32)]

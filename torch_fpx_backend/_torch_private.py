@@ -26,6 +26,7 @@ assert_on_device = torch._assert_async
 outside_fake_mode = unset_fake_temporarily
 unchecked_index = torch.ops.aten._unsafe_index.Tensor
 unchecked_index_put = torch.ops.aten._unsafe_index_put.default
+multiply_each = torch.ops.aten._foreach_mul.Scalar
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
 # torch.compiler.disable would import Dynamo at once.
 never_traced: Any = torch._disable_dynamo  # type: ignore[attr-defined]

@@ -29,7 +29,8 @@ void log_to_python(LogLevel level, std::string_view message) {
 Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k,
                      const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue,
                      std::string_view input, bool has_gate, bool has_residual, bool concatenates,
-                     std::string_view output, bool has_low_rank) {
+                     std::string_view output, bool has_low_rank, i64 left_margin,
+                     i64 right_margin) {
   Problem problem{&find_format(format),
                   find_dtype(dtype),
                   size_k,
@@ -41,7 +42,8 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k
                   has_residual,
                   concatenates,
                   find_input(output),
-                  has_low_rank};
+                  has_low_rank,
+                  {left_margin, right_margin}};
   for (const auto& [size_n, has_bias] : segments) problem.segments.push_back({size_n, has_bias});
   validate(problem);
   return problem;
@@ -67,7 +69,7 @@ void bind_generator(py::module_& module) {
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "size_k"_a, "segments"_a,
            "epilogue"_a = "identity", "input"_a = "", "has_gate"_a = false,
            "has_residual"_a = false, "concatenates"_a = false, "output"_a = "",
-           "has_low_rank"_a = false);
+           "has_low_rank"_a = false, "left_margin"_a = 0, "right_margin"_a = 0);
   py::class_<SmallMConfig>(module, "SmallMConfig")
       .def(py::init<int, int, int, int, bool, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
            "stages"_a, "early_pdl"_a = false, "split_k"_a = 1)
@@ -134,7 +136,8 @@ void bind_generator(py::module_& module) {
   module.def("emit_defaults", emit_defaults);
   module.def("emit_epilogue",
              [](const Problem& problem, std::size_t segment, const Target& target) {
-               return emit_epilogue(problem, segment, target, problem.output_width(segment));
+               return emit_epilogue(problem, segment, target,
+                                    problem.output_width(segment) - problem.margins.total());
              });
   module.def("emit_round_tokens", [](std::string_view dtype, const std::vector<i64>& widths,
                                      std::string_view type, const Target& target) {

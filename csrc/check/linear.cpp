@@ -268,7 +268,7 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
     if (i % operands != 0) continue;
     outputs.emplace_back(problem, problem.segments[i].size_n, random)
         .upload(trial, tokens, arguments.fused);
-    if (problem.first_column(i) == 0) memory = trial.output(bytes_of_output(i));
+    if (problem.first_column(i) == problem.margins.left) memory = trial.output(bytes_of_output(i));
     arguments.segment[i].out = memory + problem.first_column(i) * value_bytes;
   }
   if (!trial.launch(arguments)) return kOverrun;
@@ -277,7 +277,10 @@ std::string check_linear(const KernelSource& source, Trial& trial, Random& rando
   std::vector<u8> out;
   for (std::size_t i = 0; i < problem.segments.size(); i += operands) {
     const i64 column = problem.first_column(i);
-    if (column == 0) out = trial.read<u8>(arguments.segment[i].out, bytes_of_output(i));
+    if (column == problem.margins.left) {
+      const u8* const start = static_cast<u8*>(arguments.segment[i].out) - column * value_bytes;
+      out = trial.read<u8>(start, bytes_of_output(i));
+    }
     outputs[i / operands].compare(
         &out[column * value_bytes], problem.output_width(i),
         [&](int operand, i64 token, i64 row) {

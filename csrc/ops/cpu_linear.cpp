@@ -82,6 +82,15 @@ void finish_on_cpu(const LinearCall& call, std::span<const Tensor> operands, con
 }
 
 void run_on_cpu(const LinearCall& call, std::span<const Tensor> outputs) {
+  if (call.margins.total() > 0) {
+    LinearCall inner = call;
+    inner.margins = {};
+    const Tensor& whole = outputs.front();
+    const Tensor out = Tensor::empty(call.shape(0), whole.dtype(), whole.device());
+    run_on_cpu(inner, {&out, 1});
+    whole.view(out.sizes(), whole.strides(), call.margins.left).copy_from(out);
+    return;
+  }
   Tensor x = call.input == InputType::same ? as_cpu_floats(call.x) : call.widened_x();
   if (call.concatenates) {
     multiply_and_concatenate(call, x, outputs.front());

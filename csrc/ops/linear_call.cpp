@@ -25,6 +25,7 @@ Problem LinearCall::problem() const {
   all.concatenates = concatenates;
   all.output = output;
   all.has_low_rank = !low_ranks.empty();
+  all.margins = margins;
   return all;
 }
 

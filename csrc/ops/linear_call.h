@@ -30,6 +30,7 @@ struct LinearCall {
   InputType output = InputType::same;
   std::span<std::optional<LowRank>>
       low_ranks{};  // NOLINT(*-member-init): none, or one for each weight
+  Margins margins{};
 
   i64 size_k() const { return weights.front().size_k(); }
   i64 size_m() const { return x.count() / size_k(); }

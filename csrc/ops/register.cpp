@@ -92,12 +92,12 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::vector<Tensor> ups = take_tensors(stack[6]);
   const std::uint64_t low_rank_mask = stack[7];
   const String format(stack[8]);
-  const String epilogue(stack[10]);
-  const String rounding(stack[12]);
-  std::optional<Tensor> gate = take_optional_tensor(stack[13]);
-  std::optional<Tensor> residual = take_optional_tensor(stack[14]);
-  std::optional<Tensor> x_scales = take_optional_tensor(stack[15]);
-  const String dtype(stack[16]);
+  const String epilogue(stack[12]);
+  const String rounding(stack[14]);
+  std::optional<Tensor> gate = take_optional_tensor(stack[15]);
+  std::optional<Tensor> residual = take_optional_tensor(stack[16]);
+  std::optional<Tensor> x_scales = take_optional_tensor(stack[17]);
+  const String dtype(stack[18]);
   const auto picks = [&](std::uint64_t mask, const std::vector<Tensor>& given) {
     return std::cmp_less_equal(std::bit_width(mask), codes.size()) &&
            std::cmp_equal(std::popcount(mask), given.size());
@@ -126,11 +126,12 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
       ++term;
     }
   }
+  const Margins margins{static_cast<i64>(stack[10]), static_cast<i64>(stack[11])};
   const auto address = [](std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; };
   stack[0] = give(
       fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue), input_of(x),
-                    address(x_scales), address(gate), address(residual), (stack[17] & 0xFF) != 0,
-                    (stack[11] & 0xFF) != 0, find_input(rounding), low_ranks}));
+                    address(x_scales), address(gate), address(residual), (stack[19] & 0xFF) != 0,
+                    (stack[13] & 0xFF) != 0, find_input(rounding), low_ranks, margins}));
 }
 
 void boxed_round_tokens(StableIValue* stack, std::uint64_t, std::uint64_t) {

@@ -35,9 +35,11 @@ def arguments(case, device, **changes):
         "low_rank_mask": sum(bool(term) << i for i, term in enumerate(case.terms)),
         "format": format,
         "in_features": depth,
+        "left_margin": case.margins[0],
+        "right_margin": case.margins[1],
         "epilogue": epilogue,
         "concatenate": case.concatenates,
-        "rounding": case.description[-2],
+        "rounding": case.description[-4],
         "gate": moved(case.gate),
         "residual": moved(case.residual),
         "x_scales": moved(case.x_scales),
@@ -116,6 +118,13 @@ def test_a_rounded_activation(tokens, dtype, rounding, device):
     verify(LinearCase("fp6_e3m2", dtype, tokens, [560] * 2, 64, "geglu", rounding=rounding), device)
 
 
+@pytest.mark.parametrize("tokens", [1, 40, 300])
+@pytest.mark.parametrize(("epilogue", "margins"), [("gelu", (24, 0)), ("swiglu", (8, 16))])
+def test_an_output_with_margins(epilogue, margins, tokens, device):
+    rows = [136] * (2 if "glu" in epilogue else 1)
+    verify(LinearCase("fp6_e3m2", "float16", tokens, rows, 136, epilogue, margins=margins), device)
+
+
 def test_rounding_keeps_zeros_and_nans_to_their_tokens(device):
     case = LinearCase("fp6_e3m2", "float16", 3, [32], 64, "gelu", rounding="float8_e4m3fn")
     case.x[0], case.x[1, 7] = 0, torch.nan
@@ -168,6 +177,8 @@ def test_the_traced_shapes_are_the_real_ones():
         ({"epilogue": "swiglu"}, "pairs of equal N"),
         ({"concatenate": True}, "16 must divide each N"),
         ({"rounding": "int8"}, "only one activation"),
+        ({"left_margin": 8}, "can have margins"),
+        ({"epilogue": "gelu", "right_margin": -8}, "can have margins"),
         ({"epilogue": "relu"}, "unknown epilogue"),
         ({"bias_mask": 2}, "do not go together"),
         ({"x": torch.ones(6, 64)}, "input must be float16"),

@@ -22,6 +22,7 @@ class Launch(NamedTuple):
     concatenates: bool = False
     rounding: str = ""
     ranks: tuple[int, ...] = ()
+    margins: tuple[int, int] = (0, 0)
 
 
 def ops(graph):
@@ -43,7 +44,9 @@ def launches(graph):
             activations = x_scales and x.meta["val"].dtype
             operands = bool(gate), bool(residual)
             output = concatenates, rounding, tuple(up.meta["val"].shape[1] for up in node.args[6])
-            found.append(Launch(len(codes), epilogue, *operands, activations, *output))
+            found.append(
+                Launch(len(codes), epilogue, *operands, activations, *output, node.args[10:12])
+            )
         elif str(node.target).startswith(("fpx.linear.", "fpx.linear_no_grad.")):
             found.append(Launch())
     return found

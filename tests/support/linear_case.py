@@ -83,11 +83,13 @@ class LinearCase:
         concatenates=False,
         rounding="",
         ranks=(),
+        margins=(0, 0),
     ):
         self.tokens, self.epilogue, self.concatenates = tokens, epilogue, concatenates
         self.operands = 2 if "glu" in epilogue else 1
         shapes = [(n, i % 2 == 0) for i, n in enumerate(rows)]
-        fused = (gates > 0, residual, concatenates, rounding, any(ranks))
+        fused = (gates > 0, residual, concatenates, rounding, any(ranks), *margins)
+        self.margins = margins
         self.rounding = rounding and getattr(torch, rounding)
         self.description = (format, dtype, depth, shapes, epilogue, input, *fused)
         element = self.dtype = getattr(torch, dtype)
@@ -116,7 +118,7 @@ class LinearCase:
         return in_order(self.x) * self.x_scales.double()[:, None]
 
     def poisoned_outputs(self):
-        widths = [len(segment.weight) for segment in self.segments[:: self.operands]]
+        widths = [len(each.weight) + sum(self.margins) for each in self.segments[:: self.operands]]
         if self.rounding:
             codes = torch.full((self.tokens, *widths), 0x55, dtype=torch.uint8)
             return [codes.view(self.rounding), torch.full((self.tokens,), torch.nan)]
@@ -125,6 +127,8 @@ class LinearCase:
 
     def _apart(self, outputs):
         """One tensor for each product or GLU."""
+        if any(self.margins):
+            return [outputs[0].narrow(1, self.margins[0], len(self.segments[0].weight))]
         if not self.concatenates:
             return outputs
         return next(iter(outputs)).split([len(segment.weight) for segment in self.segments], 1)

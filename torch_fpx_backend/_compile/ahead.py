@@ -19,7 +19,7 @@ from .fusion.eight_bits import FEWEST_TOKENS
 from .fusion.rewrite import rewrite
 from .graphs import all_nodes, dequantized_inputs, is_fpx_linear
 from .kernel_choice import assuming, linear_problem
-from .likely_kernels import calls_of, layouts_of
+from .likely_kernels import calls_of, layouts_of, rounding_kernels
 from .options import Options
 
 _MANY_TOKENS = 8192
@@ -73,6 +73,7 @@ class Survey:
             raise _Finished
 
     def _add_ops(self, graph: Graph) -> None:
+        self.keep(rounding_kernels(graph, lambda _: self.target))
         for call, _, target in calls_of(graph, lambda _: self.target):
             self.add(call.problem)
             if call.autotune:

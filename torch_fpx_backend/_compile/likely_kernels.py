@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from .. import _torch_private
 from .._base.workers import Sources, compile_ahead
 from .._native import core
-from .._ops import fused_linear_op
+from .._ops import dtype_name, fused_linear_op, round_tokens_op
 from .fusion.nodes import value
 from .graphs import is_fpx_linear
 from .kernel_choice import LinearCall, target_of
@@ -33,7 +33,7 @@ def likely_kernels(graph: Graph, target_of: TargetOf) -> tuple[Sources, Sources]
 
     The second list is only for the first use's timing, whose time is limited.
     """
-    needed: Sources = []
+    needed = rounding_kernels(graph, target_of)
     candidates: Sources = []
     allows_timing = not torch.are_deterministic_algorithms_enabled()
     for call, size_m, target in calls_of(graph, target_of):
@@ -44,6 +44,18 @@ def likely_kernels(graph: Graph, target_of: TargetOf) -> tuple[Sources, Sources]
             elif allows_timing and core.times_paths(target):
                 candidates += core.emit_likely(call.problem, target, size_m)
     return needed, candidates
+
+
+def rounding_kernels(graph: Graph, target_of: TargetOf) -> Sources:
+    sources: Sources = []
+    for node in graph.find_nodes(op="call_function", target=round_tokens_op):
+        parts, rounded = layouts_of(node)
+        if target := target_of(value(node)[0].device):
+            widths = [part.shape[-1] for part in parts]
+            sources.append(
+                core.emit_round_tokens(dtype_name(parts[0].dtype), widths, rounded, target)
+            )
+    return sources
 
 
 def calls_of(

@@ -15,6 +15,7 @@ from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
 import torch_fpx_backend as fpx
+from torch_fpx_backend._compile.fusion import emit_low_rank
 
 
 def halves(m, x, y, g):
@@ -144,6 +145,28 @@ def test_a_lora_keeps_every_fusion_of_a_block(device, dtype, graphs):
     assert all(launch.ranks for launch in with_lora)
     explanation = str(fpx.explain(block, *inputs))
     assert all(name in explanation for name in ("low rank", "geglu", "residual", "shared input"))
+
+
+@pytest.mark.parametrize(("room", "kernels"), [(2**25, 1), (7000, 2)])
+def test_adapters_are_scaled_together(room, kernels, graphs, monkeypatch):
+    monkeypatch.setattr(emit_low_rank, "_BATCH_BYTES", room)
+    block, _, inputs = adapted_block("cpu", torch.bfloat16)
+    assert_matches_twin(compiled(block)(*inputs), block, *inputs)
+    assert ops(graphs[0]).count("aten._foreach_mul.Scalar") == kernels
+
+
+def test_an_adapter_is_read_after_it_is_written(graphs):
+    def function(m, x, y, g):
+        first = m.a(x) + 2 * m.term(x)
+        m.up.mul_(-1)
+        return first, m.b(y) + 2 * m.term(y)
+
+    model, inputs = (
+        Layers(function, "cpu", torch.float32),
+        random_inputs("cpu", torch.float32, 2, 5),
+    )
+    expected = copy.deepcopy(model)(*inputs)
+    assert_close(compiled(model)(*inputs), expected)
 
 
 def test_explain_says_which_adapters_are_fused():

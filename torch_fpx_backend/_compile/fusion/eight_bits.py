@@ -11,8 +11,20 @@ from ..._native import core
 from ..kernel_choice import target_of
 from ..options import Options
 from .forecast import Forecast
+from .joined_inputs import joined_input
 from .launch import Launch
-from .nodes import CASTS, aten, call, is_cheap_and_pure, is_view, keeps_rows, leading_sizes, value
+from .nodes import (
+    CASTS,
+    Order,
+    aten,
+    call,
+    iota,
+    is_cheap_and_pure,
+    is_view,
+    keeps_rows,
+    leading_sizes,
+    value,
+)
 
 _STEP = 16  # of K
 # Below this the weight's bytes are the whole cost.
@@ -84,6 +96,18 @@ class Rounding:
             raise ValueError(f"the weight has K={launch.size_k}, but the input has K={size_k}")
         return activation_dtype(self._kind, launch.format, x.device), None
 
+    def parts_for_our_kernel(self, launch: Launch, order: Order | None) -> list[Node]:
+        """Empty if Inductor rounds the input. With no order, no concatenation is taken apart."""
+        if self._is_inductors(launch.x) or launch.size_k > core.MAX_ROUNDED_N:
+            return []
+        joined = order and joined_input(launch, order)
+        if not joined or joined.has_other_readers or launch.has_low_rank:
+            return [launch.x]
+        is_regular = not any(map(k_obstacle, joined.widths))
+        return (
+            joined.parts if is_regular and len(joined.parts) <= core.MAX_TOKEN_PARTS else [launch.x]
+        )
+
     def _fewest(self, launch: Launch) -> int:
         """The outputs that pay for the rounding."""
         if (target := target_of(value(launch.x).device)) is None:
@@ -139,8 +163,7 @@ def _in_kernel_order(codes: Node, leading: list[int | Node]) -> Node:
 
 def _transposed_steps(graph: Graph, size_k: int, columns: int, device: torch.device) -> Node:
     """Where each k goes, if each step is a matrix with so many columns and is transposed."""
-    options = {"dtype": torch.int64, "device": device, "requires_grad": False}
-    k = call(graph, torch.ops.prims.iota.default, size_k, start=0, step=1, **options)
+    k = iota(graph, size_k, device)
 
     def digit(unit: int, count: int) -> Node:
         quotient = call(graph, aten.div.Tensor_mode, k, unit, rounding_mode="floor")

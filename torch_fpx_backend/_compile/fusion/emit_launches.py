@@ -1,6 +1,5 @@
 """Writes launches into the graph, in place of the nodes that they stand for."""
 
-import operator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,12 +9,23 @@ from torch.fx import Graph, Node, map_arg
 
 from ... import _torch_private
 from ..._native import core
-from ..._ops import dtype_name, fused_linear_op
+from ..._ops import dtype_name, fused_linear_op, round_tokens_op
 from ..kernel_choice import torch_name
 from .eight_bits import quantize
-from .emit_low_rank import emit_low_rank
-from .launch import Launch, Weight
-from .nodes import CASTS, Order, aten, call, erase_replaced, has_even_rows, leading_sizes, value
+from .emit_low_rank import LowRankOperands
+from .launch import Join, Launch, Weight
+from .nodes import (
+    CASTS,
+    Order,
+    aten,
+    call,
+    erase_replaced,
+    has_even_rows,
+    iota,
+    items_of,
+    leading_sizes,
+    value,
+)
 from .shared_inputs import SharedInputs
 
 
@@ -23,8 +33,8 @@ def emit_launches(
     graph: Graph, launches: list[Launch], order: Order, inputs: SharedInputs, autotune: bool
 ) -> dict[Launch, Node]:
     """Returns the op of each launch."""
-    emitter = _Emitter(graph, order, inputs, autotune)
-    ops = {launch: emitter.emit(launch) for launch in sorted(launches, key=emitter.place_of)}
+    emitter = _Emitter(graph, launches, order, inputs, autotune)
+    ops = {launch: emitter.emit(launch) for launch in emitter.launches}
     # Only now, because one launch's result may be another's operand.
     for old, new in emitter.replacements.items():
         old.replace_all_uses_with(new)
@@ -33,10 +43,22 @@ def emit_launches(
 
 
 class _Emitter:
-    def __init__(self, graph: Graph, order: Order, inputs: SharedInputs, autotune: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        launches: list[Launch],
+        order: Order,
+        inputs: SharedInputs,
+        autotune: bool,
+    ) -> None:
         self._graph, self._order, self._inputs, self._autotune = graph, order, inputs, autotune
         self._quantized: dict[Any, tuple[Node, Node]] = {}
         self.replacements: dict[Node, Node] = {}
+        self.launches = sorted(launches, key=self.place_of)
+        queues: dict[Any, list[Launch]] = {}
+        for launch in self.launches:
+            queues.setdefault(inputs.stretch(launch), []).append(launch)
+        self._low_rank = LowRankOperands(graph, [*queues.values()])
 
     def _successor(self, launch: Launch) -> Node:
         """A launch runs where its first linear did, unless it has to wait for an operand."""
@@ -55,11 +77,15 @@ class _Emitter:
             op = call(graph, fused_linear_op, *self._arguments(launch, x))
             outputs = self._outputs(launch, op)
         op.meta.update({key: first.meta[key] for key in _KEPT_META if key in first.meta})
-        with _torch_private.fake_mode_of(graph):
-            _torch_private.require_strides(op, map_arg(op.args, _wanted_layout))
+        _require_rows(op)
         if reader := launch.rounds_for:
             codes, scales = outputs
             self._quantized[self._inputs.identity(reader), reader.activations] = codes, scales
+            return op
+        if launch.join:
+            whole = launch.results[0].node
+            with graph.inserting_before(whole):
+                self.replacements[whole] = _fill_margins(outputs[0], launch.join)
             return op
         for result, output in zip(launch.results, outputs, strict=True):
             if result.reshape:
@@ -75,7 +101,7 @@ class _Emitter:
 
     def _outputs(self, launch: Launch, op: Node) -> list[Node]:
         graph = self._graph
-        outputs = [call(graph, operator.getitem, op, i) for i in range(len(value(op)))]
+        outputs = items_of(op)
         if not launch.concatenates:
             return outputs
         edges = accumulate((weight.size_n for weight in launch.weights), initial=0)
@@ -93,14 +119,14 @@ class _Emitter:
         if launch.activations:
             key = (self._inputs.identity(launch), launch.activations)
             if key not in self._quantized:
-                self._quantized[key] = quantize(x, launch.activations)
+                self._quantized[key] = _round(x, launch.parts, launch.activations)
             x, x_scales = self._quantized[key]
         if residual and launch.results[0].reshape:
             residual = call(graph, aten.reshape.default, residual, [*leading_sizes(x), size_n])
         rounding = launch.rounds_for and launch.rounds_for.activations
         output = (launch.concatenates, torch_name(rounding) if rounding else "")
         weights = (codes, scales, [*filter(None, biases)], bias_mask)
-        terms = emit_low_rank(graph, launch, lambda node: self._available(node, place))
+        terms = self._low_rank.emit(launch, lambda node: self._available(node, place))
         epilogue = (launch.epilogue, *output, gate, residual)
         return (
             x,
@@ -108,6 +134,7 @@ class _Emitter:
             *terms,
             launch.format,
             launch.size_k,
+            *(launch.join.margins if launch.join else (0, 0)),
             *epilogue,
             x_scales,
             dtype,
@@ -133,6 +160,42 @@ class _Emitter:
 
 
 _KEPT_META = ("custom", "stack_trace", "nn_module_stack")
+
+
+def _round(x: Node, parts: list[Node], dtype: torch.dtype) -> tuple[Node, Node]:
+    if not parts:
+        return quantize(x, dtype)
+    rows = [_with_rows_of(x, part) for part in parts] if len(parts) > 1 else [x]
+    op = call(x.graph, round_tokens_op, rows, torch_name(dtype))
+    _require_rows(op)
+    codes, scales = items_of(op)
+    return codes, scales
+
+
+def _fill_margins(out: Node, join: Join) -> Node:
+    """Inductor scatters in place, where it would copy all of `out` for a concatenation."""
+    graph, example = out.graph, value(out)
+    whole_dims = [None] * (example.dim() - 1)
+    for start, parts in ((0, join.before), (example.shape[-1] - join.margins[1], join.after)):
+        widths = [value(part).shape[-1] for part in parts]
+        for part, width, first in zip(
+            parts, widths, accumulate(widths, initial=start), strict=False
+        ):
+            index = [*whole_dims, iota(graph, width, example.device, first)]
+            out = call(
+                graph, _torch_private.unchecked_index_put, out, index, _with_rows_of(out, part)
+            )
+    return _with_rows_of([*join.before, *join.after][0], out)
+
+
+def _with_rows_of(model: Node, node: Node) -> Node:
+    shape = [*leading_sizes(model), value(node).shape[-1]]
+    return call(node.graph, aten.reshape.default, node, shape)
+
+
+def _require_rows(op: Node) -> None:
+    with _torch_private.fake_mode_of(op.graph):
+        _torch_private.require_strides(op, map_arg(op.args, _wanted_layout))
 
 
 def _wanted_layout(node: Node) -> Tensor:

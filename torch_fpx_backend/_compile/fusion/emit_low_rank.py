@@ -1,39 +1,114 @@
 """Writes the operands of a launch's low-rank terms: `low` for each token, and `up` for each row."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from ... import _torch_private
 from ..._native import core
 from .launch import Launch, Term, Weight
-from .nodes import CASTS, aten, call, value
+from .nodes import CASTS, aten, call, call_for_list, is_view, value
+
+Stack = tuple[Term, ...]
+Available = Callable[[Node], Node]
+# Of the adapters that are scaled and joined at one time. A kernel for each would take longer to
+# launch than to run.
+_BATCH_BYTES = 2**25
 
 
-def emit_low_rank(
-    graph: Graph, launch: Launch, available: Callable[[Node], Node]
-) -> tuple[list[Node], list[Node], int]:
-    """The lows, the ups, and the mask of the weights that have them."""
-    emitter = _Emitter(graph, value(launch.x).dtype, available)
-    weights = [weight for weight in launch.weights if weight.terms]
-    lows = emitter.lows([*dict.fromkeys(weight.terms for weight in weights)])
-    mask = sum(bool(weight.terms) << index for index, weight in enumerate(launch.weights))
-    return [lows[weight.terms] for weight in weights], [*map(emitter.up, weights)], mask
+class LowRankOperands:
+    """`queues` has the launches in order, apart where an adapter may be written between them."""
+
+    def __init__(self, graph: Graph, queues: list[list[Launch]]) -> None:
+        self._graph = graph
+        self._batches = {launch: batch for q in queues for batch in _batches(q) for launch in batch}
+        self._adapters: dict[Launch, _Adapters] = {}
+
+    def emit(self, launch: Launch, available: Available) -> tuple[list[Node], list[Node], int]:
+        """The lows, the ups, and the mask of the weights that have them."""
+        if not launch.has_low_rank:
+            return [], [], 0
+        if launch not in self._adapters:
+            batch = {
+                each: _Adapters(self._graph, each, available) for each in self._batches[launch]
+            }
+            _join_downs(self._graph, [*batch.values()])
+            _compute_ups_together(self._graph, [*batch.values()])
+            self._adapters |= batch
+        adapters = self._adapters[launch]
+        lows = adapters.lows(available)
+        mask = sum(bool(weight.terms) << index for index, weight in enumerate(launch.weights))
+        return [lows[each.terms] for each in launch.weights if each.terms], adapters.ups, mask
 
 
-def _rank(terms: tuple[Term, ...]) -> int:
+def _batches(launches: list[Launch]) -> list[list[Launch]]:
+    batches: list[list[Launch]] = []
+    room = 0
+    for launch in launches:
+        values = sum(_rank(each.terms) * (each.size_n + launch.size_k) for each in launch.weights)
+        if (size := values * value(launch.x).element_size()) == 0:
+            continue
+        if size > room:
+            batches.append([])
+            room = _BATCH_BYTES
+        batches[-1].append(launch)
+        room -= size
+    return batches
+
+
+def _join_downs(graph: Graph, batch: list["_Adapters"]) -> None:
+    """Inductor copies all inputs of one concatenation in one kernel."""
+    groups: dict[Any, list[_Adapters]] = {}
+    for adapters in batch:
+        if len(adapters.downs) > 1:
+            example = value(adapters.downs[0])
+            groups.setdefault((example.dtype, example.device, adapters.size_k), []).append(adapters)
+    for group in groups.values():
+        whole = call(graph, aten.cat.default, [rows for each in group for rows in each.downs])
+        counts = [sum(value(rows).shape[0] for rows in each.downs) for each in group]
+        for adapters, count, end in zip(group, counts, accumulate(counts), strict=True):
+            adapters.downs = [call(graph, aten.slice.Tensor, whole, 0, end - count, end)]
+
+
+def _compute_ups_together(graph: Graph, batch: list["_Adapters"]) -> None:
+    """Inductor makes one kernel of a foreach op and of what computes its inputs."""
+    places = [(each.ups, i) for each in batch for i, up in enumerate(each.ups) if not is_view(up)]
+    if len(places) > 1:
+        ups = [ups[i] for ups, i in places]
+        together = call_for_list(graph, _torch_private.multiply_each, ups, 1)
+        for (ups, i), up in zip(places, together, strict=True):
+            ups[i] = up
+
+
+def _rank(terms: Stack) -> int:
     return sum(term.rank for term in terms)
 
 
-def _padding(terms: tuple[Term, ...]) -> int:
+def _padding(terms: Stack) -> int:
     return -_rank(terms) % core.RANK_STEP
 
 
-class _Emitter:
-    def __init__(self, graph: Graph, dtype: torch.dtype, available: Callable[[Node], Node]) -> None:
-        self._graph, self._dtype, self._available = graph, dtype, available
-        self._norms: dict[tuple[Term, ...], Node] = {}  # what each low was divided by
+class _Adapters:
+    """Those of a launch. One GEMM serves all, in the widest of their dtypes, so x is read once."""
+
+    def __init__(self, graph: Graph, launch: Launch, available: Available) -> None:
+        self._graph, self._dtype, self._available = graph, value(launch.x).dtype, available
+        self.size_k = launch.size_k
+        weights = [weight for weight in launch.weights if weight.terms]
+        stacks = [*dict.fromkeys(weight.terms for weight in weights)]
+        ends = accumulate(_rank(terms) + _padding(terms) for terms in stacks)
+        self._columns = {
+            terms: (end - _rank(terms) - _padding(terms), end)
+            for terms, end in zip(stacks, ends, strict=True)
+        }
+        inputs = (term.x for terms in stacks for term in terms)
+        self._x = max(inputs, key=lambda node: value(node).element_size())
+        self.downs = [rows for terms in stacks for rows in self._downs_of(terms)]
+        self._norms = self._norms_of_downs()  # what the lows are divided by
+        self.ups = [*map(self._up, weights)]
 
     def _call(self, op: Any, *args: Any) -> Node:
         return call(self._graph, op, *args)
@@ -46,51 +121,44 @@ class _Emitter:
         sides = [0, padding] if dim else [0, 0, 0, padding]
         return self._call(aten.constant_pad_nd.default, whole, sides, 0) if padding else whole
 
-    def lows(self, stacks: list[tuple[Term, ...]]) -> dict[tuple[Term, ...], Node]:
-        """One GEMM serves all adapters, in the widest of their dtypes, so x is read once."""
-        if not stacks:
-            return {}
-        inputs = (term.x for terms in stacks for term in terms)
-        x = self._available(max(inputs, key=lambda node: value(node).element_size()))
+    def _transposed(self, node: Node) -> Node:
+        return self._call(aten.permute.default, node, [1, 0])
 
-        def rows_of(term: Term) -> Node:
-            rows = self._call(aten.permute.default, self._available(term.down), [1, 0])
-            return self._cast(rows, value(x).dtype)
+    def _downs_of(self, terms: Stack) -> list[Node]:
+        dtype = value(self._x).dtype
+        *first, last = (self._cast(self._transposed(self._available(t.down)), dtype) for t in terms)
+        return [*first, self._joined([last], 0, _padding(terms))]
 
-        downs = [self._joined([*map(rows_of, terms)], 0, _padding(terms)) for terms in stacks]
-        rows = self._joined(downs, 0)
-        whole = self._call(aten.mm.default, x, self._call(aten.permute.default, rows, [1, 0]))
-        norms = self._norms_of(rows)
-        if norms:
-            whole = self._call(aten.div.Tensor, whole, norms)
+    def lows(self, available: Available) -> dict[Stack, Node]:
+        (rows,) = self.downs
+        whole = self._call(aten.mm.default, available(self._x), self._transposed(rows))
+        if self._norms:
+            whole = self._call(aten.div.Tensor, whole, self._norms)
         whole = self._cast(whole, self._dtype)
-        lows, start = {}, 0
-        for terms in stacks:
-            end = start + _rank(terms) + _padding(terms)
-            lows[terms] = self._call(aten.slice.Tensor, whole, 1, start, end)
-            if norms:
-                self._norms[terms] = self._call(aten.slice.Tensor, norms, 0, start, end)
-            start = end
-        return lows
+        columns = self._columns.items()
+        return {terms: self._call(aten.slice.Tensor, whole, 1, *ends) for terms, ends in columns}
 
-    def _norms_of(self, downs: Node) -> Node | None:
+    def _norms_of_downs(self) -> Node | None:
         """Float32 adapters may leave float16's range, but a low over its L1 norm stays in x's."""
-        if (self._dtype, value(downs).dtype) != (torch.float16, torch.float32):
+        if (self._dtype, value(self._x).dtype) != (torch.float16, torch.float32):
             return None
-        norms = self._call(aten.sum.dim_IntList, self._call(aten.abs.default, downs), [1])
+        sizes = self._call(aten.abs.default, self._joined(self.downs, 0))
+        norms = self._call(aten.sum.dim_IntList, sizes, [1])
         return self._call(aten.clamp_min.default, norms, torch.finfo(torch.float32).tiny)
 
-    def up(self, weight: Weight) -> Node:
-        norms = self._norms.get(weight.terms)
-        dtype = torch.float32 if norms else self._dtype
+    def _up(self, weight: Weight) -> Node:
+        dtype = torch.float32 if self._norms else self._dtype
         parts = [self._cast(self._scaled_rows(term, weight), dtype) for term in weight.terms]
         rows = self._joined(parts, 1, _padding(weight.terms))
-        return self._cast(self._call(aten.mul.Tensor, rows, norms), self._dtype) if norms else rows
+        if not self._norms:
+            return rows
+        norms = self._call(aten.slice.Tensor, self._norms, 0, *self._columns[weight.terms])
+        return self._cast(self._call(aten.mul.Tensor, rows, norms), self._dtype)
 
     def _scaled_rows(self, term: Term, weight: Weight) -> Node:
         """The scale goes here, because `low` times it could overflow float16."""
-        rows = self._call(aten.permute.default, self._available(term.up), [1, 0])
         end = weight.first_row + weight.size_n
+        rows = self._transposed(self._available(term.up))
         rows = self._call(aten.slice.Tensor, rows, 0, weight.first_row, end)
         for factor in term.factors:
             operand = factor

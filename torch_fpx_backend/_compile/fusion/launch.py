@@ -1,6 +1,6 @@
 """What one call of fpx.fused_linear will compute. The passes grow these before any is emitted."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,17 @@ class Result:
         return Result(node, reshape)
 
 
+class Join(NamedTuple):
+    """The other parts of a concatenation that a launch writes its own part of."""
+
+    before: list[Node]
+    after: list[Node]
+
+    @property
+    def margins(self) -> list[int]:
+        return [sum(value(part).shape[-1] for part in side) for side in self]
+
+
 @dataclass(eq=False)
 class Launch:
     x: Node
@@ -66,6 +77,8 @@ class Launch:
     gate: Node | None = None
     residual: Node | None = None
     activations: torch.dtype | None = None  # of 8 bits
+    parts: list[Node] = field(default_factory=list)  # of x, if fpx.round_tokens rounds it
+    join: Join | None = None
     why_not_8_bits: str | None = None
     rounds_for: "Launch | None" = None  # the only reader of its result, which takes it in 8 bits
 
@@ -92,6 +105,8 @@ class Launch:
             "residual": self.residual is not None,
             "shared input": len(self.results) > 1,
             f"{kind} activations": self.activations is not None,
+            "joined input": len(self.parts) > 1,
+            "joined output": self.join is not None,
             "rounded output": self.rounds_for is not None,
         }
         return tuple(name for name, is_applied in applied.items() if is_applied)

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default)
+_COSTLY_AND_PURE = (aten.mm.default, aten.addmm.default, aten.cat.default)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 
 
@@ -100,6 +101,19 @@ def call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     return node
 
 
+def call_for_list(graph: Graph, op: Any, *args: Any) -> list[Node]:
+    return items_of(call(graph, op, *args))
+
+
+def items_of(node: Node) -> list[Node]:
+    return [call(node.graph, operator.getitem, node, i) for i in range(len(value(node)))]
+
+
+def iota(graph: Graph, count: int, device: torch.device, start: int = 0) -> Node:
+    options = {"dtype": torch.int64, "device": device, "requires_grad": False}
+    return call(graph, torch.ops.prims.iota.default, count, start=start, step=1, **options)
+
+
 def leading_sizes(node: Node) -> list[int | Node]:
     return [
         size if isinstance(size, int) else call(node.graph, aten.sym_size.int, node, dim)
@@ -111,8 +125,8 @@ def erase_replaced(graph: Graph, replaced: Iterable[Node]) -> None:
     """Erases these nodes, and what only they needed."""
     doubtful = {*replaced}
     for node in reversed(graph.nodes):
-        is_product = is_own_linear(node) or node.target in (aten.mm.default, aten.addmm.default)
-        if node in doubtful and not node.users and (is_product or is_cheap_and_pure(node)):
+        is_pure = is_own_linear(node) or node.target in _COSTLY_AND_PURE
+        if node in doubtful and not node.users and (is_pure or is_cheap_and_pure(node)):
             doubtful.update(node.all_input_nodes)
             graph.erase_node(node)
 

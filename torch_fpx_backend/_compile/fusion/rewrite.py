@@ -13,6 +13,7 @@ from .emit_launches import emit_launches
 from .forecast import Forecast
 from .fuse_activations import fuse_activations
 from .fuse_residuals import fuse_residuals
+from .joined_inputs import write_in_place
 from .launch import Launch, find_launches
 from .low_rank import fuse_low_rank
 from .nodes import Order
@@ -43,8 +44,12 @@ def rewrite(
         launch.activations, launch.why_not_8_bits = rounding.choose(launch)
         if launch.activations and (producer := rounding.producer(launch)):
             producer.rounds_for = launch
+        elif launch.activations:
+            launch.parts = rounding.parts_for_our_kernel(launch, order if options.fuse else None)
         if forecast.vendor_gemm(launch, launch.activations) is not None:
             concatenate(launch)
+    if options.fuse:
+        write_in_place(launches, order)
     _report(launches)
     changed = [launch for launch in launches if launch.fusions or options.autotune]
     ops = emit_launches(graph, changed, order, inputs, options.autotune)

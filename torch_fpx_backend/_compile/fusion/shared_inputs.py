@@ -31,9 +31,12 @@ class SharedInputs:
 
     def identity(self, launch: Launch) -> tuple[Any, ...]:
         """Equal for launches that can be given one input."""
+        return self._first_equal[launch.x], *self.stretch(launch)
+
+    def stretch(self, launch: Launch) -> tuple[Any, ...]:
+        """Equal for launches on one stream, with no write to memory between them."""
         linear = launch.linears[0]
-        stream = linear.meta.get("custom", {}).get("stream")
-        return self._first_equal[launch.x], self._order.region[linear], stream
+        return self._order.region[linear], linear.meta.get("custom", {}).get("stream")
 
     def are_equal(self, first: Node, second: Node) -> bool:
         return self._first_equal[first] is self._first_equal[second]
