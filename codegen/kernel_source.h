@@ -101,6 +101,7 @@ enum class Kind : std::uint8_t {
   epilogue,
   round_tokens,
   dequantize,
+  gather,
   encode,
   decode,
   pack

@@ -81,6 +81,37 @@ KernelSource instantiate_rounder(const Template& kernel, const Problem& problem,
   return source;
 }
 
+// A kernel whose blocks each expand one tile of K, for some rows.
+KernelSource emit_expansion(Template kernel, const Problem& problem, const Target& target,
+                            int weights) {
+  validate(problem);
+  const bool is_foreign = problem.storage.is_foreign();
+  const int block_tiles = is_foreign ? 2 : 1;
+  const i64 size_n = problem.segments[0].size_n;
+  // The padding is one store of each quarter, which puts neighbouring rows in different banks.
+  const int row_bytes =
+      kTileK * problem.input_bytes() + kQuarters * std::max(2 * problem.input_bytes(), 4);
+  kernel.members =
+      fmt::format(kDequantizeMembers, arg("value", info(problem.dtype).device_type),
+                  arg("input", info(problem.input).device_type), arg("size_k", problem.size_k),
+                  arg("block_n", block_tiles * kTileN), arg("weights", weights),
+                  arg("gemm_exponent", gemm_exponent(problem)),
+                  arg("own_name", is_foreign ? "kN" : "kRowBytes"),
+                  arg("own_value", is_foreign ? size_n : row_bytes));
+
+  KernelSource source = instantiate(kernel, problem, target, block_tiles * kChunks);
+  source.launch.shared_bytes = is_foreign ? 0 : kTileN * row_bytes;
+  source.launch.blocks = ceil_div(problem.size_k, kTileK);
+  source.launch.block_m = block_tiles * kTileN;
+  source.launch.uses_pdl = target.family->has_pdl;
+  source.properties.emplace_back("dtype", info(problem.dtype).name);
+  if (is_foreign) source.properties.emplace_back("n", std::to_string(size_n));
+  source.properties.emplace_back("k", std::to_string(problem.size_k));
+  if (weights > 1) source.properties.emplace_back("weights", "several");
+  describe_input(source);
+  return source;
+}
+
 }  // namespace
 
 float gemm_scale(const Problem& problem) { return power_of_two(gemm_exponent(problem)); }
@@ -150,35 +181,17 @@ KernelSource emit_round_tokens(const Problem& problem, const Target& target) {
 }
 
 KernelSource emit_dequantize(const Problem& problem, const Target& target) {
-  validate(problem);
-  const bool is_foreign = problem.storage.is_foreign();
-  const int block_tiles = is_foreign ? 2 : 1;
-  const i64 size_n = problem.segments[0].size_n;
   const int weights = problem.segments.size() == 1 ? 1 : kMaxSegments;
-  // The padding is one store of each quarter, which puts neighbouring rows in different banks.
-  const int row_bytes =
-      kTileK * problem.input_bytes() + kQuarters * std::max(2 * problem.input_bytes(), 4);
-  const Template kernel{
-      Kind::dequantize, is_foreign ? "kernels/foreign_dequantize.h" : "kernels/dequantize.h",
-      fmt::format("DequantizeArguments<{}>", weights),
-      fmt::format(kDequantizeMembers, arg("value", info(problem.dtype).device_type),
-                  arg("input", info(problem.input).device_type), arg("size_k", problem.size_k),
-                  arg("block_n", block_tiles * kTileN), arg("weights", weights),
-                  arg("gemm_exponent", gemm_exponent(problem)),
-                  arg("own_name", is_foreign ? "kN" : "kRowBytes"),
-                  arg("own_value", is_foreign ? size_n : row_bytes))};
+  return emit_expansion(
+      {Kind::dequantize,
+       problem.storage.is_foreign() ? "kernels/foreign_dequantize.h" : "kernels/dequantize.h",
+       fmt::format("DequantizeArguments<{}>", weights), ""},
+      problem, target, weights);
+}
 
-  KernelSource source = instantiate(kernel, problem, target, block_tiles * kChunks);
-  source.launch.shared_bytes = is_foreign ? 0 : kTileN * row_bytes;
-  source.launch.blocks = ceil_div(problem.size_k, kTileK);
-  source.launch.block_m = block_tiles * kTileN;
-  source.launch.uses_pdl = target.family->has_pdl;
-  source.properties.emplace_back("dtype", info(problem.dtype).name);
-  if (is_foreign) source.properties.emplace_back("n", std::to_string(size_n));
-  source.properties.emplace_back("k", std::to_string(problem.size_k));
-  if (weights > 1) source.properties.emplace_back("weights", "several");
-  describe_input(source);
-  return source;
+KernelSource emit_gather(const Problem& problem, const Target& target) {
+  return emit_expansion({Kind::gather, "kernels/gather.h", "GatherArguments", ""}, problem, target,
+                        1);
 }
 
 KernelSource emit_conversion(Kind conversion, const Format& format, const Target& target,

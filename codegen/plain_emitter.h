@@ -18,6 +18,9 @@ KernelSource emit_round_tokens(const Problem& problem, const Target& target);
 // With 8-bit activations it writes their type. In our layout, one kernel serves every N.
 KernelSource emit_dequantize(const Problem& problem, const Target& target);
 
+// The rows of an embedding. One kernel serves every N.
+KernelSource emit_gather(const Problem& problem, const Target& target);
+
 // An unscaled fp8 GEMM multiplies each operand by this, so that no product overflows float16.
 float gemm_scale(const Problem& problem);
 

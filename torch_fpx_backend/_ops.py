@@ -37,6 +37,7 @@ _PRODUCTS = {
 _CONTIGUOUS_SCHEMAS = (
     *(name + signature for name, signature in _PRODUCTS.items()),
     "dequantize_with_aten(Tensor(a!) out, Tensor codes, Tensor scales, int format_index) -> ()",
+    f"embedding(Tensor indices, {_WEIGHT}, str dtype, {_GRIDS}) -> Tensor",
     "encode(Tensor values, str format) -> Tensor",
     "decode(Tensor codes, str format) -> Tensor",
     "pack(Tensor codes, Tensor? block_scales, str format, Tensor? zeros=None) -> Tensor",
@@ -46,6 +47,8 @@ _STRIDED_SCHEMAS = (
     # the kernel a copy, but it would also copy a weight that is a strided view.
     *(f"{name}.strided{signature}" for name, signature in _PRODUCTS.items()),
     f"dequantize({_WEIGHT}, str dtype, {_GRIDS}) -> Tensor",
+    # It does not read x. But a compiler cannot fold it to a constant, nor run it before x exists.
+    f"dequantize_for(Tensor x, {_WEIGHT}, str dtype, {_GRIDS}) -> Tensor",
     # What the fusion passes emit; it has no gradient. Several weights of one format multiply x, and
     # an epilogue takes each product, or each two. A lone output may then be residual + gate * that,
     # where each row of the gate serves an equal run of tokens. Plain products may instead be
@@ -182,6 +185,13 @@ def _dequantize_shape(codes: Tensor, *arguments: Any) -> Tensor:
     return codes.new_empty((size_n_of(scales, format), in_features), dtype=getattr(torch, dtype))
 
 
+def _embedding_shape(indices: Tensor, codes: Tensor, *arguments: Any) -> Tensor:
+    _, _, in_features, dtype, *_ = arguments
+    if indices.device != codes.device:  # A meta weight must not make up a result.
+        raise ValueError(f"the weight is on {codes.device}, but the input is on {indices.device}")
+    return codes.new_empty((*indices.shape, in_features), dtype=getattr(torch, dtype))
+
+
 def _encode_shape(values: Tensor, format: str) -> Tensor:
     return values.new_empty(values.shape, dtype=torch.uint8)
 
@@ -262,6 +272,8 @@ _complete_products("default")
 _complete_products("strided")
 _SHAPES: dict[str, Callable[..., Any]] = {
     "dequantize": _dequantize_shape,
+    "dequantize_for": lambda x, *weight: _dequantize_shape(*weight),
+    "embedding": _embedding_shape,
     "fused_linear": _fused_linear_shapes,
     "round_tokens": _round_tokens_shapes,
     "encode": _encode_shape,

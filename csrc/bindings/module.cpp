@@ -144,6 +144,7 @@ void bind_generator(py::module_& module) {
     return emit_round_tokens(rounding_problem(find_dtype(dtype), widths, find_input(type)), target);
   });
   module.def("emit_dequantize", emit_dequantize);
+  module.def("emit_gather", emit_gather);
   module.def("emit_likely", emit_likely, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
   module.def("emit_all", emit_all);
   module.def("activation_type",

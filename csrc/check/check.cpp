@@ -5,6 +5,7 @@
 
 #include "csrc/check/comparison.h"
 #include "csrc/check/dequantize.h"
+#include "csrc/check/gather.h"
 #include "csrc/check/linear.h"
 #include "csrc/check/round_tokens.h"
 #include "csrc/check/trial.h"
@@ -111,6 +112,8 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
       return check_round_tokens(source.problem, trial, random);
     case Kind::dequantize:
       return check_dequantize(source.problem, trial, random);
+    case Kind::gather:
+      return check_gather(source.problem, trial, random);
     case Kind::encode:
       return check_encode(source.problem, trial, random);
     case Kind::decode:

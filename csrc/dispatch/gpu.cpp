@@ -115,6 +115,11 @@ const LoadedKernel* Gpu::rounder(const Problem& problem, const Caller& caller) {
       problem, [&] { return load_checked(emit_round_tokens(problem, target_), caller); });
 }
 
+const LoadedKernel* Gpu::gatherer(const Problem& problem, const Caller& caller) {
+  return gatherers_.find_or_make(
+      problem, [&] { return load_checked(emit_gather(problem, target_), caller); });
+}
+
 const LoadedKernel* Gpu::converter(Kind conversion, const Format& format, Dtype dtype,
                                    const Caller& caller) {
   return converters_.find_or_make({conversion, &format, dtype}, [&] {

@@ -35,6 +35,7 @@ class Gpu {
   // Null if the kernel is wrong on this GPU.
   const LoadedKernel* dequantizer(const Problem& problem, const Caller& caller);
   const LoadedKernel* rounder(const Problem& problem, const Caller& caller);
+  const LoadedKernel* gatherer(const Problem& problem, const Caller& caller);
 
   const LoadedKernel* converter(Kind conversion, const Format& format, Dtype dtype,
                                 const Caller& caller);
@@ -75,6 +76,7 @@ class Gpu {
   Memo<PlanKey, LoadedPlan> captured_plans_;  // which serve only captures, until a call is timed
   Memo<Problem, const LoadedKernel*> dequantizers_;
   Memo<Problem, const LoadedKernel*> rounders_;
+  Memo<Problem, const LoadedKernel*> gatherers_;
 
   Memo<std::tuple<Kind, const Format*, Dtype>, const LoadedKernel*> converters_;
   std::mutex binaries_mutex_;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "csrc/ops/conversions.h"
+#include "csrc/ops/embedding.h"
 #include "csrc/ops/experts.h"
 #include "csrc/ops/linear.h"
 #include "csrc/ops/round_tokens.h"
@@ -168,6 +169,19 @@ void boxed_dequantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
   stack[0] = give(weight.dequantize(find_dtype(dtype)));
 }
 
+void boxed_dequantize_for(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  const Tensor x = take_tensor(stack[0]);
+  const String dtype(stack[5]);
+  stack[0] = give(take_weight(stack + 1).dequantize(find_dtype(dtype)));
+}
+
+void boxed_embedding(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor indices = take_tensor(stack[0]);
+  const String dtype(stack[5]);
+  const Weight weight = take_weight(stack + 1);
+  stack[0] = give(embedding(std::move(indices), weight, find_dtype(dtype)));
+}
+
 template <Tensor (*kCast)(Tensor, const Format&)>
 void boxed_cast(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor in = take_tensor(stack[0]);
@@ -198,6 +212,8 @@ constexpr std::array kKernels{
     Kernel{"experts_linear", boxed_experts_linear},
     Kernel{"round_tokens", boxed_round_tokens},
     Kernel{"dequantize", boxed_dequantize},
+    Kernel{"dequantize_for", boxed_dequantize_for},
+    Kernel{"embedding", boxed_embedding},
     Kernel{"encode", boxed_cast<encode>},
     Kernel{"decode", boxed_cast<decode>},
     Kernel{"pack", boxed_pack},

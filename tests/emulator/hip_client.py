@@ -101,6 +101,10 @@ class Client:
         sources = core.emit_all(core.Problem(*problem), gpu.target)
         return gpu.find_fault(next(s for s in sources if dict(s.properties)["kernel"] == kind))
 
+    def find_fault_in_gather(self, problem):
+        gpu = core.Gpu.get(core.Vendor.amd, 0)
+        return gpu.find_fault(core.emit_gather(core.Problem(*problem), gpu.target))
+
     def on_new_thread(self, method, *arguments):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(getattr(self, method), *arguments).result()

@@ -80,6 +80,7 @@ def _kernels(format: core.Format, target: core.Target) -> Iterator[core.KernelSo
                 core.emit_tiled(problem, c, target) for c in core.tiled_configs(problem, target)
             ]
         yield from {source.text: source for source in sources}.values()
+    yield core.emit_gather(problem, target)
     yield from _fusions(format, target)
     for conversion in (core.Kind.encode, core.Kind.decode, core.Kind.pack):
         yield core.emit_conversion(conversion, format, target)

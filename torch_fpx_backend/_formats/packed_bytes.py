@@ -34,7 +34,7 @@ _NOT_NUMBERS = (
     "ruin it. Apply it to the floating-point parameters only"
 )
 _DATA: Any = Tensor.data
-_dequantize_op = torch.ops.fpx.dequantize
+_READERS = (torch.ops.fpx.dequantize, torch.ops.fpx.dequantize_for, torch.ops.fpx.embedding)
 
 
 @dataclass
@@ -59,7 +59,7 @@ class PackedBytes(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         # Dynamo cannot read an op's schema, and must trace these.
-        if func in (linear_no_grad_op, linear_op, experts_linear_op, _dequantize_op):
+        if func in (linear_no_grad_op, linear_op, experts_linear_op, *_READERS):
             return _call(func, types, args, kwargs)
         name = calls.name_of(func)
         if calls.is_write(func, name, kwargs):

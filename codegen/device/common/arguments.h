@@ -138,6 +138,15 @@ struct DequantizeArguments {
   }
 };
 
+struct GatherArguments {
+  const u8* codes;  // in our layout
+  const float* scales;
+  i64 size_n;
+  const i64* indices;  // [M]
+  i64 size_m;
+  void* out;  // [M, K], dense and 16-byte aligned
+};
+
 // Both are 16-byte aligned.
 struct CastArguments {
   const void* in;

@@ -23,6 +23,8 @@ using Ints8 = Vector<int, 8>;
 using Floats4 = Vector<float, 4>;
 using Floats8 = Vector<float, 8>;
 
+[[noreturn]] void trap();
+
 }  // namespace lanes
 
 unsigned __builtin_amdgcn_workitem_id_x();

@@ -20,6 +20,9 @@
 // A function that names one of LLVM's intrinsics is defined by the emulator.
 #define __asm(name)
 
+// The host's own would end the process.
+#define __builtin_trap lanes::trap
+
 #include KERNEL_FILE
 
 // The linker defines these.

@@ -38,6 +38,8 @@ Words2 swap_lanes(unsigned first, unsigned second, unsigned half) {
 
 }  // namespace
 
+void lanes::trap() { fault("the kernel trapped"); }
+
 unsigned __builtin_amdgcn_workitem_id_x() { return running->now.thread; }
 unsigned __builtin_amdgcn_workgroup_id_x() { return machine->block_x; }
 unsigned __builtin_amdgcn_workgroup_id_y() { return machine->block_y; }

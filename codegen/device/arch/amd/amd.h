@@ -90,6 +90,9 @@ FPX_INLINE float keep_in_all_lanes(float value) {
   return value;
 }
 
+// The runtime then reports a hardware exception, and ends the process.
+FPX_INLINE void stop_kernel(const char*) { __builtin_trap(); }
+
 // AMD has no programmatic dependent launch (PDL), so the kernels of one stream never overlap.
 FPX_INLINE void pdl_trigger() {}
 FPX_INLINE void pdl_wait() {}

@@ -39,6 +39,9 @@ FPX_INLINE Byte* keep_as_base(Byte* shared) {
   return static_cast<Byte*>(__cvta_shared_to_generic(address));
 }
 
+// The driver prints the reason, and fails the process's next call with a device-side assert.
+FPX_INLINE void stop_kernel(const char* reason) { __assertfail(reason, "fpx", 0, "", 1); }
+
 // Programmatic dependent launch (PDL), from sm_90: after pdl_trigger, the stream's next kernel may
 // start. Until its pdl_wait it may only prefetch, since even the weights may be our output.
 #if FPX_HAS_PDL
