@@ -63,6 +63,9 @@ void validate_block(const AnyConfig& config, const Problem& problem, const Targe
   if (const std::string_view obstacle = fused_obstacle(problem); !obstacle.empty()) {
     throw std::invalid_argument(std::string(obstacle));
   }
+  if (problem.experts != Experts::none && config.split_k != 1) {
+    throw std::invalid_argument("a grouped kernel does not split K");
+  }
   const Hardware& hardware = target.family->hardware;
   if (std::min({config.block_m, config.n_tiles, config.waves, config.split_k}) < 1 ||
       config.split_k > std::min<i64>(kMaxSplitK, ceil_div(problem.size_k, kTileK)) ||
@@ -164,6 +167,17 @@ int wave_bytes(const Problem& problem, const SmallMConfig& config, const MatrixU
 
 int shared_bytes(const Problem& problem, const SmallMConfig& config, const MatrixUnit& unit) {
   return config.waves * wave_bytes(problem, config, unit);
+}
+
+int tail_m(const TiledConfig& config, const Problem& problem, const Target& target) {
+  const auto has_loop = [&](int tokens) {
+    TiledConfig shorter = config;
+    shorter.block_m = tokens;
+    return is_regular(shorter, problem, target);
+  };
+  const int quarter = config.block_m / 4;
+  if (!has_loop(2 * quarter)) return config.block_m;
+  return has_loop(quarter) && has_loop(3 * quarter) ? quarter : 2 * quarter;
 }
 
 bool copies_weights(const TiledConfig& config, const MatrixUnit& unit) {

@@ -54,6 +54,9 @@ int shared_bytes(const Problem& problem, const SmallMConfig& config, const Matri
 // Whether the config's loop can run this problem at all.
 bool is_regular(const TiledConfig& config, const Problem& problem, const Target& target);
 
+// The grouped kernel has a main loop for each multiple of this many tokens.
+int tail_m(const TiledConfig& config, const Problem& problem, const Target& target);
+
 bool copies_weights(const TiledConfig& config, const MatrixUnit& unit);
 int buffer_bytes(const TiledConfig& config, const MatrixUnit& unit);
 // The tokens that the epilogue stages at one time, in the activations' buffers.

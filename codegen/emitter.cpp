@@ -28,7 +28,9 @@ constexpr std::string_view kLinearMembers = R"(
   static constexpr int kSplitK = {split_k};
   static constexpr int kBlockM = {block_m};
   static constexpr int kNTiles = {n_tiles};
-  static constexpr int kWaves = {waves};)";
+  static constexpr int kWaves = {waves};
+  template <int kBlockN>
+  using Block = {block}<Spec, kBlockN>;)";
 
 constexpr std::string_view kSmallMMembers = R"(
   static constexpr int kStages = {stages};
@@ -88,8 +90,10 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   const bool is_tiled = kernel.kind == Kind::tiled;
   // NVIDIA's GPUs hash addresses to channels, and have no such cliff.
   const bool has_cliff = target.family->vendor == Vendor::amd && problem.size_k % 2048 == 0;
+  const bool has_experts = problem.experts != Experts::none;
+  const std::string_view arguments = has_partials ? "SplitK" : "Linear";
   kernel.arguments =
-      fmt::format("{}Arguments<{}>", has_partials ? "SplitK" : "Linear", size_n.size());
+      fmt::format("{}Arguments<{}>", has_experts ? "Experts" : arguments, size_n.size());
   kernel.members.insert(
       0, output_members(problem) +
              fmt::format(
@@ -100,7 +104,8 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
                  arg("is_bound_by_decoding", !is_tiled), arg("stagger_tiles", has_cliff ? 8 : 1),
                  arg("n_blocks", blocks), arg("raster_n", raster_n), arg("split_k", config.split_k),
                  arg("block_m", config.block_m), arg("n_tiles", config.n_tiles),
-                 arg("waves", config.waves)));
+                 arg("waves", config.waves),
+                 arg("block", has_experts ? "ExpertBlock" : "OutputBlock")));
 
   const int waves = config.waves + (has_warpgroups ? kWarpgroupWaves : 0);
   KernelSource source = instantiate(kernel, problem, target, waves * target.family->hardware.lanes);
@@ -120,6 +125,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   source.properties.emplace_back("bias", bias_mask != 0 ? "yes" : "no");
   describe_epilogue(source);
   if (problem.has_low_rank) source.properties.emplace_back("low_rank", "yes");
+  if (has_experts) source.properties.emplace_back("experts", "yes");
   describe_input(source);
   source.properties.emplace_back("unit", has_warpgroups ? "wgmma" : kernel.unit->name);
   source.properties.emplace_back("config", describe(config));
@@ -139,7 +145,9 @@ KernelSource emit_small_m(const Problem& problem, const SmallMConfig& config,
   const int block_registers =
       register_limit(problem, config, target) * hardware.lanes * config.waves;
   return emit_linear(
-      {Kind::small_m, "kernels/small_m.h", "", members, &unit_for(target, config.block_m),
+      {Kind::small_m,
+       problem.experts == Experts::none ? "kernels/small_m.h" : "kernels/grouped_small_m.h", "",
+       members, &unit_for(target, config.block_m),
        block_registers == 0 ? 0 : hardware.registers / block_registers},
       problem, config, target, config.n_tiles, 64,
       shared_bytes(problem, config, unit_for(target, config.block_m)));
@@ -159,6 +167,11 @@ KernelSource emit_tiled(const Problem& problem, const TiledConfig& config, const
       arg("weights", weights.type), arg("loop", loop.type));
   Template kernel{Kind::tiled, "kernels/tiled/tiled.h", "", members, &unit};
   kernel.parts = {weights.header, loop.header};
+  if (problem.experts != Experts::none) {
+    kernel.header = "kernels/tiled/grouped.h";
+    kernel.members +=
+        fmt::format("\n  static constexpr int kTailM = {};", tail_m(config, problem, target));
+  }
   return emit_linear(kernel, problem, config, target, config.waves * config.n_tiles, 8,
                      shared_bytes(problem, config, unit));
 }

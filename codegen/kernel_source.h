@@ -92,12 +92,17 @@ struct LaunchConfig {
   }
 };
 
-// What can be launched. The vendor's GEMM is the only one that we do not generate.
+// What can be launched. We generate all but the vendor's GEMM and `expert_by_expert`, which is a
+// loop of linears on the host.
 enum class Kind : std::uint8_t {
   small_m,
   tiled,
   warpgroup,
   vendor_gemm,
+  scalar,
+  expert_by_expert,
+  sort_pairs,
+  sum_slots,
   epilogue,
   round_tokens,
   dequantize,

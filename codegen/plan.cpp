@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "codegen/experts_plan.h"
 #include "codegen/plain_emitter.h"
 #include "codegen/vendor_plan.h"
 
@@ -72,6 +73,7 @@ std::string Plan::label() const {
 
 std::vector<PlanSource> emit_plans(const Problem& problem, const Target& target, i64 size_m,
                                    bool tunes) {
+  if (problem.experts != Experts::none) return experts_plans(problem, target, size_m);
   std::vector<PlanSource> plans;
   for (const Kind path : paths(problem, target, size_m)) {
     add_plans(plans, path, problem, target, size_m, tunes);
@@ -87,6 +89,8 @@ std::vector<PlanSource> emit_plans(const Problem& problem, const Target& target,
 
 std::vector<KernelSource> emit_likely(const Problem& problem, const Target& target,
                                       std::optional<i64> size_m, bool tunes) {
+  // A timing would see only one call's routing, so experts have none.
+  if (problem.experts != Experts::none) return emit_defaults(problem, target, size_m);
   validate(problem);
   std::vector<PlanSource> plans;
   for (const i64 bucket : kMBuckets) {
@@ -111,6 +115,7 @@ std::vector<KernelSource> emit_defaults(const Problem& problem, const Target& ta
 }
 
 std::vector<KernelSource> emit_all(const Problem& problem, const Target& target) {
+  if (problem.experts != Experts::none) return emit_defaults(problem, target, {});
   validate(problem);
   std::vector<PlanSource> plans;
   for (const Kind path : {Kind::small_m, Kind::tiled, Kind::warpgroup}) {

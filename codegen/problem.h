@@ -71,6 +71,10 @@ struct Margins {
   auto operator<=>(const Margins&) const = default;
 };
 
+// A mixture of experts has the problem's weights once for each expert. Each slot of a token picks
+// one, and the slots' results stay apart or are summed.
+enum class Experts : std::uint8_t { none, apart, summed };
+
 // Weights that multiply the same activations. One output may be residual + gate * epilogue.
 struct Problem {
   const Format* format;
@@ -87,6 +91,7 @@ struct Problem {
   InputType output = InputType::same;
   bool has_low_rank = false;  // whether a segment may have a LowRankTerm, of any rank
   Margins margins{};
+  Experts experts = Experts::none;
 
   int input_bytes() const { return input == InputType::same ? info(dtype).bytes : 1; }
   bool is_plain() const { return epilogue == Epilogue::identity && !has_gate && !has_residual; }

@@ -98,7 +98,9 @@ void bind_devices(py::module_& module) {
       .def_property_readonly("path", [](const LoadedPlan& plan) { return name_of(plan.path); })
       .def_readonly("config", &LoadedPlan::config)
       .def_property_readonly("has_lost_dequantizer",
-                             [](const LoadedPlan& plan) { return plan.kernels.front() == nullptr; })
+                             [](const LoadedPlan& plan) {
+                               return plan.is_last_resort() && plan.kernels.front() == nullptr;
+                             })
       .def_readonly("reason", &LoadedPlan::reason);
   py::class_<LoadedKernel>(module, "LoadedKernel").doc() = "For Gpu.launch.";
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "codegen/experts_plan.h"
 #include "codegen/plain_emitter.h"
 #include "codegen/plan.h"
 #include "codegen/vendor_plan.h"
@@ -45,6 +46,16 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k
                   has_low_rank,
                   {left_margin, right_margin}};
   for (const auto& [size_n, has_bias] : segments) problem.segments.push_back({size_n, has_bias});
+  validate(problem);
+  return problem;
+}
+
+Problem experts_problem(std::string_view format, std::string_view dtype, i64 size_k, i64 size_n,
+                        bool has_bias, std::string_view epilogue, bool sums) {
+  Problem problem{&find_format(format), find_dtype(dtype), size_k, {}, find_epilogue(epilogue)};
+  const int operands = info(problem.epilogue).operands;
+  for (int i = 0; i < operands; ++i) problem.segments.push_back({size_n / operands, has_bias});
+  problem.experts = sums ? Experts::summed : Experts::apart;
   validate(problem);
   return problem;
 }
@@ -179,6 +190,9 @@ void bind_plans(py::module_& module) {
       .def_readonly("kernels", &PlanSource::kernels)
       .def_readonly("dense_rows", &PlanSource::dense_rows);
   module.def("emit_plans", emit_plans, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
+  module.def("experts_problem", experts_problem, "format"_a, "dtype"_a, "size_k"_a, "size_n"_a,
+             "has_bias"_a = false, "epilogue"_a = "identity", "sums"_a = false);
+  module.def("experts_m", experts_m, "tokens"_a, "slots"_a, "experts"_a);
   module.def("leading_gemm", leading_gemm);
   module.attr("MAX_TOKEN_PARTS") = kMaxTokenParts;
   module.attr("MAX_ROUNDED_N") = kMaxRoundedN;

@@ -5,6 +5,7 @@
 
 #include "csrc/check/comparison.h"
 #include "csrc/check/dequantize.h"
+#include "csrc/check/experts.h"
 #include "csrc/check/gather.h"
 #include "csrc/check/linear.h"
 #include "csrc/check/round_tokens.h"
@@ -105,7 +106,13 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
     case Kind::small_m:
     case Kind::tiled:
     case Kind::warpgroup:
+    case Kind::scalar:
+      if (source.problem.experts != Experts::none) return check_grouped(source, trial, random);
       return check_linear(source, trial, random);
+    case Kind::sort_pairs:
+      return check_sort(trial, random);
+    case Kind::sum_slots:
+      return check_sum(source.problem, trial, random);
     case Kind::epilogue:
       return check_epilogue(source.problem, trial, random);
     case Kind::round_tokens:
@@ -121,6 +128,7 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
     case Kind::pack:
       return check_pack(format, trial, random);
     case Kind::vendor_gemm:
+    case Kind::expert_by_expert:
       break;
   }
   throw std::logic_error("this kind of kernel has no source");

@@ -52,9 +52,7 @@ Tensor multiply_by_expert(const ExpertsCall& call, i64 expert, Tensor x) {
   return out;
 }
 
-}  // namespace
-
-void multiply_expert_by_expert(const ExpertsCall& call, const Tensor& products) {
+void multiply_pairs(const ExpertsCall& call, const Tensor& products) {
   const Tensor index = on_host(call.index, call.index.dtype());
   const std::span experts(index.data<const i64>(), index.count());
   std::map<i64, std::vector<i64>> pairs_of;
@@ -76,7 +74,7 @@ void multiply_expert_by_expert(const ExpertsCall& call, const Tensor& products) 
   }
 }
 
-void sum_slots_on_cpu(const ExpertsCall& call, const Tensor& products, const Tensor& out) {
+void sum_on_host(const ExpertsCall& call, const Tensor& products, const Tensor& out) {
   const std::int32_t float32 = aoti_torch_dtype_float32();
   const Tensor index = on_host(call.index, call.index.dtype());
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only such a call has a sum
@@ -99,6 +97,13 @@ void sum_slots_on_cpu(const ExpertsCall& call, const Tensor& products, const Ten
     }
   });
   out.copy_from(sums);
+}
+
+}  // namespace
+
+void run_expert_by_expert(const ExpertsCall& call, const Tensor& products, const Tensor* sums) {
+  multiply_pairs(call, products);
+  if (sums != nullptr) sum_on_host(call, products, *sums);
 }
 
 }  // namespace fpx::ops

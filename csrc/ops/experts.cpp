@@ -85,11 +85,15 @@ Tensor experts_linear(const ExpertsCall& call) {
     return Tensor::empty(shape, call.x.dtype(), call.x.device());
   };
   Tensor products = allocate(dims(call.tokens(), call.slots(), call.output_width()));
-  if (call.index.count() > 0) multiply_expert_by_expert(call, products);
-  if (!call.routing_weights) return products;
-  Tensor out = allocate(dims(call.tokens(), call.output_width()));
-  sum_slots_on_cpu(call, products, out);
-  return out;
+  std::optional<Tensor> sums;
+  if (call.routing_weights) sums = allocate(dims(call.tokens(), call.output_width()));
+  if (products.count() > 0) {
+    const auto run = call.x.device().is_cpu() ? run_expert_by_expert : run_experts_on_gpu;
+    run(call, products, sums ? &*sums : nullptr);
+  } else if (sums) {
+    check(aoti_torch_zero_(sums->handle()), "clear a tensor");
+  }
+  return sums ? *std::move(sums) : std::move(products);
 }
 
 }  // namespace fpx::ops

@@ -30,11 +30,11 @@ struct ExpertsCall {
 
 Tensor experts_linear(const ExpertsCall& call);
 
-// One linear for each expert that has tokens, on any device. The host reads the routing.
-// `products` is dense, with a row for each pair.
-void multiply_expert_by_expert(const ExpertsCall& call, const Tensor& products);
+// `products` is dense, with a row for each pair. If the call has routing weights, `sums` gets each
+// token's weighted sum.
+void run_experts_on_gpu(const ExpertsCall& call, const Tensor& products, const Tensor* sums);
 
-// The weighted sum over each token's slots, for tensors on any device.
-void sum_slots_on_cpu(const ExpertsCall& call, const Tensor& products, const Tensor& out);
+// The same on any device, with one linear for each expert. The host reads the routing.
+void run_expert_by_expert(const ExpertsCall& call, const Tensor& products, const Tensor* sums);
 
 }  // namespace fpx::ops

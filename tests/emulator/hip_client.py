@@ -105,6 +105,12 @@ class Client:
         gpu = core.Gpu.get(core.Vendor.amd, 0)
         return gpu.find_fault(core.emit_gather(core.Problem(*problem), gpu.target))
 
+    def find_experts_fault(self, problem, size_m, kind):
+        gpu = core.Gpu.get(core.Vendor.amd, 0)
+        plans = core.emit_plans(core.experts_problem(*problem), gpu.target, size_m)
+        sources = (source for plan in plans for source in plan.kernels)
+        return gpu.find_fault(next(s for s in sources if dict(s.properties)["kernel"] == kind))
+
     def on_new_thread(self, method, *arguments):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(getattr(self, method), *arguments).result()

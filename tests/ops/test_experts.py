@@ -10,11 +10,8 @@ from torch_fpx_backend._experts_op import experts_linear, experts_linear_op
 
 
 def check(case, out=None):
-    """Without a fused kernel, a GPU rounds the weights and the sums to the dtype."""
-    rounds = case.x.is_cuda and (case.x.dtype == torch.float32 or not case.all.is_fused)
     is_ragged = "glu" in case.epilogue and case.rows % 32 != 0
-    out = case.run() if out is None else out
-    case.check(out, rounds_weights=rounds, rounds_sums=rounds or is_ragged)
+    case.check(case.run() if out is None else out, rounds_sums=is_ragged)
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)

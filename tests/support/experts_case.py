@@ -5,6 +5,8 @@ from support.linear_case import ACTIVATIONS, WrongResult, padded_rows
 from support.reference import Case, random_case
 
 from torch_fpx_backend._experts_op import experts_linear
+from torch_fpx_backend._native import core
+from torch_fpx_backend._ops import dtype_name
 
 NO_EXPERT = [-1, -(2**40), 2**32, 2**32 + 1, 2**63 - 1]
 
@@ -56,6 +58,11 @@ class ExpertsCase:
         layer = self.all.layer
         weight = (layer.codes, layer.scales, self.format, self.depth, self.rows)
         return self.x, self.index, *weight, self.bias, self.epilogue, self.weights
+
+    def problem(self):
+        dtype, has_bias = dtype_name(self.x.dtype), self.bias is not None
+        fused = (has_bias, self.epilogue, self.weights is not None)
+        return core.experts_problem(self.format, dtype, self.depth, self.rows, *fused)
 
     def run(self):
         return experts_linear(*self.arguments())

@@ -59,6 +59,9 @@ struct OutputBlock {
     }
   }
 
+  // The row of x that a token reads, counted from that of the first token.
+  FPX_INLINE static int x_row(int token) { return token; }
+
   // The last strip may reach past N.
   FPX_INLINE bool is_past_n() const { return first_row >= size_n; }
 
@@ -147,6 +150,12 @@ struct OutputBlock {
   FPX_INLINE Value* out(int token, int row) const {
     const int stride = Spec::kConcatenatedN == 0 ? size_n : Spec::kConcatenatedN;
     return static_cast<Value*>(segment[0].out) + (first_token + token) * stride + first_row + row;
+  }
+
+  // An ExpertBlock finds the place among the token's parameters.
+  template <int kCount>
+  FPX_INLINE Value* out(int token, int row, const TokenParams<kCount>&) const {
+    return out(token, row);
   }
 };
 

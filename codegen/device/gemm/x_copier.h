@@ -35,7 +35,8 @@ struct XCopier {
     FPX_UNROLL
     for (int i = 0; i < kPlaneCopies; ++i) {
       const int token = i * kTokensPerCopy + place / SharedX::kTokenBytes;
-      sources[i] = x + kInputBytes * smaller(token, block.last_token) * u32(args.x_stride);
+      sources[i] =
+          x + kInputBytes * block.x_row(smaller(token, block.last_token)) * u32(args.x_stride);
     }
   }
 

@@ -32,7 +32,8 @@ struct XLoader {
     FPX_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       const int token = smaller<int>(i * kTokensPerLoad + thread / kVectors, block.last_token);
-      offsets[i] = kInputBytes * token * u32(args.x_stride) + (kEven ? 2 * first_k(0) : 0);
+      offsets[i] =
+          kInputBytes * block.x_row(token) * u32(args.x_stride) + (kEven ? 2 * first_k(0) : 0);
     }
   }
 

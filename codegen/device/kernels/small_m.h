@@ -26,7 +26,7 @@ namespace fpx {
 template <class Spec>
 struct SmallM {
   static constexpr int kBlockN = Spec::kNTiles * kTileN;
-  using Block = OutputBlock<Spec, kBlockN>;
+  using Block = typename Spec::template Block<kBlockN>;
   using SharedX = XLayout<Spec::kBlockM, kSteps>;
   using Accumulator = WaveAccumulator<Spec>;
 
@@ -62,6 +62,9 @@ struct SmallM {
 
   FPX_INLINE SmallM(const LinearArguments<Spec::kSegments>& args, float* partials)
       : split(partials), block(args, split.n_block, split.m_block), x_loader(args, block, lane) {}
+
+  FPX_INLINE SmallM(const LinearArguments<Spec::kSegments>& args, const Block& own)
+      : split(nullptr), block(own), x_loader(args, block, lane) {}
 
   FPX_INLINE int k_tile(int iteration) const {
     return block.staggered(iteration * kIterationTiles + split.index * Spec::kWaves + wave);
@@ -135,8 +138,9 @@ struct SmallM {
 
   FPX_INLINE void store_output(const float (&totals)[Block::kOperands], int token, int row,
                                const typename Block::RowParams& params) const {
-    *block.out(token, row) = round_to<typename Spec::Value>(
-        Block::finish(totals, params, block.template load_token_params<1>(token, row), 0));
+    const auto own = block.template load_token_params<1>(token, row);
+    *block.out(token, row, own) =
+        round_to<typename Spec::Value>(Block::finish(totals, params, own, 0));
   }
 
   // Each thread adds up the waves' partial results for one row, and applies the epilogue.

@@ -105,13 +105,13 @@ struct TileWriter {
           words.word[j / 2] = round_to_pair<Value>(output(sums[n], j, rows, params[n], j),
                                                    output(sums[n], j + 1, rows, params[n], j + 1));
         }
-        if (token <= last) store_words(block.out(token, own_row), words);
+        if (token <= last) store_words(block.out(token, own_row, params[n]), words);
       } else {
         FPX_UNROLL
         for (int j = 0; j < kStoreN; ++j) {
           if (j >= inside) continue;
           const auto own = block.template load_token_params<1>(token, own_row + j);
-          block.out(token, own_row)[j] = round_to<Value>(output(sums[n], j, rows, own, 0));
+          block.out(token, own_row, own)[j] = round_to<Value>(output(sums[n], j, rows, own, 0));
         }
       }
     }

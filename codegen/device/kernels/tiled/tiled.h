@@ -14,12 +14,9 @@
 namespace fpx {
 
 template <class Spec>
-FPX_INLINE void multiply_tile(const LinearArguments<Spec::kSegments>& args, const Work<Spec>& work,
-                              float* partials) {
-  pdl_wait();
-  // With a later trigger, the next kernel's blocks could crowd onto the units that finish first.
-  pdl_trigger();
-  const TiledBlock<Spec> block(args, work.n_block, work.m_block);
+FPX_INLINE void multiply_block(const LinearArguments<Spec::kSegments>& args,
+                               const TiledBlock<Spec>& block, const Work<Spec>& work,
+                               float* partials) {
   WaveAccumulator<Spec> acc;
   typename Spec::Loop(args, block, work.k_tiles()).run(acc);
   acc.convert_to_float();
@@ -31,6 +28,16 @@ FPX_INLINE void multiply_tile(const LinearArguments<Spec::kSegments>& args, cons
   } else {
     writer.write_outputs(acc);
   }
+}
+
+template <class Spec>
+FPX_INLINE void multiply_tile(const LinearArguments<Spec::kSegments>& args, const Work<Spec>& work,
+                              float* partials) {
+  pdl_wait();
+  // With a later trigger, the next kernel's blocks could crowd onto the units that finish first.
+  pdl_trigger();
+  const TiledBlock<Spec> block(args, work.n_block, work.m_block);
+  multiply_block<Spec>(args, block, work, partials);
 }
 
 template <class Spec>

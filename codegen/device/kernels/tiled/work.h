@@ -12,7 +12,7 @@
 namespace fpx {
 
 template <class Spec>
-using TiledBlock = OutputBlock<Spec, Spec::kWaves * Spec::kNTiles * kTileN>;
+using TiledBlock = typename Spec::template Block<Spec::kWaves * Spec::kNTiles * kTileN>;
 
 // The stages that a K tile fills.
 template <class Spec>
@@ -35,6 +35,9 @@ struct Work {
   int m_block;
   int split_tile = -1;  // among the tiles that are split
   int split = 0;
+
+  // A whole tile of the only block of tokens.
+  FPX_INLINE explicit Work(int own_n_block) : n_block(own_n_block), m_block(0) {}
 
   FPX_INLINE Work(i64 size_m, u32 index, u32 whole_tiles) {
     const u32 m_blocks = (u32(size_m) + Spec::kBlockM - 1) / Spec::kBlockM;
