@@ -160,6 +160,11 @@ class Worker:
         self._process.start()
         other_end.close()
 
+    def wait_until_warm(self, deadline: float) -> None:
+        if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
+            self._process.kill()
+        self.weight_bytes, self.error = self.ask(None, (0, 0.0))
+
     def ask(self, request: str | None, otherwise: Any) -> Any:
         try:
             if request:
@@ -195,6 +200,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["sdxl"])
     parser.add_argument("--depth", type=int, default=2, help="the blocks of all but `sdxl`")
     parser.add_argument("--at-once", type=int, default=1, help="the variants that warm up together")
+    parser.add_argument("--patience", type=int, default=3600, help="the seconds for all to warm up")
     parser.add_argument("--kernels", type=int, default=16, help="the lines of each profile")
     arguments = parser.parse_args()
     suffixes = {suffix for variant in arguments.variants for suffix in variant.split("+")[1:]}
@@ -210,8 +216,9 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     gpu_turn = context.Semaphore(arguments.at_once)
     workers = [Worker(context, *case, arguments.depth, gpu_turn) for case in cases]
+    deadline = time.monotonic() + arguments.patience
     for worker in workers:
-        worker.weight_bytes, worker.error = worker.ask(None, (0, 0.0))
+        worker.wait_until_warm(deadline)
     for worker in workers * ROUNDS:
         worker.times += worker.ask("time", [])
 
