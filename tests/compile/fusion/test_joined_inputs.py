@@ -51,6 +51,7 @@ KEPT = {
     "another reader": lambda m, x, y, g: last(m, y, x, part := gelu(m.a(x))) * part,
     "ragged": lambda m, x, y, g: last(m, y[..., :3], gelu(m.wide(x)), y[..., 3:]),
     "along the tokens": lambda m, x, y, g: m.b(torch.cat([y, gelu(m.a(x))], 1)),
+    "split again": lambda m, x, y, g: m.b(torch.cat([y, gelu(m.a(x))], 1).split(5, 1)[1]),
     "promoted": lambda m, x, y, g: last(m, y.to(torch.int8), gelu(m.wide(x))),
 }
 

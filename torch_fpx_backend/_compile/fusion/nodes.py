@@ -84,7 +84,9 @@ def only_user(node: Node) -> Node | None:
 def keeps_rows(user: Node, source: Node) -> bool:
     """Whether `user` has the same rows as `source`, in the same order."""
     before, after = value(source), value(user)
-    if not user.args or user.args[0] is not source or not isinstance(after, Tensor):
+    if not user.args or user.args[0] is not source:
+        return False
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
         return False
     if (before.dtype, before.device) != (after.dtype, after.device):
         return False
