@@ -42,7 +42,7 @@ bool can_copy(const TiledConfig& config, const Problem& problem, const MatrixUni
   const Layout layout = problem.layout();
   // The transposition mixes the k of two steps, which must then have one scale.
   const bool mixes_groups = unit.copies == Copies::direct_16 && layout.scales_accumulators() &&
-                            layout.group_size * problem.input_bytes() < 4 * kStepK;
+                            layout.group_size < 2 * kStepK;
   return problem.size_k % kTileK == 0 && !mixes_groups && config.block_m % 32 == 0 &&
          (!config.ping_pong || (config.waves == 8 && is_power_of_two(config.block_m)));
 }

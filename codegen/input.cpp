@@ -5,6 +5,7 @@
 #include <array>
 #include <stdexcept>
 
+#include "codegen/device/common/rotation.h"
 #include "codegen/target.h"
 
 namespace fpx {
@@ -17,25 +18,11 @@ constexpr std::array kInputs{
     InputInfo{InputType::int8, "int8", "Int8", {0, 7, Encoding::integer}},
 };
 
-std::string_view fp8_obstacle(InputType input, const Layout& layout) {
-  const Element element = layout.element;
+bool is_exact_in_e4m3(Element element, InputType input) {
   const bool has_wider_range =
       element.encoding == Encoding::unsigned_zero && input == InputType::e4m3;
-  if (element.is_integer() || element.exponent_bits > 4 || element.mantissa_bits > 3 ||
-      has_wider_range) {
-    return "its codes are not exact in E4M3";
-  }
-  return layout.has_groups() ? "it has more than one scale a row" : "";
-}
-
-std::string_view int8_obstacle(const Layout& layout) {
-  const Element element = layout.element;
-  if (element.exponent_bits > 2) return "it has over two exponent bits";
-  if (layout.zero_kind == ZeroKind::offset) return "it has offsets";
-  if (layout.zero_kind == ZeroKind::zero_point && element.bits() == 8) {
-    return "a code minus its zero point may not fit int8";
-  }
-  return layout.has_groups() && layout.group_size < 32 ? "its groups are shorter than 32" : "";
+  return !element.is_integer() && element.exponent_bits <= 4 && element.mantissa_bits <= 3 &&
+         !has_wider_range;
 }
 
 }  // namespace
@@ -54,13 +41,16 @@ InputType find_input(std::string_view name) {
   throw std::invalid_argument(fmt::format("unknown type of activations {:?}", name));
 }
 
+bool multiplies_as_stored(const Format& format, InputType input) {
+  if (input == InputType::same) return true;
+  return !is_rotated(info(input).element) && !format.layout.has_groups() &&
+         is_exact_in_e4m3(format.layout.element, input);
+}
+
 void validate(InputType input, const Format& format) {
-  if (input == InputType::same) return;
-  const std::string_view obstacle =
-      input == InputType::int8 ? int8_obstacle(format.layout) : fp8_obstacle(input, format.layout);
-  if (obstacle.empty()) return;
-  throw std::invalid_argument(fmt::format("{} cannot take {} activations: {}", format.name,
-                                          input == InputType::int8 ? "int8" : "fp8", obstacle));
+  if (multiplies_as_stored(format, input) || &format == &format_of(input)) return;
+  throw std::invalid_argument(fmt::format("{} must be requantized to {} for {} activations",
+                                          format.name, format_of(input).name, info(input).name));
 }
 
 void validate(InputType input, const Target& target) {
@@ -76,7 +66,7 @@ void validate(InputType input, const Target& target) {
       fmt::format("{} cannot take {} activations: {}", target.name, info(input).name, reason));
 }
 
-InputType choose_input(std::string_view kind, const Format& format, const Target* target) {
+InputType choose_input(std::string_view kind, const Target* target) {
   if (kind != "fp8" && kind != "int8") {
     throw std::invalid_argument(fmt::format(R"(activations are "fp8" or "int8", not {:?})", kind));
   }
@@ -86,7 +76,6 @@ InputType choose_input(std::string_view kind, const Format& format, const Target
       input = target->family->fp8;
     validate(input, *target);
   }
-  validate(input, format);
   return input;
 }
 

@@ -25,12 +25,15 @@ const InputInfo& info(InputType input);
 // The format whose codes are of this 8-bit type, with one scale a row.
 const Format& format_of(InputType input);
 
+// Otherwise a weight is first requantized to format_of(input).
+bool multiplies_as_stored(const Format& format, InputType input);
+
 // All throw std::invalid_argument, with the reason.
 InputType find_input(std::string_view name);
 void validate(InputType input, const Format& format);
 void validate(InputType input, const Target& target);
 
 // For "fp8" or "int8". A null target is the CPU.
-InputType choose_input(std::string_view kind, const Format& format, const Target* target);
+InputType choose_input(std::string_view kind, const Target* target);
 
 }  // namespace fpx

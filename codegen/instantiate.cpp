@@ -10,6 +10,7 @@ namespace {
 using fmt::arg;
 
 constexpr std::string_view kPreamble = R"(#define FPX_HAS_PDL {has_pdl:d}
+#define FPX_FP8_ENCODING {fp8_encoding}
 
 namespace fpx {{
 constexpr int kLanes = {lanes};
@@ -107,12 +108,14 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
       arg("name", name), arg("bounds", bounds), arg("attributes", attributes),
       arg("parameters", parameters), arg("arguments", takes_map ? "args, map" : "args"),
       arg("function", name_of(kernel.kind)));
+  const auto fp8_encoding = static_cast<int>(info(target.family->fp8).element.encoding);
   KernelSource source{.kind = kernel.kind,
                       .problem = problem,
                       .name = name,
                       .target = target,
                       .text = fmt::format(kPreamble, arg("lanes", target.family->hardware.lanes),
-                                          arg("has_pdl", target.family->has_pdl)) +
+                                          arg("has_pdl", target.family->has_pdl),
+                                          arg("fp8_encoding", fp8_encoding)) +
                               join_headers(kernel, problem, target) + instantiation,
                       .properties = {{"kernel", std::string(name_of(kernel.kind))},
                                      {"target", target.name},

@@ -107,6 +107,7 @@ enum class Kind : std::uint8_t {
   round_tokens,
   dequantize,
   gather,
+  requantize,
   encode,
   decode,
   pack

@@ -64,10 +64,10 @@ std::string_view config_of(VendorGemm gemm, InputType input) {
 
 std::vector<VendorGemm> eight_bit_gemms(const Problem& problem, const Target& target, i64 size_m) {
   const auto is_ragged = [](const SegmentShape& shape) { return shape.size_n % 16 != 0; };
-  // A GEMM has no place for a group's scale, and hipBLASLt has no code without a matrix unit.
+  // hipBLASLt has no code without a matrix unit.
   if (problem.input == InputType::same || !fused_obstacle(problem).empty() ||
-      problem.layout().has_groups() || target.family->unit.cycles == 0 ||
-      m_bucket(size_m) < kFewest8BitM || std::ranges::any_of(problem.segments, is_ragged)) {
+      target.family->unit.cycles == 0 || m_bucket(size_m) < kFewest8BitM ||
+      std::ranges::any_of(problem.segments, is_ragged)) {
     return {};
   }
   // With a scale for each row, torch on ROCm writes only bfloat16.

@@ -64,6 +64,10 @@ _STRIDED_SCHEMAS = (
     "bool autotune) -> Tensor[]",
     # Such an 8-bit x and its scales, from parts that are joined along their last dimension.
     "round_tokens(Tensor[] parts, str dtype) -> Tensor[]",
+    # Weights that such an x can multiply, with one scale a row: all their codes, then their scales.
+    # For int8, this op and the rounding of x both rotate each 16 values, which the product undoes.
+    "requantize(Tensor[] codes, Tensor[] scales, str format, int in_features, str dtype) "
+    "-> Tensor[]",
 )
 
 _library = torch.library.Library("fpx", "DEF")
@@ -79,6 +83,7 @@ linear_no_grad_op = torch.ops.fpx.linear_no_grad.default
 strided_linear_op = torch.ops.fpx.linear.strided
 strided_linear_no_grad_op = torch.ops.fpx.linear_no_grad.strided
 fused_linear_op = torch.ops.fpx.fused_linear.default
+requantize_op = torch.ops.fpx.requantize.default
 round_tokens_op = torch.ops.fpx.round_tokens.default
 
 
@@ -222,6 +227,13 @@ def _round_tokens_shapes(parts: list[Tensor], dtype: str) -> list[Tensor]:
     return [codes, codes.new_empty(leading, dtype=torch.float32)]
 
 
+def _requantize_shapes(codes: list[Tensor], scales: list[Tensor], *others: Any) -> list[Tensor]:
+    *_, dtype = others
+    tile_bytes = core.find_format(core.format_of(dtype)).tile_bytes
+    tiles = [each.new_empty((*each.shape[:-1], tile_bytes)) for each in codes]
+    return [*tiles, *(each.new_empty(each.shape) for each in scales)]
+
+
 def _linear_backward(grad: Tensor, *weight: Any) -> Tensor:
     codes, scales, format, in_features, *grids = weight
     with torch.autocast(grad.device.type, enabled=False):
@@ -276,6 +288,7 @@ _SHAPES: dict[str, Callable[..., Any]] = {
     "embedding": _embedding_shape,
     "fused_linear": _fused_linear_shapes,
     "round_tokens": _round_tokens_shapes,
+    "requantize": _requantize_shapes,
     "encode": _encode_shape,
     "decode": _decode_shape,
     "pack": _pack_shape,

@@ -5,6 +5,7 @@
 #include "codegen/experts_plan.h"
 #include "codegen/plain_emitter.h"
 #include "codegen/plan.h"
+#include "codegen/requantize_emitter.h"
 #include "codegen/vendor_plan.h"
 #include "csrc/base/log.h"
 #include "csrc/bindings/bindings.h"
@@ -156,12 +157,20 @@ void bind_generator(py::module_& module) {
   });
   module.def("emit_dequantize", emit_dequantize);
   module.def("emit_gather", emit_gather);
+  module.def("emit_requantize",
+             [](std::string_view format, i64 size_k, std::string_view type, const Target& target) {
+               return emit_requantize(
+                   requantizing_problem(find_format(format), size_k, find_input(type)), target);
+             });
   module.def("emit_likely", emit_likely, "problem"_a, "target"_a, "size_m"_a, "autotune"_a = false);
   module.def("emit_all", emit_all);
-  module.def("activation_type",
-             [](std::string_view kind, std::string_view format, const Target* target) {
-               return info(choose_input(kind, find_format(format), target)).name;
-             });
+  module.def("activation_type", [](std::string_view kind, const Target* target) {
+    return info(choose_input(kind, target)).name;
+  });
+  module.def("format_of", [](std::string_view type) { return format_of(find_input(type)).name; });
+  module.def("multiplies_as_stored", [](std::string_view format, std::string_view type) {
+    return multiplies_as_stored(find_format(format), find_input(type));
+  });
   module.attr("MAX_SEGMENTS") = kMaxSegments;
   const py::dict epilogues;
   module.attr("EPILOGUES") = epilogues;

@@ -8,6 +8,7 @@
 #include "csrc/check/experts.h"
 #include "csrc/check/gather.h"
 #include "csrc/check/linear.h"
+#include "csrc/check/requantize.h"
 #include "csrc/check/round_tokens.h"
 #include "csrc/check/trial.h"
 #include "csrc/cpu/conversions.h"
@@ -121,6 +122,8 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
       return check_dequantize(source.problem, trial, random);
     case Kind::gather:
       return check_gather(source.problem, trial, random);
+    case Kind::requantize:
+      return check_requantize(source.problem, trial, random);
     case Kind::encode:
       return check_encode(source.problem, trial, random);
     case Kind::decode:

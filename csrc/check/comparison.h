@@ -41,6 +41,11 @@ class Comparison {
   std::string first_;
 };
 
+// The most that a value was moved when it was rounded to this 8-bit code.
+inline double half_step(Element element, double code) {
+  return element.is_integer() ? 0.5 : std::max(std::abs(code) / 16, 0x1p-10);
+}
+
 // Of a row that was not sampled. Any value but NaN will do.
 constexpr Expected kUnknown{0, std::numeric_limits<double>::infinity()};
 

@@ -1,5 +1,7 @@
 #include "csrc/check/round_tokens.h"
 
+#include "codegen/device/common/rotation.h"
+
 namespace fpx {
 
 std::string compare_rounded(InputType type, const Trial& trial, const void* codes,
@@ -11,13 +13,22 @@ std::string compare_rounded(InputType type, const Trial& trial, const void* code
   Comparison comparison;
   for (i64 token = 0; token < tokens; ++token) {
     const double scale = factors[token];
+    std::vector<double> values(width);
+    std::vector<double> allowances(width);
+    for (i64 k = 0; k < width; ++k) {
+      const Expected each = exact(token, k);
+      values[k] = each.value;
+      allowances[k] = each.allowance;
+    }
+    if (is_rotated(element)) {
+      rotate_steps(values.data(), width);
+      std::ranges::fill(allowances, std::ranges::max(allowances));
+    }
     double peak = 0;
     for (i64 k = 0; k < width; ++k) {
       const double code = decode_code(element, bytes[place_of_byte(token * width + k)]);
-      const double half_step = element.is_integer() ? 0.5 : std::max(std::abs(code) / 16, 0x1p-10);
-      const Expected value = exact(token, k);
-      comparison.add(code * scale, {value.value, value.allowance + 1.001 * half_step * scale},
-                     token, k);
+      const double rounding = 1.001 * half_step(element, code) * scale;
+      comparison.add(code * scale, {values[k], allowances[k] + rounding}, token, k);
       peak = std::max(peak, std::abs(code));
     }
     comparison.add(peak, {largest_value(element), 0}, token, width);

@@ -61,6 +61,11 @@ class Trial {
     return kept_inside();
   }
 
+  bool launch(const RequantizeArguments& arguments, i64 weights) const {
+    launch_requantize(driver_, kernel_, caller_.stream(), arguments, weights);
+    return kept_inside();
+  }
+
   template <class T>
   std::vector<T> read(const void* from, std::size_t count) const {
     std::vector<T> items(count);

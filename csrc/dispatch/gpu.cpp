@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "codegen/plain_emitter.h"
+#include "codegen/requantize_emitter.h"
 #include "csrc/base/environment.h"
 #include "csrc/base/log.h"
 #include "csrc/cache/notes.h"
@@ -108,6 +109,11 @@ const LoadedKernel* Gpu::load_checked(const KernelSource& source, const Caller& 
 const LoadedKernel* Gpu::dequantizer(const Problem& problem, const Caller& caller) {
   return dequantizers_.find_or_make(
       problem, [&] { return load_checked(emit_dequantize(problem, target_), caller); });
+}
+
+const LoadedKernel* Gpu::requantizer(const Problem& problem, const Caller& caller) {
+  return requantizers_.find_or_make(
+      problem, [&] { return load_checked(emit_requantize(problem, target_), caller); });
 }
 
 const LoadedKernel* Gpu::rounder(const Problem& problem, const Caller& caller) {

@@ -34,6 +34,7 @@ class Gpu {
 
   // Null if the kernel is wrong on this GPU.
   const LoadedKernel* dequantizer(const Problem& problem, const Caller& caller);
+  const LoadedKernel* requantizer(const Problem& problem, const Caller& caller);
   const LoadedKernel* rounder(const Problem& problem, const Caller& caller);
   const LoadedKernel* gatherer(const Problem& problem, const Caller& caller);
 
@@ -75,6 +76,7 @@ class Gpu {
   Memo<PlanKey, LoadedPlan> plans_;
   Memo<PlanKey, LoadedPlan> captured_plans_;  // which serve only captures, until a call is timed
   Memo<Problem, const LoadedKernel*> dequantizers_;
+  Memo<Problem, const LoadedKernel*> requantizers_;
   Memo<Problem, const LoadedKernel*> rounders_;
   Memo<Problem, const LoadedKernel*> gatherers_;
 

@@ -14,6 +14,7 @@
 #include "csrc/ops/embedding.h"
 #include "csrc/ops/experts.h"
 #include "csrc/ops/linear.h"
+#include "csrc/ops/requantize.h"
 #include "csrc/ops/round_tokens.h"
 
 namespace fpx::ops {
@@ -135,6 +136,24 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
                     (stack[13] & 0xFF) != 0, find_input(rounding), low_ranks, margins}));
 }
 
+void boxed_requantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  std::vector<Tensor> codes = take_tensors(stack[0]);
+  std::vector<Tensor> scales = take_tensors(stack[1]);
+  const String format(stack[2]);
+  const String type(stack[4]);
+  const WeightSpec spec(format);
+  if (spec.packing != Packing::own || codes.size() != scales.size()) {
+    throw std::invalid_argument("requantizing needs our own layout, and scales for all codes");
+  }
+  std::vector<Weight> weights;
+  weights.reserve(codes.size());
+  for (std::size_t i = 0; i < codes.size(); ++i) {
+    weights.emplace_back(spec, static_cast<i64>(stack[3]), std::move(codes[i]),
+                         std::move(scales[i]));
+  }
+  stack[0] = give(requantize(weights, find_input(type)));
+}
+
 void boxed_round_tokens(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::vector<Tensor> parts = take_tensors(stack[0]);
   const String type(stack[1]);
@@ -210,6 +229,7 @@ constexpr std::array kKernels{
     Kernel{"linear_no_grad.strided", boxed_linear},
     Kernel{"fused_linear", boxed_fused_linear},
     Kernel{"experts_linear", boxed_experts_linear},
+    Kernel{"requantize", boxed_requantize},
     Kernel{"round_tokens", boxed_round_tokens},
     Kernel{"dequantize", boxed_dequantize},
     Kernel{"dequantize_for", boxed_dequantize_for},

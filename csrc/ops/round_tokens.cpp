@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "codegen/device/common/rotation.h"
 #include "codegen/device/common/rounding.h"
 #include "codegen/plain_emitter.h"
 #include "csrc/ops/execution.h"
@@ -54,12 +55,13 @@ void round_on_cpu(const Tensor& values, InputType type, const Tensor& out,
   const Tensor codes = Tensor::empty(out.sizes(), out.dtype(), Device::cpu());
   const Tensor scales = Tensor::empty(out_scales.sizes(), out_scales.dtype(), Device::cpu());
   const i64 size_n = out.sizes().back();
-  const float* const from = values.data<float>();
+  auto* const from = values.data<float>();
   u8* const to = codes.data<u8>();
   auto* const to_scales = scales.data<float>();
   parallel_for(scales.count(), ceil_div(kValuesPerThread, size_n), [&](i64 begin, i64 end) {
     for (i64 token = begin; token < end; ++token) {
       const i64 first = token * size_n;
+      if (is_rotated(element)) rotate_steps(from + first, size_n);
       u32 peak = 0;
       for (i64 i = first; i < first + size_n; ++i) peak = larger(peak, magnitude_bits(from[i]));
       const float scale = to_scales[token] = token_scale(element, peak);

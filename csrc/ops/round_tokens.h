@@ -11,7 +11,7 @@ namespace fpx::ops {
 // The codes and the scales of the parts, joined along their last dimension.
 std::vector<Tensor> round_tokens(std::vector<Tensor> parts, InputType type);
 
-// `values` are dense floats on the CPU, and the outputs may be anywhere.
+// `values` are dense floats on the CPU, which it may overwrite. The outputs may be anywhere.
 void round_on_cpu(const Tensor& values, InputType type, const Tensor& out,
                   const Tensor& out_scales);
 

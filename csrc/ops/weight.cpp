@@ -71,6 +71,12 @@ Weight Weight::rows(i64 first, i64 count) const {
           scales_.value().view(dims(count), dims(1), first)};  // NOLINT(*-optional-access)
 }
 
+Weight Weight::copied_to_cpu() const {
+  auto scales = scales_ ? std::optional(scales_->copied_to(Device::cpu())) : std::nullopt;
+  return {WeightSpec(view_.format->name), size_k(), codes_.copied_to(Device::cpu()),
+          std::move(scales)};
+}
+
 Tensor Weight::dequantize(Dtype dtype) const {
   if (device().is_cpu()) return dequantize_on_cpu(view_, dtype);
   const auto allocate = [&] {

@@ -28,6 +28,9 @@ class Weight {
   // A view of some rows, in our layout. The first must start a tile.
   Weight rows(i64 first, i64 count) const;
 
+  // Of a weight in our layout.
+  Weight copied_to_cpu() const;
+
   // [N, K]
   Tensor dequantize(Dtype dtype) const;
   // The same on a GPU with no kernel of ours, for when that has failed its check.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codegen/device/common/arguments.h"
+#include "codegen/device/common/requantizing.h"
 #include "csrc/runtime/driver.h"
 
 namespace fpx {
@@ -27,6 +28,14 @@ inline void launch_dequantize(const Driver& driver, const LoadedKernel& kernel, 
   i64 most_rows = 0;
   for (i64 i = 0; i < weights; ++i) most_rows = larger(most_rows, arguments.rows[i].size_n);
   driver.launch(kernel, {kernel.launch.grid(most_rows).x, weights}, stream, &arguments);
+}
+
+inline void launch_requantize(const Driver& driver, const LoadedKernel& kernel, Stream stream,
+                              const RequantizeArguments& arguments, i64 weights) {
+  i64 most_rows = 1;
+  for (i64 i = 0; i < weights; ++i) most_rows = larger(most_rows, arguments.weights[i].size_n);
+  const i64 padded_rows = ceil_div(most_rows, kTileN) * kTileN;
+  driver.launch(kernel, {kernel.launch.grid(padded_rows).x, weights}, stream, &arguments);
 }
 
 }  // namespace fpx

@@ -18,8 +18,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_fpx_backend
 from torch_fpx_backend import _torch_private
 from torch_fpx_backend._cli import compile as command
-from torch_fpx_backend._compile.kernel_choice import LinearCall
+from torch_fpx_backend._compile import backend
+from torch_fpx_backend._compile.fusion import eight_bits
+from torch_fpx_backend._compile.kernel_choice import LinearCall, assuming
 from torch_fpx_backend._native import core
+from torch_fpx_backend._ops import dtype_name
 
 ARCH = "gfx942:sramecc+:xnack-"
 TARGET = core.Target(ARCH)
@@ -40,6 +43,12 @@ class Requests(TorchDispatchMode):
             call = LinearCall.fused(args, x.device) if is_fused else LinearCall.plain(*args)
             size_m = math.prod(x.shape[:-1])
             self.add(core.emit_likely(call.problem, TARGET, size_m, call.autotune))
+        elif name == "fpx::requantize":
+            self.add([core.emit_requantize(*args[2:], TARGET)])
+        elif name == "fpx::round_tokens":
+            parts, rounded = args
+            widths = [part.shape[-1] for part in parts]
+            self.add([core.emit_round_tokens(dtype_name(parts[0].dtype), widths, rounded, TARGET)])
         return op(*args, **(kwargs or {}))
 
     def add(self, sources):
@@ -55,6 +64,7 @@ class Requests(TorchDispatchMode):
 @pytest.fixture
 def requests(monkeypatch, fresh_dynamo):
     """Returns a function that runs compiled code, after the command, and notes its requests."""
+    monkeypatch.setattr(eight_bits, "FEWEST_OUTPUTS", 0)
 
     def run(function):
         found = Requests()
@@ -71,7 +81,8 @@ def requests(monkeypatch, fresh_dynamo):
             return call
 
         monkeypatch.setattr(_torch_private, "compile_with_inductor", trace_and_listen)
-        with torch.no_grad():
+        monkeypatch.setattr(backend, "compile_likely_kernels", lambda graph: None)
+        with torch.no_grad(), assuming(TARGET):
             function()
         return found
 
@@ -121,13 +132,14 @@ def test_a_language_model(fpx, built, requests, tmp_path, activations):
     assert status == 0, errors
 
     model.compile(backend="fpx", options={"activations": activations})
-    prompt = torch.randint(3, 72, (1, 70))
+    prompt = torch.randint(3, 72, (1, 512 if activations else 70))
     asked = requests(lambda: model.generate(prompt, max_new_tokens=2, min_new_tokens=2))
     assert asked.missing() == []
     assert "32,16,16" in asked.values("n")
     assert any("swiglu" in str(each) for each in asked.values("epilogue"))
     assert ("int8" in asked.values("activations")) == bool(activations)
     kinds = {each["kernel"] for each in built}
+    assert ({"requantize", "round_tokens"} <= asked.values("kernel")) == bool(activations)
     assert ({"encode", "pack"} <= kinds) == bool(activations)
 
 
@@ -141,7 +153,7 @@ def test_a_pipeline(fpx, built, requests, tmp_path, activations):
     assert status == 0, errors
 
     pipe.unet.compile(backend="fpx", options={"activations": activations})
-    size = {"height": 16, "width": 8}
+    size = {"height": 64, "width": 32}
     asked = requests(lambda: pipe("5 6", num_inference_steps=1, output_type="latent", **size))
     assert asked.missing() == []
     assert any("geglu" in str(each) for each in asked.values("epilogue"))

@@ -92,10 +92,10 @@ def test_a_target_never_gets_another_familys_kernel(name, unit):
 def test_which_families_take_8_bit_activations(kind):
     for target in map(core.Target, TARGETS):
         if target.family in FAMILIES[kind]:
-            assert kind.replace("fp", "float") in core.activation_type(kind, "fp6_e2m3", target)
+            assert kind.replace("fp", "float") in core.activation_type(kind, target)
         else:
             with pytest.raises(ValueError, match=target.name):
-                core.activation_type(kind, "fp6_e2m3", target)
+                core.activation_type(kind, target)
 
 
 @pytest.mark.parametrize("input", ["", "float8_e4m3fn"])

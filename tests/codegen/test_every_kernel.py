@@ -176,8 +176,8 @@ def test_the_most_segments_fit(toolchain, tokens):
 )
 def test_the_kernels_around_an_8_bit_gemm_fit(toolchain):
     input = "float8_e4m3fnuz" if toolchain.target.family == "CDNA3" else "int8"
-    segments = [(core.MAX_ROUNDED_N, True)] * 2
-    problem = core.Problem("fp6_e2m3", "bfloat16", 1280, segments, "geglu", input, output=input)
+    format, segments = "int8" if input == "int8" else "fp6_e2m3", [(core.MAX_ROUNDED_N, True)] * 2
+    problem = core.Problem(format, "bfloat16", 1280, segments, "geglu", input, output=input)
     sources = [
         core.emit_dequantize(problem, toolchain.target),
         core.emit_epilogue(problem, 0, toolchain.target),
@@ -186,14 +186,14 @@ def test_the_kernels_around_an_8_bit_gemm_fit(toolchain):
     assert overflows(toolchain, sources) == {}
 
 
-EIGHT_BITS = [("fp8", "fp6_e3m2"), ("int8", "fp6_e2m3"), ("int8", "int4_g32_zp")]
+EIGHT_BITS = [("fp8", "fp6_e3m2"), ("int8", "int8")]
 INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith("906")]
 
 
 @pytest.mark.parametrize(
     ("toolchain", "kind", "format"),
     [
-        pytest.param(name, kind, format, marks=[pytest.mark.slow] * ("zp" in format))
+        (name, kind, format)
         for name in INT8_TOOLCHAINS
         for kind, format in EIGHT_BITS
         if kind == "int8" or not name.endswith(("1030", "1100", "1151", "90a"))
@@ -201,7 +201,7 @@ INT8_TOOLCHAINS = [name for name in TOOLCHAINS if not name.endswith("906")]
     indirect=["toolchain"],
 )
 def test_8_bit_activations_fit(toolchain, kind, format):
-    input = core.activation_type(kind, format, toolchain.target)
+    input = core.activation_type(kind, toolchain.target)
     problem = core.Problem(format, "bfloat16", 1280, [(5120, True)] * 2, "geglu", input)
     kernel = toolchain.tiled(problem, 8192)
     assert overflow(kernel) == {}
@@ -211,7 +211,7 @@ def test_8_bit_activations_fit(toolchain, kind, format):
 
 @pytest.mark.parametrize(
     ("format", "input"),
-    [("int8_g128", ""), ("int8_g32_f32_offset", ""), ("int8_g128", "int8"), ("int8", "int8")],
+    [("int8_g128", ""), ("int8_g32_f32_offset", ""), ("int8", "int8")],
 )
 @pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100", "hiprtc7-gfx1100"], indirect=True)
 def test_a_gated_unit_fits_where_a_lane_decodes_whole_rows(toolchain, format, input):

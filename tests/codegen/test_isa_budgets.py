@@ -149,7 +149,7 @@ def test_a_loop_that_misses_its_matrix_share_gets_no_worse(toolchain, format, dt
 
 def with_16_and_8_bits(toolchain, kind, format):
     """The widest tiled kernels. A pass of either loop multiplies one tile of K."""
-    input = core.activation_type(kind, format, toolchain.target)
+    input = core.activation_type(kind, toolchain.target)
     narrow = core.Problem(format, "float16", 8192, [(28672, True)], input=input)
     kernels = [toolchain.tiled(each, MANY_TOKENS) for each in (layer(format, "float16"), narrow)]
     assert len({dict(kernel.source.properties)["config"] for kernel in kernels}) == 1
@@ -168,16 +168,10 @@ def test_fp8_activations_halve_the_matrix_cycles_on_gfx950(toolchain, format):
     assert over(MOST_VECTOR_INSTRUCTIONS, [narrow]) == {}
 
 
-# A float code takes 15 instructions for each four to become whole numbers.
-@pytest.mark.parametrize(
-    ("format", "most_vector", "least_share"), [("int8", 0.75, 0.9), ("fp6_e2m3", 4.75, 0.74)]
-)
 @pytest.mark.parametrize("toolchain", ["hiprtc-gfx1100", "hiprtc7-gfx1100"], indirect=True)
-def test_int8_activations_halve_the_lds_traffic_on_rdna3(
-    toolchain, format, most_vector, least_share
-):
-    wide, narrow = with_16_and_8_bits(toolchain, "int8", format)
+def test_int8_activations_halve_the_lds_traffic_on_rdna3(toolchain):
+    wide, narrow = with_16_and_8_bits(toolchain, "int8", "int8")
     assert set(re.findall(r"v_wmma\w+", narrow.listing)) == {"v_wmma_i32_16x16x16_iu8"}
     assert (narrow.loop.matrix, 2 * narrow.loop.lds) == (wide.loop.matrix, wide.loop.lds)
-    assert over(most_vector, [narrow]) == {}
-    assert narrow.loop.matrix_share >= least_share
+    assert over(0.75, [narrow]) == {}
+    assert narrow.loop.matrix_share >= 0.9

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import pytest
+from support.linear_case import format_for
 
 from torch_fpx_backend._native import core
 
@@ -77,7 +78,6 @@ def test_each_row_is_multiplied_once_in_bounded_memory(seed):
         ("sm_90", "fp8", 2048, {"rows": [40000]}, ["warpgroup", UNSCALED, WIDE]),
         ("gfx90a", "int8", 2048, {}, ["tiled", INT8, WIDE]),
         ("gfx90a", "int8", 16, {}, ["tiled", WIDE]),
-        ("gfx90a", "int8", 2048, {"format": "int4_g128"}, ["tiled", WIDE]),
         ("gfx1030", "int8", 2048, {}, ["tiled", WIDE]),
         ("gfx942", "fp8", 2048, {"rows": [1288]}, ["tiled", WIDE]),
     ],
@@ -85,8 +85,9 @@ def test_each_row_is_multiplied_once_in_bounded_memory(seed):
 def test_only_gemms_that_torch_takes_are_tried(target, kind, tokens, changes, order, monkeypatch):
     monkeypatch.delenv("FPX_HOPPER", raising=False)
     target = core.Target(target)
-    input = core.activation_type(kind, "fp6_e2m3", target)
-    plans = core.emit_plans(problem(**{"rows": [1280], **changes}, input=input), target, tokens)
+    input = core.activation_type(kind, target)
+    usual = {"rows": [1280], "format": format_for(kind, "fp6_e2m3"), "input": input}
+    plans = core.emit_plans(problem(**usual | changes), target, tokens)
     labels = (plan.label.partition(" ") for plan in plans)
     names = (config if path == "vendor_gemm" else path for path, _, config in labels)
     assert [*dict.fromkeys(names)] == order

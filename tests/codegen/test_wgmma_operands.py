@@ -20,7 +20,7 @@ WEIGHTS = [
     *((format, "") for format in ("fp6_e3m2", "int4_g128_zp", "int4_g16_zp", "mxfp4", "nvfp4")),
     ("fp6_e3m2", "float8_e4m3fn"),
     ("fp8_e4m3", "float8_e4m3fn"),
-    ("fp6_e2m3", "int8"),
+    ("int8", "int8"),
 ]
 
 

@@ -111,6 +111,10 @@ class Client:
         sources = (source for plan in plans for source in plan.kernels)
         return gpu.find_fault(next(s for s in sources if dict(s.properties)["kernel"] == kind))
 
+    def find_requantizing_fault(self, *problem):
+        gpu = core.Gpu.get(core.Vendor.amd, 0)
+        return gpu.find_fault(core.emit_requantize(*problem, gpu.target))
+
     def on_new_thread(self, method, *arguments):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(getattr(self, method), *arguments).result()

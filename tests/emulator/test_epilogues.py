@@ -6,7 +6,7 @@ import pytest
 import torch
 from emulator.fused_cases import DTYPES, FAMILIES, KINDS, run, verify
 from emulator.launch import Kernel
-from support.linear_case import ACTIVATIONS, FP8_FORMATS, INT8_FORMATS, LinearCase
+from support.linear_case import ACTIVATIONS, FP8_FORMATS, LinearCase, format_for
 from support.sampling import sampled
 from support.vendor_kernels import epilogue_fields
 
@@ -55,16 +55,15 @@ def test_concatenated_products(emulator, kind):
 
 def verify_bytes(emulator, kind, format, target):
     pick = random.Random(f"{format} {target}")
-    input = core.activation_type(kind, format, core.Target(target))
+    input = core.activation_type(kind, core.Target(target))
     epilogue = pick.choice(["identity", "geglu"])
     case = random_epilogue_case(pick, format, epilogue, input, pick.choice([384, 400]))
     verify(emulator, case, "tiled", target)
 
 
 @pytest.mark.parametrize("target", FP8_TARGETS)
-@pytest.mark.parametrize("kind", ["fp8", "int8"])
-def test_each_8_bit_instruction(emulator, kind, target):
-    verify_bytes(emulator, kind, "fp6_e2m3", target)
+def test_each_fp8_instruction(emulator, target):
+    verify_bytes(emulator, "fp8", "fp6_e2m3", target)
 
 
 @pytest.mark.parametrize(("format", "target"), sampled(FP8_FORMATS, FP8_TARGETS, turns=1))
@@ -72,24 +71,19 @@ def test_fp8_activations(emulator, format, target):
     verify_bytes(emulator, "fp8", format, target)
 
 
-@pytest.mark.parametrize(("format", "target"), sampled(INT8_FORMATS, INT8_TARGETS, turns=1))
-def test_int8_activations(emulator, format, target):
-    verify_bytes(emulator, "int8", format, target)
-
-
-@pytest.mark.parametrize("format", ["int4_g32_zp", "int4_g128", "mxfp4"])
-def test_rdna3_scales_the_int8_sums_of_each_group(emulator, format):
-    verify_bytes(emulator, "int8", format, "gfx1100")
+@pytest.mark.parametrize("target", INT8_TARGETS)
+def test_int8_activations(emulator, target):
+    verify_bytes(emulator, "int8", "int8", target)
 
 
 @pytest.mark.parametrize(("kind", "target"), [("fp8", "gfx950"), ("int8", "gfx1100")])
 def test_the_widest_8_bit_tile(emulator, kind, target):
     """It has a partial second block along M and N, and a partial last stage."""
-    input = core.activation_type(kind, "fp6_e2m3", core.Target(target))
-    large = core.Problem("fp6_e2m3", "float16", 4096, [(4096, True)], input=input)
+    input, format = core.activation_type(kind, core.Target(target)), format_for(kind, "fp6_e2m3")
+    large = core.Problem(format, "float16", 4096, [(4096, True)], input=input)
     config = core.tiled_configs(large, core.Target(target))[0]
     size_n = config.waves * config.n_tiles * core.TILE_N + 8
-    case = LinearCase("fp6_e2m3", "float16", config.block_m + 3, [size_n], 272, input=input)
+    case = LinearCase(format, "float16", config.block_m + 3, [size_n], 272, input=input)
     verify(emulator, case, "tiled", target, config)
 
 

@@ -22,7 +22,7 @@ def test_the_term_is_added_before_the_epilogue(emulator, target, feature, kind):
     ("target", "activations", "feature"),
     [
         ("gfx1030", "int8", "gated"),
-        ("gfx1100", "int8", "groups"),
+        ("gfx1100", "int8", "segments"),
         ("gfx1201", "fp8", "segments"),
         ("gfx942", "fp8", "gate and residual"),
         ("gfx950", "fp8", "gated"),

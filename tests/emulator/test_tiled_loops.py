@@ -19,7 +19,7 @@ def test_direct_loads(emulator, target, feature):
         return ("copy_stages" in sizes and sizes["block_m"] != 128) or "ping_pong" in sizes
 
     cases = [*loop_cases(feature, core.Target(target), where=copies)]
-    assert cases or feature in ("other format", "int8"), "only small groups rule them out"
+    assert cases or feature == "other format", "only small groups rule them out"
     for case, source in cases:
         outputs, conflicts = run(emulator, case, source)
         case.check(outputs)

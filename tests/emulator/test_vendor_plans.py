@@ -64,14 +64,14 @@ CONCATENATED = {"rows": [48, 16, 32], "concatenates": True}
         ("gfx942", "fp6_e2m3", "bfloat16", "fp8", CONCATENATED),
         ("gfx1201", "fp6_e3m2", "float16", "fp8 scaled afterwards", GLU),
         ("gfx942", "fp8_e4m3", "float16", "fp8 scaled afterwards", CONCATENATED),
-        ("gfx90a", "fp6_e2m3", "float16", "int8", GLU),
+        ("gfx90a", "int8", "float16", "int8", GLU),
         ("gfx942", "fp6_e3m2", "float16", "fp8 scaled afterwards", ROUNDED),
         ("gfx1100", "int8", "float16", "", {"rows": [528], "epilogue": "gelu", "rounding": "int8"}),
         ("gfx950", "int8", "bfloat16", "int8", {"rows": [32, 16]}),
     ],
 )
 def test_a_plan_gives_the_right_outputs(emulator, target, format, dtype, label, shape):
-    input = label and core.activation_type(label.split()[0], format, core.Target(target))
+    input = label and core.activation_type(label.split()[0], core.Target(target))
     case = LinearCase(format, dtype, 6, depth=208, input=input, **shape)
     case.check(run(emulator, case, target, label), not label, rounds_sums=label != "int8")
 

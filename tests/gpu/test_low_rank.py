@@ -30,8 +30,6 @@ def test_the_warpgroup_kernel(feature, activations, gpu):
     target = gpu_of(gpu).target
     if target.family != "Hopper":
         pytest.skip("needs Hopper")
-    if (feature, activations) == ("groups", "int8"):
-        pytest.skip("only the tiled kernel has 8-bit activations for a weight in groups")
     case = low_rank_case(feature, 261, 0, target, activations)
     configs = core.warpgroup_configs(case.problem, target, case.tokens)
     pick = random.Random(feature)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from ops.test_fused_linear import arguments
 from support.eight_bits import skip_without_8_bits
-from support.linear_case import LinearCase
+from support.linear_case import LinearCase, format_for
 from support.mutation import DOUBLED_WEIGHTS, mutate
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
@@ -28,13 +28,13 @@ TOKENS = {"": 75, "fp8": 75, "fp8 scaled afterwards": 105, "int8": 75, "activati
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("config", TOKENS)
 def test_a_plan_gives_the_right_outputs(config, shape, gpu):
-    device, input = gpu_of(gpu), ""
+    device, format, input = gpu_of(gpu), "fp6_e2m3", ""
     if config:
         kind = "fp8" if "fp8" in config else "int8"
         skip_without_8_bits(kind, gpu)
-        input = core.activation_type(kind, "fp6_e2m3", device.target)
+        format, input = format_for(kind, format), core.activation_type(kind, device.target)
     dtype = "bfloat16" if config == "fp8" and "glu" in shape else "float16"
-    case = LinearCase("fp6_e2m3", dtype, TOKENS[config], depth=144, input=input, **SHAPES[shape])
+    case = LinearCase(format, dtype, TOKENS[config], depth=144, input=input, **SHAPES[shape])
     plans = core.emit_plans(case.problem, device.target, case.tokens)
     if f"vendor_gemm {config}".strip() not in (plan.label for plan in plans):
         pytest.skip("torch has no such GEMM here")

@@ -6,7 +6,7 @@ import pytest
 import torch
 from gpu.direct import launch
 from gpu.hopper_sums import cutting_errors
-from support.linear_case import ACTIVATIONS, FP8_FORMATS, INT8_FORMATS, LinearCase
+from support.linear_case import ACTIVATIONS, FP8_FORMATS, LinearCase
 from support.reference import MAIN_FORMATS, OTHER_FORMATS, random_case
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
@@ -76,7 +76,7 @@ def test_epilogues(epilogue, verify):
 
 @pytest.mark.parametrize(
     ("format", "input"),
-    [(f, "float8_e4m3fn") for f in FP8_FORMATS] + [(f, "int8") for f in INT8_FORMATS[:5]],
+    [(f, "float8_e4m3fn") for f in FP8_FORMATS] + [("int8", "int8")],
 )
 def test_8_bit_activations(format, input, verify):
     verify(LinearCase(format, "float16", 300, [280], 5136, input=input, residual=True))

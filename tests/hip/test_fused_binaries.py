@@ -11,7 +11,6 @@ from support.in_place import FUSED_KINDS, shape_for
 from support.linear_case import (
     ACTIVATIONS,
     FP8_FORMATS,
-    INT8_FORMATS,
     LinearCase,
     WrongResult,
     split_fields,
@@ -80,7 +79,7 @@ def test_an_activation_with_a_gate_and_a_residual(amd, epilogue, kind, format, d
     ("kind", "format"),
     [
         *(("fp8", format) for format in ["fp6_e2m3", *FP8_FORMATS]),
-        *(("int8", format) for format in ["fp6_e2m3", *INT8_FORMATS]),
+        ("int8", "int8"),
     ],
 )
 def test_8_bit_activations(amd, kind, format):
@@ -88,7 +87,7 @@ def test_8_bit_activations(amd, kind, format):
         pytest.skip(f"needs a GPU that multiplies {kind}")
     pick = random.Random(f"{kind} {format}")
     epilogue, rows = pick.choice([("identity", [37]), ("geglu", [40, 40])])
-    input = core.activation_type(kind, format, amd.target)
+    input = core.activation_type(kind, amd.target)
     dtype, depth = pick.choice(DTYPES), pick.choice([384, 400])
     verify(amd, LinearCase(format, dtype, 21, rows, depth, epilogue, input, residual=True), "tiled")
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.linear_case import LinearCase
+from support.linear_case import LinearCase, format_for
 from support.reference import nearest_code, value_table
 from support.vendor_kernels import dequantize_fields, epilogue_fields
 
@@ -50,14 +50,15 @@ def test_the_epilogue(amd, epilogue, dtype, rows):
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
 def test_the_kernels_around_an_8_bit_gemm_pass_their_check(amd, kind):
     try:
-        input = core.activation_type(kind, "fp6_e2m3", amd.target)
+        input = core.activation_type(kind, amd.target)
     except ValueError as error:
         pytest.skip(str(error))
     problem = core.Problem(
-        "fp6_e2m3", "float16", 208, [(48, True)] * 2, "geglu", input, output=input
+        format_for(kind, "fp6_e2m3"), "float16", 208, [(48, True)] * 2, "geglu", input, output=input
     )
     plans = core.emit_plans(problem, amd.target, 4096)
     sources = [source for plan in plans if plan.dense_rows for source in plan.kernels]
+    sources += [core.emit_requantize(name, 208, input, amd.target) for name in ("nvfp4", "int4_zp")]
     assert {amd.gpu.find_fault(source) for source in sources} == {""}
 
 

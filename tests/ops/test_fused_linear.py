@@ -97,13 +97,11 @@ def test_the_most_weights(tokens, device):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize(
-    ("format", "kind"), [("fp6_e3m2", "fp8"), ("fp6_e2m3", "int8"), ("int4_g128_zp", "int8")]
-)
+@pytest.mark.parametrize(("format", "kind"), [("fp6_e3m2", "fp8"), ("int8", "int8")])
 def test_8_bit_activations(format, kind, dtype, device):
     skip_without_8_bits(kind, device)
     target = gpu_of(device).target if device.type == "cuda" else None
-    input = core.activation_type(kind, format, target)
+    input = core.activation_type(kind, target)
     verify(LinearCase(format, dtype, 70, [72, 72], 272, "geglu", input, residual=True), device)
 
 
@@ -182,7 +180,10 @@ def test_the_traced_shapes_are_the_real_ones():
         ({"epilogue": "relu"}, "unknown epilogue"),
         ({"bias_mask": 2}, "do not go together"),
         ({"x": torch.ones(6, 64)}, "input must be float16"),
-        ({"x": torch.ones(6, 64, dtype=torch.int8), "x_scales": torch.ones(6)}, "cannot take int8"),
+        (
+            {"x": torch.ones(6, 64, dtype=torch.int8), "x_scales": torch.ones(6)},
+            "must be requantized to int8",
+        ),
         ({"x": torch.ones(6, 64).to(torch.float8_e4m3fn)}, "needs scales"),
         ({"codes": [], "scales": [], "biases": [], "bias_mask": 0}, "no weight"),
     ],
@@ -194,37 +195,46 @@ def test_bad_arguments_are_named(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("kind", "format", "target", "answer"),
+    ("kind", "target", "answer"),
     [
-        ("fp8", "fp6", "sm_90", "float8_e4m3fn"),
-        ("fp8", "fp6", "gfx942", "float8_e4m3fnuz"),
-        ("fp8", "fp8_e4m3fnuz", "gfx942", "float8_e4m3fnuz"),
-        ("int8", "int4", "gfx1030", "int8"),
-        ("int8", "fp6_e2m3", "gfx1100", "int8"),
+        ("fp8", "sm_90", "float8_e4m3fn"),
+        ("fp8", "gfx942", "float8_e4m3fnuz"),
+        ("int8", "gfx1030", "int8"),
     ],
 )
-def test_the_type_of_8_bit_activations(kind, format, target, answer):
-    assert core.activation_type(kind, format, core.Target(target)) == answer
+def test_the_type_of_8_bit_activations(kind, target, answer):
+    assert core.activation_type(kind, core.Target(target)) == answer
 
 
 @pytest.mark.parametrize(
-    ("kind", "format", "target", "reason"),
+    ("kind", "target", "reason"),
     [
-        ("fp8", "fp6", "gfx1100", "RDNA3 has no kernel"),
-        ("int8", "fp6_e2m3", "gfx906", "other wave64 has no kernel"),
-        ("fp8", "fp6", "gfx90a", "CDNA2 has no kernel"),
-        ("int8", "fp6_e3m2", "sm_90", "over two exponent bits"),
-        ("fp8", "fp8_e4m3fnuz", "gfx950", "not exact"),
-        ("fp8", "fp7_e2m4", "gfx950", "not exact"),
-        ("fp8", "nvfp4", "sm_90", "more than one scale"),
-        ("int8", "nvfp4", "sm_90", "shorter than 32"),
-        ("int8", "int8_g64_zp", "sm_90", "may not fit"),
-        ("int4", "fp6", "sm_90", '"fp8" or "int8"'),
+        ("fp8", "gfx1100", "RDNA3 has no kernel"),
+        ("int8", "gfx906", "other wave64 has no kernel"),
+        ("fp8", "gfx90a", "CDNA2 has no kernel"),
+        ("int4", "sm_90", '"fp8" or "int8"'),
     ],
 )
-def test_other_combinations_say_why(kind, format, target, reason):
+def test_other_combinations_say_why(kind, target, reason):
     with pytest.raises(ValueError, match=reason):
-        core.activation_type(kind, format, core.Target(target))
+        core.activation_type(kind, core.Target(target))
+
+
+@pytest.mark.parametrize(
+    ("format", "input"),
+    [
+        ("fp8_e4m3fnuz", "float8_e4m3fn"),
+        ("fp7_e2m4", "float8_e4m3fn"),
+        ("fp8_e5m2", "float8_e4m3fnuz"),
+        ("int8", "float8_e4m3fn"),
+        ("nvfp4", "float8_e4m3fn"),
+        ("fp6_e2m3", "int8"),
+        ("int8_g128", "int8"),
+    ],
+)
+def test_a_weight_that_the_input_type_cannot_hold_is_refused(format, input):
+    with pytest.raises(ValueError, match=f"{format} must be requantized"):
+        core.Problem(format, "float16", 128, [(16, False)], input=input)
 
 
 @pytest.mark.parametrize("feature", low_rank.FEATURES)

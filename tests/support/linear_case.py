@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from support.in_place import in_place_case
-from support.reference import random_case
+from support.reference import random_case, rotated
 from torch.nn.functional import gelu, silu
 
 from torch_fpx_backend._native import core
@@ -13,8 +13,11 @@ ACTIVATIONS = {"gelu": gelu, "gelu_tanh": partial(gelu, approximate="tanh"), "si
 ACTIVATIONS |= {"geglu": gelu, "geglu_tanh": ACTIVATIONS["gelu_tanh"], "swiglu": silu}
 # Between them, every way of decoding to bytes.
 FP8_FORMATS = ["fp6_e3m2", "fp8_e4m3", "fp4_e2m1", "fp7_e4m2", "fp5_e1m3", "fp5_e4m0"]
-INT8_FORMATS = ["fp5_e2m2", "fp4_e2m1", "fp7_e2m4", "fp6_e1m4", "int8", "int4_g128"]
-INT8_FORMATS += ["int4_g32_zp", "mxfp4"]
+
+
+def format_for(kind, format):
+    """The format itself for fp8. The kernels for int8 take only requantized weights."""
+    return "int8" if kind == "int8" else format
 
 
 class WrongResult(AssertionError):
@@ -59,6 +62,14 @@ def unrounded(codes, scales):
         raise WrongResult("a token's largest magnitude must have the largest code")
     step = limits.eps * values.abs().clamp(min=limits.tiny) if codes.is_floating_point() else 1
     return values * scales, (step / 2 + 2.0**-21 * values.abs()) * scales
+
+
+def as_rounded(values, allowed, dtype):
+    """What is rounded to that dtype for these values, and how far off it may be by then."""
+    if dtype != torch.int8:
+        return values, allowed
+    errors = (allowed + 2.0**-22 * values.abs()).unflatten(1, (-1, 16))
+    return rotated(values), errors.mean(2).repeat_interleave(16, 1)
 
 
 class LinearCase:
@@ -187,8 +198,9 @@ class LinearCase:
                 for j, (exact, allowed) in zip(indices, sums, strict=True)
             ]
             expected, allowed = self._with_extras(*self._activate(*sums))
-            allowed += info.eps / 2 * (expected.abs() + info.tiny) + rounding_error
-            wrong = ~((out.double() - expected).abs() <= allowed)
+            allowed += info.eps / 2 * (expected.abs() + info.tiny)
+            expected, allowed = as_rounded(expected, allowed, self.rounding)
+            wrong = ~((out.double() - expected).abs() <= allowed + rounding_error)
             if wrong.any():
                 raise WrongResult(
                     f"{wrong.sum()} of {wrong.numel()} are wrong in output {i}, first at "

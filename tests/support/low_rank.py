@@ -2,7 +2,7 @@
 
 import random
 
-from support.linear_case import LinearCase
+from support.linear_case import LinearCase, format_for
 from support.reference import MAIN_FORMATS
 
 from torch_fpx_backend._native import core
@@ -25,7 +25,7 @@ def low_rank_case(feature, tokens, seed, target=None, activations=None):
     else:
         format = pick.choice(["int4_g32_zp", "mxfp4"])
     if activations:
-        format = format if (feature, activations) == ("groups", "int8") else "fp6_e2m3"
-        options["input"] = core.activation_type(activations, format, target)
+        format = format_for(activations, "fp6_e2m3")
+        options["input"] = core.activation_type(activations, target)
     dtype = pick.choice(["float16", "bfloat16"])
     return LinearCase(format, dtype, tokens, rows, pick.choice([384, 400]), **options)

@@ -65,6 +65,14 @@ def nearest_code(values, format):
     return (above - 1 + up + len(magnitudes) * values.signbit()).to(torch.uint8)
 
 
+def rotated(values):
+    """Each 16 values of a row, as int8 holds them: signs, then a Hadamard transform, over 16."""
+    bits = torch.arange(16)[:, None] >> torch.arange(4) & 1
+    signs = (-1.0) ** (bits[:, 0] * bits[:, 1] + bits[:, 2] * bits[:, 3])
+    matrix = (signs[:, None] * (-1.0) ** (bits @ bits.T) / 16).to(values.device, torch.float64)
+    return (values.double().unflatten(-1, (-1, 16)) @ matrix).flatten(-2)
+
+
 @dataclass
 class Case:
     layer: FpxLinear

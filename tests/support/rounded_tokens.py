@@ -1,7 +1,7 @@
 """Tokens to round to 8 bits, and the check of the result."""
 
 import torch
-from support.linear_case import unrounded
+from support.linear_case import as_rounded, unrounded
 
 DTYPES = ["float8_e4m3fn", "float8_e4m3fnuz", "int8"]
 
@@ -14,4 +14,5 @@ def random_parts(tokens, widths, dtype, device="cpu"):
 
 def check_rounded(parts, codes, scales):
     values, allowed = unrounded(codes.cpu(), scales.cpu())
-    assert ((values - torch.cat(parts, 1).cpu().double()).abs() <= allowed).all()
+    expected, off = as_rounded(torch.cat(parts, 1).cpu().double(), 0, codes.dtype)
+    assert ((values - expected).abs() <= allowed + off).all()

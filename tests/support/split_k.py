@@ -5,7 +5,7 @@ import random
 from support.configs import config_sizes
 from support.eight_bits import FAMILIES
 from support.in_place import FUSED_KINDS, shape_for
-from support.linear_case import FP8_FORMATS, INT8_FORMATS, LinearCase
+from support.linear_case import FP8_FORMATS, LinearCase, format_for
 from support.reference import MAIN_FORMATS, OTHER_FORMATS
 
 from torch_fpx_backend._native import core
@@ -33,8 +33,8 @@ def split_case(kind, feature, target, seed=0):
         format, rows = f"in place {packing}", [size_n]
     elif feature == "other inputs" and eight_bits:
         activations = pick.choice(eight_bits)
-        format = pick.choice(FP8_FORMATS if activations == "fp8" else INT8_FORMATS)
-        options = {"input": core.activation_type(activations, format, target)}
+        format = format_for(activations, pick.choice(FP8_FORMATS))
+        options = {"input": core.activation_type(activations, target)}
         size_k -= size_k % 16
     case = LinearCase(format, dtype, size_m, rows, size_k, **options)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from support.configs import config_sizes
 from support.eight_bits import FAMILIES
-from support.linear_case import FP8_FORMATS, INT8_FORMATS, LinearCase
+from support.linear_case import FP8_FORMATS, LinearCase, format_for
 from support.reference import MAIN_FORMATS, OTHER_FORMATS
 
 from torch_fpx_backend._native import core
@@ -32,8 +32,8 @@ def loop_cases(feature, target, seed=0, where=lambda sizes: True):
     elif feature in FAMILIES:
         if target.family not in FAMILIES[feature]:
             pytest.skip(f"needs a GPU that multiplies {feature}")
-        format = pick.choice(FP8_FORMATS if feature == "fp8" else INT8_FORMATS)
-        options = {"input": core.activation_type(feature, format, target)}
+        format = format_for(feature, pick.choice(FP8_FORMATS))
+        options = {"input": core.activation_type(feature, target)}
 
     def case_of(size_m, size_n):
         return LinearCase(format, dtype, size_m, [size_n] * operands, size_k, **options)

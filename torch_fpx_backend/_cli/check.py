@@ -91,10 +91,13 @@ def _fusions(format: core.Format, target: core.Target) -> Iterator[core.KernelSo
     inputs = [""]
     for kind in ("fp8", "int8"):
         with suppress(ValueError):
-            inputs.append(core.activation_type(kind, format.name, target))
+            inputs.append(core.activation_type(kind, target))
     for input in inputs:
-        halves = [(136, True), (136, True)]
-        problem = core.Problem(format.name, "float16", 1040, halves, "geglu", input, True, True)
+        name, halves = format.name, [(136, True), (136, True)]
+        if not core.multiplies_as_stored(name, input):
+            yield core.emit_requantize(name, 1040, input, target)
+            name = core.format_of(input)
+        problem = core.Problem(name, "float16", 1040, halves, "geglu", input, True, True)
         kinds = {source.name: source for source in core.emit_all(problem, target)}
         yield from (
             source

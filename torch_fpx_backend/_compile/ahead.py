@@ -16,13 +16,15 @@ from torch.fx import Graph, GraphModule
 from .. import _torch_private
 from .._native import core
 from .fusion.eight_bits import FEWEST_TOKENS
+from .fusion.forecast import Forecast
 from .fusion.rewrite import rewrite
 from .graphs import all_nodes, dequantized_inputs, is_fpx_linear
 from .kernel_choice import assuming, linear_problem
 from .likely_kernels import calls_of, layouts_of, rounding_kernels
 from .options import Options
 
-_MANY_TOKENS = 8192
+# M decides what is fused and which launches take 8 bits, and another call may have another.
+_FORECASTS = (Forecast(1), Forecast(FEWEST_TOKENS), Forecast(FEWEST_TOKENS, True), Forecast(8192))
 
 
 class _Finished(BaseException):
@@ -63,10 +65,9 @@ class Survey:
         return partial(self._run_without_weights, module)
 
     def _read(self, settings: Options, graph: Graph) -> None:
-        # M decides what is fused and which launches take 8 bits, and another call may have another.
-        for size_m in (1, FEWEST_TOKENS, _MANY_TOKENS):
+        for forecast in _FORECASTS:
             rewritten = copy.deepcopy(graph)
-            rewrite(rewritten, settings, size_m)
+            rewrite(rewritten, settings, forecast)
             self._add_ops(rewritten)
         # The bodies of conditions and regions come first. Only the root's output is described.
         if "desc" in graph.output_node().meta:

@@ -16,6 +16,7 @@ from .._formats.packed_bytes import PackedBytes
 from .ahead import Survey
 from .fix_floats import fix_floats
 from .fusion import eight_bits
+from .fusion.requantize import fallback
 from .fusion.rewrite import identity, rewrite
 from .graphs import (
     all_nodes,
@@ -25,7 +26,6 @@ from .graphs import (
     is_torch_linear,
     op_name,
 )
-from .kernel_choice import LinearCall
 from .likely_kernels import compile_likely_kernels
 from .lower_foreign import lower_foreign, note_on
 from .lower_linears import lower_linears
@@ -117,8 +117,8 @@ def _check_activations(module: GraphModule, kind: str, settings: Options) -> Non
                 )
             if example(node).requires_grad:
                 raise ValueError("a linear needs a gradient; call the model under torch.no_grad()")
-            eight_bits.activation_dtype(kind, str(node.args[3]), example(node).device)
-            if obstacle := _fallback(node):
+            eight_bits.activation_dtype(kind, example(node).device)
+            if obstacle := _fallback(node, kind):
                 raise ValueError(obstacle)
         if linears and not reaches_aten_passes(module, settings):
             raise ValueError("it needs Inductor's post-grad passes")
@@ -130,9 +130,9 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
     reasons = []
     for node in all_nodes(module):
         if is_fpx_linear(node):
-            if obstacle := _fallback(node):
+            if obstacle := _fallback(node, settings.activations):
                 reasons.append(f"linears dequantize their weight at every M: {obstacle}")
-            elif settings.activations and (obstacle := shape_obstacle(node)):
+            elif settings.activations and (obstacle := shape_obstacle(node, settings.activations)):
                 reasons.append(f"linears keep their activations as they are: {obstacle}")
         elif (note := note_on(node)) and note.is_weight:
             reasons.append(f"a product with a quantized weight is not lowered: {note.obstacle}")
@@ -141,19 +141,19 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
     return [*map(printable, dict.fromkeys(reasons))]
 
 
-def shape_obstacle(linear: Node) -> str | None:
+def shape_obstacle(linear: Node, kind: str) -> str | None:
     """Why the weight of an fpx linear cannot take 8-bit activations, if it cannot."""
     _, _, scales, _, size_k, *_ = map(example, linear.args)
     # K becomes a constant first, as N may have the same symbol.
-    if obstacle := eight_bits.k_obstacle(int(size_k)):
+    if obstacle := eight_bits.k_obstacle(kind, int(size_k)):
         return obstacle
     if _torch_private.is_known(scales.shape[0] == len(_torch_private.without_symbols(scales))):
         return None
     return "N is symbolic; pass the layer and not its weight, or compile with dynamic=False"
 
 
-def _fallback(linear: Node) -> str | None:
-    return LinearCall.plain(*map(example, linear.args)).fallback()
+def _fallback(linear: Node, activations: str | None) -> str | None:
+    return fallback(activations, *map(example, linear.args))
 
 
 def _inductor_can_run(module: GraphModule) -> bool:

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from .. import _torch_private
 from .._base.workers import Sources, compile_ahead
 from .._native import core
-from .._ops import dtype_name, fused_linear_op, round_tokens_op
+from .._ops import dtype_name, fused_linear_op, requantize_op, round_tokens_op
 from .fusion.nodes import value
 from .graphs import is_fpx_linear
 from .kernel_choice import LinearCall, target_of
@@ -55,6 +55,10 @@ def rounding_kernels(graph: Graph, target_of: TargetOf) -> Sources:
             sources.append(
                 core.emit_round_tokens(dtype_name(parts[0].dtype), widths, rounded, target)
             )
+    for node in graph.find_nodes(op="call_function", target=requantize_op):
+        if target := target_of(value(node)[0].device):
+            _, _, format, size_k, rounded = layouts_of(node)
+            sources.append(core.emit_requantize(format, size_k, rounded, target))
     return sources
 
 

@@ -13,7 +13,7 @@ template <class Spec, int kTiles, int kMTiles>
 struct GroupAccumulator {
   using WeightFragment = typename UnpackedTile<Spec>::WeightFragment;
   static constexpr bool kHasOffsets = Spec::layout().zero_kind == ZeroKind::offset;
-  static constexpr int kGroupSteps = Spec::layout().group_size / kStepK / kQuadsPerStep<Spec>;
+  static constexpr int kGroupSteps = Spec::layout().group_size / kStepK;
   // A slice that spans two groups is multiplied twice, each time with half of it zero.
   static constexpr int kParts = ceil_div(Mma::kSliceSteps, kGroupSteps);
   static constexpr int kPartSteps = Mma::kSliceSteps / kParts;
@@ -46,9 +46,7 @@ struct GroupAccumulator {
     FPX_UNROLL
     for (int i = 0; i < kAccSize; ++i) {
       const int row = Mma::lane_row(i);
-      float sum = partial[tile][m_tile][i];
-      if constexpr (kSame<typename Spec::Input, Int8>) sum = int32_to_float(sum);
-      acc[i] += sum * weights.params.template scale<kStep * kQuadsPerStep<Spec>>(row);
+      acc[i] += partial[tile][m_tile][i] * weights.params.template scale<kStep>(row);
       if constexpr (kHasOffsets) {
         acc[i] += partial[kTiles][m_tile][i] * weights.params.template zero<kStep>(row);
       }

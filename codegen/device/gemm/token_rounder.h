@@ -1,8 +1,9 @@
 // Rounds one token to 8-bit activations. A block holds the whole token, in runs of 16 values.
 #pragma once
 
-#include "codegen/device/common/layout.h"
+#include "codegen/device/common/rotation.h"
 #include "codegen/device/common/rounding.h"
+#include "codegen/device/weights/step_encoder.h"
 
 namespace fpx {
 
@@ -29,26 +30,16 @@ struct TokenRounder {
     return bits;
   }
 
-  FPX_INLINE static Words<4> encode(const float (&values)[kStepK], float inverse) {
-    Words<4> codes;
-    FPX_UNROLL
-    for (int quarter = 0; quarter < kQuarters; ++quarter) {
-      float quad[4];
-      FPX_UNROLL
-      for (int byte = 0; byte < 4; ++byte) quad[byte] = values[k_in_step(quarter, byte)] * inverse;
-      codes.word[quarter] = encode_quad(Spec::rounded(), quad);
-    }
-    return codes;
-  }
-
   // load(k, values) gives the run that starts at k. Spare threads repeat the last run.
   template <class Load>
   FPX_INLINE static void round(Load load, u8* codes, float* scale_out) {
     float values[kRuns][kStepK];
     u32 peak = 0;
     FPX_UNROLL
-    for (int run = 0; run < kRuns; ++run)
+    for (int run = 0; run < kRuns; ++run) {
       load(smaller(first_k(run), Spec::kN - kStepK), values[run]);
+      if constexpr (is_rotated(Spec::rounded())) rotate(values[run]);
+    }
     FPX_UNROLL
     for (int i = 0; i < kRuns * kStepK; ++i) {
       peak = larger(peak, magnitude_bits(values[i / kStepK][i % kStepK]));
@@ -58,7 +49,8 @@ struct TokenRounder {
     if (thread_index() == 0) *scale_out = scale;
     FPX_UNROLL
     for (int run = 0; run < kRuns; ++run) {
-      if (first_k(run) < Spec::kN) store_words(codes + first_k(run), encode(values[run], inverse));
+      if (first_k(run) < Spec::kN)
+        store_words(codes + first_k(run), encode_step(Spec::rounded(), values[run], inverse));
     }
   }
 };

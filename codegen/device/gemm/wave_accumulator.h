@@ -98,7 +98,7 @@ struct WaveAccumulator {
 
   // After the last `add`.
   FPX_INLINE void convert_to_float() {
-    if constexpr (kSame<typename Spec::Input, Int8> && !Spec::layout().scales_accumulators()) {
+    if constexpr (kSame<typename Spec::Input, Int8>) {
       constexpr int kAccSize = sizeof(Mma::Accumulator) / 4;
       FPX_UNROLL
       for (int i = 0; i < kTiles * kMTiles; ++i) {

@@ -8,7 +8,7 @@
 #include "codegen/device/common/arguments.h"
 #include "codegen/device/common/dtypes.h"
 #include "codegen/device/weights/byte_decoder.h"
-#include "codegen/device/weights/unpack.h"
+#include "codegen/device/weights/float_decoder.h"
 
 namespace fpx {
 
@@ -24,19 +24,6 @@ struct Dequantize {
   static constexpr int kKTiles = ceil_div(Spec::kK, kTileK);
   static constexpr int kStoreK = 16 / sizeof(Dense);
 
-  // Byte kByte of a quad. GPUs multiply float32 subnormals at full speed.
-  template <int kByte>
-  FPX_INLINE static float decode_byte(Element element, u32 quad) {
-    const u32 byte = quad >> (8 * kByte) & byte_mask(element);
-    if (element.is_integer()) return decode_code(element, byte ^ element.sign_bit());
-    const int position = 23 - element.mantissa_bits;
-    const int on_top = static_cast<int>(quad << (24 - 8 * kByte));
-    const u32 placed = static_cast<u32>(on_top >> (24 + magnitude_shift(element) - position)) &
-                       (0x80000000U | element.magnitude_mask() << position);
-    const float value = as_float(placed) * power_of_two(127 - element.bias());
-    return element.has_nan() ? with_specials(element, byte, value) : value;
-  }
-
   FPX_INLINE static void decode_chunk(const u8* tile, int quarter, int row, float row_scale,
                                       Pair* out) {
     Chunks<Spec, 1> chunk;
@@ -45,13 +32,7 @@ struct Dequantize {
     params.template load<Reuse::none>({tile, 0}, row);
     static_for<kSteps>([&](auto step) {
       constexpr int kStep = decltype(step)::value;
-      Scaling scaling{Spec::layout().zero_kind, row_scale};
-      if constexpr (Spec::layout().has_groups()) {
-        scaling.block_scale = params.template scale<kStep>(0);
-      }
-      if constexpr (Spec::layout().zero_kind != ZeroKind::none) {
-        scaling.zero = params.template zero<kStep>(0);
-      }
+      const Scaling scaling = scaling_of<kStep>(params, row_scale);
       const u32 quad = chunk.template quad<kStep>(0);
       static_for<2>([&](auto half) {
         constexpr int kHalf = decltype(half)::value;
@@ -67,8 +48,7 @@ struct Dequantize {
     chunk.template load<Reuse::none>({tile, 0}, quarter, row);
     static_for<kSteps>([&](auto step) {
       constexpr int kStep = decltype(step)::value;
-      out[kStep * kQuarters + quarter] =
-          ByteDecoder<Spec>::decode(chunk.template quad<kStep>(0), 0);
+      out[kStep * kQuarters + quarter] = ByteDecoder<Spec>::decode(chunk.template quad<kStep>(0));
     });
   }
 

@@ -67,8 +67,7 @@ struct UnpackedTile {
   template <int kStep, int kHalf, bool kSwapsX>
   FPX_INLINE u32 decode_half(int row, int quarter) const {
     if constexpr (kIsByte<typename Spec::Input>) {
-      constexpr int kQuad = 2 * kStep + kHalf;
-      return ByteDecoder<Spec>::decode(quads[kQuad][row][quarter], zero_point<kQuad>(row));
+      return ByteDecoder<Spec>::decode(quads[2 * kStep + kHalf][row][quarter]);
     } else if constexpr (Decoder::kWidensBytes) {
       return Decoder::template widen<kStep, kHalf, kSwapsX>(quads[kStep][row][quarter]);
     } else if constexpr (Decoder::kScalesWeights) {

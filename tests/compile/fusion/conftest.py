@@ -15,6 +15,7 @@ def inference(fresh_dynamo):
 @pytest.fixture(autouse=True)
 def eight_bits_for_small_layers(monkeypatch):
     monkeypatch.setattr(eight_bits, "FEWEST_OUTPUTS", 0)
+    monkeypatch.setattr(eight_bits, "FEWEST_TOKENS_TO_REQUANTIZE", 0)
 
 
 @pytest.fixture

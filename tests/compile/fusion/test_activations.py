@@ -15,18 +15,18 @@ import torch_fpx_backend as fpx
 from torch_fpx_backend._compile.fusion import eight_bits
 from torch_fpx_backend._compile.fusion.eight_bits import activation_dtype
 
-FORMAT = "fp6_e2m3"  # exact in both kinds
+FORMAT = "fp6_e2m3"  # exact in fp8
 both_kinds = pytest.mark.parametrize("kind", ["fp8", "int8"])
 
 
 def byte_dtype(kind, device):
     skip_without_8_bits(kind, device)
-    return activation_dtype(kind, FORMAT, device)
+    return activation_dtype(kind, device)
 
 
 def rows_and_their_rounding(tokens, depth, byte, device):
-    """Float16 rows of several sizes, each value a little off one that 8 bits hold exactly."""
-    largest = (torch.finfo if byte.is_floating_point else torch.iinfo)(byte).max
+    """Float16 rows of several sizes, each value a little off one that fp8 holds exactly."""
+    largest = torch.finfo(byte).max
     codes = (torch.randn(tokens, depth) * largest / 3).clamp(-largest, largest).to(byte).double()
     moved = codes * (1 + torch.empty_like(codes).uniform_(-0.003, 0.003))
     moved = moved.clamp(-largest, largest)
@@ -37,10 +37,10 @@ def rows_and_their_rounding(tokens, depth, byte, device):
     return ((values * scales).to(device, torch.float16) for values in (moved, codes))
 
 
-def check_rounding(kind, device, **options):
+def check_rounding(device, **options):
     case = random_case(FORMAT, 40, 80, torch.float16, device)
-    function = compiled(case.layer, activations=kind, **options)
-    x, rounded = rows_and_their_rounding(70, 80, byte_dtype(kind, device), device)
+    function = compiled(case.layer, activations="fp8", **options)
+    x, rounded = rows_and_their_rounding(70, 80, byte_dtype("fp8", device), device)
     case.check(rounded, function(x))
     with pytest.raises(AssertionError, match="are wrong"):
         case.check(x, function(x))
@@ -49,18 +49,16 @@ def check_rounding(kind, device, **options):
     assert (~function(x).isfinite()).all(-1).nonzero().flatten().tolist() == [2, 4]
 
 
-@both_kinds
 @pytest.mark.parametrize("is_deterministic", [False, True])
-def test_each_row_is_rounded_to_its_nearest_codes(is_deterministic, kind, device, graphs):
+def test_each_row_is_rounded_to_its_nearest_codes(is_deterministic, device, graphs):
     torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
-    check_rounding(kind, device)
-    assert launches(graphs[0]) == [Launch(activations=byte_dtype(kind, device))]
+    check_rounding(device)
+    assert launches(graphs[0]) == [Launch(activations=byte_dtype("fp8", device))]
 
 
-@pytest.mark.parametrize("kind", ["fp8", pytest.param("int8", marks=pytest.mark.slow)])
-def test_the_same_in_generated_code(kind, device):
+def test_the_same_in_generated_code(device):
     torch.use_deterministic_algorithms(False)
-    check_rounding(kind, device, dynamic=True)
+    check_rounding(device, dynamic=True)
 
 
 @both_kinds
@@ -81,7 +79,7 @@ def test_an_input_is_quantized_once_and_one_graph_serves_every_size(kind, device
     (graph,) = graphs
     expected = [Launch(2, "swiglu"), Launch(gate=True, residual=True), Launch(), Launch(1, "gelu")]
     assert sorted(launches(graph)) == sorted(each._replace(activations=byte) for each in expected)
-    assert ops(graph).count("aten.amax") == 2
+    assert ops(graph).count("fpx.round_tokens") == 2
 
 
 def test_layers_that_are_left_say_why(graphs, caplog):
@@ -117,14 +115,6 @@ def test_a_weight_with_a_symbolic_n_says_why(graphs):
         compiled(product, dynamic=True, activations="fp8")(x, layer.weight)
     compiled(lambda x, layer: product(x, layer.weight), dynamic=True, activations="fp8")(x, layer)
     assert launches(graphs[-1]) == [Launch(activations=torch.float8_e4m3fn)]
-
-
-@pytest.mark.parametrize(
-    ("kind", "format"), [("int8", "fp6_e3m2"), ("fp8", "nvfp4"), ("fp8", "int8")]
-)
-def test_a_format_that_is_not_exact_is_refused(kind, format):
-    with pytest.raises(BackendCompilerFailed, match=f"activations='{kind}' is refused: .*{format}"):
-        compiled(fpx.FpxLinear(32, 8, format=format), activations=kind)(torch.ones(64, 32))
 
 
 @torch.enable_grad()

@@ -120,7 +120,6 @@ def test_the_example_draws_the_same_from_random_weights_and_a_folder(extent, tmp
         (["--format=fp9"], "fp9"),
         (["--output=missing/out.png"], "there is no folder missing"),
         (["--activations=fp8", "--compile=off"], "needs a compiled model"),
-        (["./missing", "--activations=int8", "--format=fp6"], "activations='int8' is refused"),
     ],
 )
 def test_the_example_names_a_bad_argument(words, cause, capsys):

@@ -29,6 +29,17 @@ unsigned select_byte(std::uint64_t bytes, unsigned selector) {
   return selector == 12 ? 0 : 0xFF;
 }
 
+// To nearest, with ties to the even code. What rounds to more than the largest code is NaN.
+unsigned fp8_code(float value) {
+  const bool is_fnuz = (machine->processor.features & kFnuz) != 0;
+  const float size = std::abs(value) * (is_fnuz ? 2 : 1);
+  const int exponent = std::ilogb(std::fmin(std::fmax(size, 0x1p-6F), 1024.0F));
+  const float code = std::nearbyint(std::ldexp(size, 3 - exponent)) + 8.0F * (exponent + 6);
+  if (!(code <= (is_fnuz ? 0x7F : 0x7E))) return is_fnuz ? 0x80 : 0x7F;
+  const bool is_negative = std::signbit(value) && !(is_fnuz && code == 0);
+  return static_cast<unsigned>(code) | (is_negative ? 0x80 : 0);
+}
+
 // The transcendental unit has no subnormals.
 float flushed(float value) {
   return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value;
@@ -53,6 +64,17 @@ unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) 
 
 float __builtin_amdgcn_exp2f(float value) { return flushed(std::exp2(value)); }
 float __builtin_amdgcn_rcpf(float value) { return flushed(1 / flushed(value)); }
+
+float __builtin_amdgcn_fmed3f(float a, float b, float c) {
+  if (std::isnan(a) || std::isnan(b) || std::isnan(c)) return std::fmin(std::fmin(a, b), c);
+  return std::max(std::min(a, b), std::min(std::max(a, b), c));
+}
+
+int __builtin_amdgcn_cvt_pk_fp8_f32(float first, float second, int old, bool high) {
+  require(kFp8Conversions, __func__);
+  const unsigned pair = fp8_code(first) | fp8_code(second) << 8;
+  return high ? (old & 0xFFFF) | pair << 16 : (old & ~0xFFFF) | pair;
+}
 
 float __builtin_amdgcn_fdot2(Halves2 a, Halves2 b, float c, bool clamp) {
   require(kDot2, __func__);

@@ -22,6 +22,7 @@ enum Feature : unsigned {
   kMfmaF8f6f4 = 1024,
   kWideLdsLoads = 2048,
   kLaneSwaps = 4096,
+  kFp8Conversions = 8192,
 };
 
 // Which lanes of a ds_read_b128 are served together, as measured in docs/empirical-lds of
@@ -44,17 +45,18 @@ constexpr std::array kProcessors{
     Processor{"gfx906", 64, kDot2, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx90a", 64, kDot2 | kMfma | kMfmaBytes16 | kFlushesSubnormals, 64 * kKiB, 32,
               WideReads::unknown},
-    Processor{"gfx942", 64, kDot2 | kMfma | kMfmaBytes32 | kFnuz, 64 * kKiB, 32,
+    Processor{"gfx942", 64, kDot2 | kMfma | kMfmaBytes32 | kFnuz | kFp8Conversions, 64 * kKiB, 32,
               WideReads::interleaved},
     Processor{"gfx950", 64,
               kDot2 | kMfma | kMfmaBytes32 | kMfmaDepth32 | kMfmaF8f6f4 | kScaledConversions |
-                  kWideLdsLoads | kLaneSwaps,
+                  kWideLdsLoads | kLaneSwaps | kFp8Conversions,
               160 * kKiB, 64, WideReads::gfx950},
     Processor{"gfx1010", 32, 0, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx1030", 32, kDot2, 64 * kKiB, 32, WideReads::unknown},
     Processor{"gfx1100", 32, kDot2 | kWmmaGfx11, 64 * kKiB, 32, WideReads::interleaved},
     Processor{"gfx1151", 32, kDot2 | kWmmaGfx11, 64 * kKiB, 32, WideReads::interleaved},
-    Processor{"gfx1201", 32, kDot2 | kWmmaGfx12, 64 * kKiB, 32, WideReads::consecutive},
+    Processor{"gfx1201", 32, kDot2 | kWmmaGfx12 | kFp8Conversions, 64 * kKiB, 32,
+              WideReads::consecutive},
 };
 
 // The target may have features after a colon.

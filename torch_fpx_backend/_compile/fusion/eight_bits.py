@@ -25,6 +25,7 @@ from .nodes import (
     leading_sizes,
     value,
 )
+from .requantize import FEWEST_TOKENS_TO_REQUANTIZE, fallback, is_requantized
 
 _STEP = 16  # of K
 # Below this the weight's bytes are the whole cost.
@@ -35,20 +36,22 @@ _LONGEST_HELD_ROW = 8192
 FEWEST_OUTPUTS = 1536
 
 
-def activation_dtype(kind: str, format: str, device: torch.device) -> torch.dtype:
-    """ValueError if the format or the device has no such kernel."""
-    dtype: torch.dtype = getattr(torch, core.activation_type(kind, format, target_of(device)))
+def activation_dtype(kind: str, device: torch.device) -> torch.dtype:
+    """ValueError if the device has no such kernel."""
+    dtype: torch.dtype = getattr(torch, core.activation_type(kind, target_of(device)))
     return dtype
 
 
-def k_obstacle(size_k: int) -> str | None:
+def k_obstacle(kind: str, size_k: int) -> str | None:
+    if kind == "int8" and size_k > core.MAX_ROUNDED_N:
+        return f"K={size_k} is over {core.MAX_ROUNDED_N}"
     return f"K={size_k} is no multiple of {_STEP}" if size_k % _STEP else None
 
 
 def reading_rows_once(options: Options) -> AbstractContextManager[Any]:
     """Inductor would read a row of over 1024 three times: for a norm, a peak and the codes."""
     is_allowed = options.inductor.get("triton.persistent_reductions", True)
-    if options.activations and is_allowed:
+    if options.activations == "fp8" and is_allowed:
         return _torch_private.with_persistent_reductions(_LONGEST_HELD_ROW)
     return nullcontext()
 
@@ -84,17 +87,29 @@ class Rounding:
         """The dtype of its activations, or else why they stay as they are."""
         if self._kind is None:
             return None, None
-        if self._forecast.has_under(FEWEST_TOKENS, launch):
-            return None, f"under {FEWEST_TOKENS} tokens gain nothing from 8 bits"
-        if obstacle := k_obstacle(launch.size_k):
-            return None, obstacle
-        if sum(weight.size_n for weight in launch.weights) < (fewest := self._fewest(launch)):
-            return None, f"under {fewest} outputs gain less than the rounding costs here"
         x = value(launch.x)
+        dtype = activation_dtype(self._kind, x.device)
+        if obstacle := k_obstacle(self._kind, launch.size_k) or self._why_no_gain(launch, dtype):
+            return None, obstacle
         # Under dynamic=True, K may still be a symbol. This makes it a constant.
         if (size_k := int(x.shape[-1])) != launch.size_k:
             raise ValueError(f"the weight has K={launch.size_k}, but the input has K={size_k}")
-        return activation_dtype(self._kind, launch.format, x.device), None
+        return dtype, None
+
+    def _why_no_gain(self, launch: Launch, dtype: torch.dtype) -> str | None:
+        if fallback(None, *map(value, launch.linears[0].args)):
+            return None  # With 16 bits it would be dequantized, which takes longer still.
+        if self._forecast.has_under(FEWEST_TOKENS, launch):
+            return f"under {FEWEST_TOKENS} tokens gain nothing from 8 bits"
+        if (
+            is_requantized(launch.format, dtype)
+            and target_of(value(launch.x).device) is not None
+            and self._forecast.has_under(FEWEST_TOKENS_TO_REQUANTIZE, launch)
+        ):
+            return f"under {FEWEST_TOKENS_TO_REQUANTIZE} tokens gain less than requantizing costs"
+        if sum(weight.size_n for weight in launch.weights) < (fewest := self._fewest(launch)):
+            return f"under {fewest} outputs gain less than the rounding costs here"
+        return None
 
     def parts_for_our_kernel(self, launch: Launch, order: Order | None) -> list[Node]:
         """Empty if Inductor rounds the input. With no order, no concatenation is taken apart."""
@@ -103,7 +118,7 @@ class Rounding:
         joined = order and joined_input(launch, order)
         if not joined or joined.has_other_readers or launch.has_low_rank:
             return [launch.x]
-        is_regular = not any(map(k_obstacle, joined.widths))
+        is_regular = not any(width % _STEP for width in joined.widths)
         return (
             joined.parts if is_regular and len(joined.parts) <= core.MAX_TOKEN_PARTS else [launch.x]
         )
@@ -118,6 +133,8 @@ class Rounding:
 
     def _is_inductors(self, node: Node) -> bool:
         """Whether Inductor computes it, and so can round it in the same kernel."""
+        if self._kind == "int8":  # Only our own kernels rotate the values.
+            return False
         while node not in self._results and is_cheap_and_pure(node):
             source: Any = node.args[0]
             if not (is_view(node) or (isinstance(source, Node) and keeps_rows(node, source))):
@@ -127,9 +144,9 @@ class Rounding:
 
 
 def quantize(x: Node, dtype: torch.dtype) -> tuple[Node, Node]:
-    """Emits the codes, in the kernels' order of K, and their scales."""
+    """Emits fp8 codes, in the kernels' order of K, and their scales."""
     graph, cast = x.graph, CASTS[0]
-    largest = float(torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max)
+    largest = float(torch.finfo(dtype).max)
     # With one float32 copy of x for both uses, Inductor would store that copy.
     peaks = call(graph, aten.amax.default, call(graph, aten.abs.default, x), [-1], True)
     scales = call(graph, aten.mul.Tensor, call(graph, cast, peaks, torch.float32), 1 / largest)
@@ -138,8 +155,6 @@ def quantize(x: Node, dtype: torch.dtype) -> tuple[Node, Node]:
     scaled = call(graph, aten.mul.Tensor, x, call(graph, aten.reciprocal.default, scales))
     scaled = call(graph, aten.clamp_min.default, scaled, -largest)
     scaled = call(graph, aten.clamp_max.default, scaled, largest)
-    if not dtype.is_floating_point:
-        scaled = call(graph, aten.round.default, scaled)
     codes = _in_kernel_order(call(graph, cast, scaled, dtype), leading_sizes(x))
     return codes, call(graph, aten.squeeze.dim, scales, -1)
 

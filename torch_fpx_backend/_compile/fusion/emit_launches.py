@@ -26,6 +26,7 @@ from .nodes import (
     leading_sizes,
     value,
 )
+from .requantize import emit_requantize, is_requantized, kernel_format
 from .shared_inputs import SharedInputs
 
 
@@ -111,6 +112,9 @@ class _Emitter:
         graph, place = self._graph, self.place_of(launch)
         parts = [self._tensors(weight, place) for weight in launch.weights]
         codes, scales, biases = map(list, zip(*parts, strict=True))
+        if launch.activations and is_requantized(launch.format, launch.activations):
+            stored = (codes, scales, launch.format, launch.size_k)
+            codes, scales = emit_requantize(*stored, launch.activations)
         bias_mask = sum(1 << index for index, bias in enumerate(biases) if bias)
         size_n, gate, residual = launch.weights[0].size_n, launch.gate, launch.residual
         if gate:
@@ -132,7 +136,7 @@ class _Emitter:
             x,
             *weights,
             *terms,
-            launch.format,
+            kernel_format(launch.format, launch.activations),
             launch.size_k,
             *(launch.join.margins if launch.join else (0, 0)),
             *epilogue,

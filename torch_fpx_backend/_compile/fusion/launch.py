@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ..graphs import is_own_linear
-from ..kernel_choice import LinearCall
 from .nodes import RESHAPES, keeps_rows, only_user, value
+from .requantize import fallback, is_requantized
 
 
 class Term(NamedTuple):
@@ -107,12 +107,13 @@ class Launch:
             f"{kind} activations": self.activations is not None,
             "joined input": len(self.parts) > 1,
             "joined output": self.join is not None,
+            "requantized weight": is_requantized(self.format, self.activations),
             "rounded output": self.rounds_for is not None,
         }
         return tuple(name for name, is_applied in applied.items() if is_applied)
 
 
-def find_launches(graph: Graph) -> list[Launch]:
+def find_launches(graph: Graph, activations: str | None) -> list[Launch]:
     """One for each linear that has a fused kernel, in the graph's order."""
     launches = []
     for node in filter(is_own_linear, graph.nodes):
@@ -121,6 +122,6 @@ def find_launches(graph: Graph) -> list[Launch]:
         if not (isinstance(size_n, int) and isinstance(size_k, int) and size_n and size_k):
             continue
         # After a vendor's GEMM, Inductor's own epilogue is the better one.
-        if not LinearCall.plain(*map(value, node.args)).fallback():
+        if not fallback(activations, *map(value, node.args)):
             launches.append(Launch(x, format, size_k, [Weight(node, 0, size_n)], [Result(node)]))
     return launches

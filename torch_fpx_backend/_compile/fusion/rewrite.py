@@ -23,14 +23,14 @@ _log = logging.getLogger("torch_fpx_backend.backend")
 
 
 def rewrite(
-    graph: Graph, options: Options, assumed_m: int | None = None
+    graph: Graph, options: Options, forecast: Forecast | None = None
 ) -> dict[Launch, Node | None]:
     """Returns each launch with its new op, or with None if its fpx.linear stays as it was."""
-    if not (launches := find_launches(graph)):
+    if not (launches := find_launches(graph, options.activations)):
         return {}
     order = Order(graph)
     inputs = SharedInputs(graph, order)
-    forecast = Forecast(assumed_m)
+    forecast = forecast or Forecast()
     if options.fuse:
         fuse_low_rank(launches, order, inputs)
         launches = fuse_activations(launches, order, inputs)

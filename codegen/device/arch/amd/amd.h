@@ -131,8 +131,19 @@ FPX_INLINE u32 round_to_pair(float low, float high) {
   return round_to<T>(low).bits | u32{round_to<T>(high).bits} << 16;
 }
 
-// Four values to the bytes of a word, as encode_value rounds them.
+// Four values to the bytes of a word, as encode_value rounds them. A NaN may give any code.
 FPX_INLINE u32 encode_quad(Element element, const float (&values)[4]) {
+#if FPX_FP8_ENCODING  // 0 on a GPU without fp8
+  if (element.encoding == Encoding{FPX_FP8_ENCODING}) {
+    // The instruction does not saturate.
+    const float largest = largest_value(element);
+    float inside[4];
+    FPX_UNROLL
+    for (int i = 0; i < 4; ++i) inside[i] = __builtin_amdgcn_fmed3f(values[i], -largest, largest);
+    const int low = __builtin_amdgcn_cvt_pk_fp8_f32(inside[0], inside[1], 0, false);
+    return __builtin_amdgcn_cvt_pk_fp8_f32(inside[2], inside[3], low, true);
+  }
+#endif
   return encode_each(element, values);
 }
 
