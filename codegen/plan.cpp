@@ -89,7 +89,6 @@ std::vector<PlanSource> emit_plans(const Problem& problem, const Target& target,
 
 std::vector<KernelSource> emit_likely(const Problem& problem, const Target& target,
                                       std::optional<i64> size_m, bool tunes) {
-  // A timing would see only one call's routing, so experts have none.
   if (problem.experts != Experts::none) return emit_defaults(problem, target, size_m);
   validate(problem);
   std::vector<PlanSource> plans;

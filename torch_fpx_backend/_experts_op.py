@@ -43,6 +43,10 @@ def padded_rows(out_features: int) -> int:
     return -(-out_features // _TILE_N) * _TILE_N
 
 
+def count_experts(scales: Tensor, out_features: int) -> int:
+    return scales.shape[0] // padded_rows(out_features)
+
+
 def experts_linear(
     x: Tensor,
     index: Tensor,
@@ -96,7 +100,7 @@ def _find_epilogue(name: str) -> tuple[str, int]:
 
 
 def _has_expert(index: Tensor, scales: Tensor, out_features: int) -> Tensor:
-    return (index >= 0) & (index < scales.shape[0] // padded_rows(out_features))
+    return (index >= 0) & (index < count_experts(scales, out_features))
 
 
 def _shape(x: Tensor, index: Tensor, codes: Tensor, *others: Any) -> Tensor:
@@ -148,7 +152,7 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x_grad = _backward_op(grad, index, codes, scales, *ctx.description)
         x_grad = x_grad.sum(1) if ctx.shares_x else x_grad
     if for_bias:
-        experts = scales.shape[0] // padded_rows(grad.shape[-1])
+        experts = count_experts(scales, grad.shape[-1])
         routed = index.flatten() == torch.arange(experts, device=index.device)[:, None]
         bias_grad = routed.to(grad.dtype) @ grad.flatten(0, 1)
     return x_grad, None, None, None, None, None, None, bias_grad, None, None

@@ -56,7 +56,7 @@ class Gpu {
   const LoadedKernel* load_checked(const KernelSource& source, const Caller& caller);
   bool is_loaded(const KernelSource& source) const;
   bool has_time_for(const PlanSource& source) const;
-  Timing timing(bool allows_timing, bool wants_tuning) const;
+  Timing timing(const Problem& problem, bool allows_timing, bool wants_tuning) const;
 
   // If there is none, it says why in `obstacle`, unless that holds an earlier reason.
   std::optional<LoadedPlan> load_plan(const PlanSource& source, const Caller& caller,

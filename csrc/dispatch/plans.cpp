@@ -150,20 +150,22 @@ LoadedPlan Gpu::make_plan(const Problem& problem, i64 size_m, Timing timing, con
   LoadedPlan plan = timing != Timing::none && order.size() > 1 ? timed_plan(order, size_m, caller)
                                                                : first_working_plan(order, caller);
   log(LogLevel::info,
-      fmt::format("{} {} N={} K={} runs as {} at M={}{}{}", problem.format_name(),
-                  info(problem.dtype).name, problem.segments[0].size_n, problem.size_k,
-                  name_of(plan.path), size_m, plan.reason.empty() ? "" : ": ", plan.reason));
+      fmt::format("{} {}{} N={} K={} runs as {} at M={}{}{}", problem.format_name(),
+                  info(problem.dtype).name, problem.experts == Experts::none ? "" : " experts",
+                  problem.segments[0].size_n, problem.size_k, name_of(plan.path), size_m,
+                  plan.reason.empty() ? "" : ": ", plan.reason));
   return plan;
 }
 
-Gpu::Timing Gpu::timing(bool allows_timing, bool wants_tuning) const {
-  if (!allows_timing) return Timing::none;
+Gpu::Timing Gpu::timing(const Problem& problem, bool allows_timing, bool wants_tuning) const {
+  // A timing of experts would see only one call's routing.
+  if (!allows_timing || problem.experts != Experts::none) return Timing::none;
   if (wants_tuning) return Timing::configs;
   return times_paths_ ? Timing::paths : Timing::none;
 }
 
 const LoadedPlan& Gpu::plan(const Problem& problem, i64 size_m, const Caller& caller) {
-  const Timing kind = timing(caller.allows_timing(), caller.wants_tuning());
+  const Timing kind = timing(problem, caller.allows_timing(), caller.wants_tuning());
   const PlanKey key{problem, m_bucket(size_m), kind};
   if (const LoadedPlan* const known = plans_.find(key)) return *known;
   const bool is_put_off = kind != Timing::none && driver_->is_capturing(caller.stream());
@@ -174,7 +176,7 @@ const LoadedPlan& Gpu::plan(const Problem& problem, i64 size_m, const Caller& ca
 
 const LoadedPlan* Gpu::known_plan(const Problem& problem, i64 size_m, bool allows_timing,
                                   bool wants_tuning) const {
-  return plans_.find({problem, m_bucket(size_m), timing(allows_timing, wants_tuning)});
+  return plans_.find({problem, m_bucket(size_m), timing(problem, allows_timing, wants_tuning)});
 }
 
 }  // namespace fpx

@@ -295,7 +295,8 @@ def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
     assert re.match(r"fpx: 2 of \d+ kernels failed", result.stderr)
     assert re.findall(r"FAILED  fpx_([a-z]+)_", result.stdout) == ["dequantize", "decode"]
     passed = set(re.findall(r"ok  fpx_(\w+)_fp6_e3m2", result.stdout))
-    assert passed == {"small_m", "tiled", "dequantize", "gather", "epilogue", "encode", "pack"}
+    of_linears = {"small_m", "tiled", "dequantize", "gather", "epilogue", "encode", "pack"}
+    assert passed == {*of_linears, "scalar", "sort_pairs", "sum_slots"}
     assert "gfx1100 (RDNA3)" in result.stdout
     assert f"FPX_HIP={stand_in.library}" in result.stdout
 
@@ -303,7 +304,7 @@ def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
 def test_fpx_check_passes_a_good_gpu_without_torch(stand_in):
     result = stand_in.run("-X", "importtime", *FPX, "check", "--format", "fp6_e5m0")
     assert result.returncode == 0
-    assert result.stdout.endswith("All 9 kernels are right.\n")
+    assert result.stdout.endswith("All 12 kernels are right.\n")
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 

@@ -49,10 +49,13 @@ class ExpertsCase:
         x = padded_rows(tokens * (1 if shares_x else slots), depth, dtype).to(device)
         self.x = x if shares_x else x.unflatten(0, (tokens, slots))
         self.bias = torch.randn(experts, rows, device=device).to(dtype) if bias else None
-        self.has_expert = (self.index >= 0) & (self.index < experts)
         self.weights = weights and torch.randn(tokens, slots, device=device).to(weights)
         if weights:
             self.weights[~self.has_expert] = torch.nan
+
+    @property
+    def has_expert(self):
+        return (self.index >= 0) & (self.index < self.experts)
 
     def arguments(self):
         layer = self.all.layer

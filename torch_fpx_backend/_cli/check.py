@@ -82,6 +82,7 @@ def _kernels(format: core.Format, target: core.Target) -> Iterator[core.KernelSo
         yield from {source.text: source for source in sources}.values()
     yield core.emit_gather(problem, target)
     yield from _fusions(format, target)
+    yield from _experts(format, target)
     for conversion in (core.Kind.encode, core.Kind.decode, core.Kind.pack):
         yield core.emit_conversion(conversion, format, target)
 
@@ -104,6 +105,13 @@ def _fusions(format: core.Format, target: core.Target) -> Iterator[core.KernelSo
             for source in kinds.values()
             if not input or "activations" in dict(source.properties)
         )
+
+
+def _experts(format: core.Format, target: core.Target) -> Iterator[core.KernelSource]:
+    """Of the plans for one token and for many."""
+    problem = core.experts_problem(format.name, "bfloat16", 264, 96, True, "swiglu", sums=True)
+    plans = [core.emit_plans(problem, target, 1)[0], *core.emit_plans(problem, target, 128)]
+    yield from {source.text: source for plan in plans for source in plan.kernels}.values()
 
 
 def _find_fault(gpu: core.Gpu, source: core.KernelSource) -> str:

@@ -18,7 +18,7 @@ from .._native import core
 from .fusion.eight_bits import FEWEST_TOKENS
 from .fusion.forecast import Forecast
 from .fusion.rewrite import rewrite
-from .graphs import all_nodes, dequantized_inputs, is_fpx_linear
+from .graphs import all_nodes, dequantized_inputs, is_experts_linear, is_fpx_linear
 from .kernel_choice import assuming, linear_problem
 from .likely_kernels import calls_of, layouts_of, rounding_kernels
 from .options import Options
@@ -54,7 +54,8 @@ class Survey:
     def take(
         self, module: GraphModule, inputs: Sequence[Any], settings: Options
     ) -> Callable[..., Any]:
-        if any(is_fpx_linear(node) or dequantized_inputs(node) for node in all_nodes(module)):
+        tests = (is_fpx_linear, is_experts_linear, dequantized_inputs)
+        if any(test(node) for node in all_nodes(module) for test in tests):
             # Inductor itself runs, as its passes decide what ours see. A cache hit would skip them.
             options = {**settings.inductor, "fx_graph_cache": False, "fx_graph_remote_cache": False}
             if not _torch_private.inductor_option(options, "use_post_grad_passes"):

@@ -21,6 +21,7 @@ from .fusion.rewrite import identity, rewrite
 from .graphs import (
     all_nodes,
     dequantized_inputs,
+    is_experts_linear,
     is_fpx_linear,
     is_own_linear,
     is_torch_linear,
@@ -79,7 +80,7 @@ def backend(
     if not inductor_can_run:
         return module
     patches = settings.inductor
-    if count:
+    if count or any(map(is_experts_linear, all_nodes(module))):
         aten_pass = partial(_rewrite_aten_graph, settings)
         patches = _torch_private.with_aten_pass(patches, aten_pass, identity(settings))
     with eight_bits.reading_rows_once(settings) if count else nullcontext():
@@ -134,6 +135,10 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
                 reasons.append(f"linears dequantize their weight at every M: {obstacle}")
             elif settings.activations and (obstacle := shape_obstacle(node, settings.activations)):
                 reasons.append(f"linears keep their activations as they are: {obstacle}")
+        elif is_experts_linear(node):
+            call = LinearCall.experts(tuple(map(example, node.args)), example(node).device)
+            if obstacle := call.fallback():
+                reasons.append(f"experts run on a slow scalar kernel: {obstacle}")
         elif (note := note_on(node)) and note.is_weight:
             reasons.append(f"a product with a quantized weight is not lowered: {note.obstacle}")
         elif dequantized_inputs(node):

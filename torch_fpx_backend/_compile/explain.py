@@ -13,8 +13,10 @@ from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base.messages import printable
+from .._experts_op import count_experts
 from .._foreign.torchao.tensors import is_torchao_tensor
 from .._foreign.weight import is_byte_tensor
+from .._formats.packed_bytes import PackedBytes
 from .._linear import FpxLinear
 from .._ops import size_n_of
 from .._quantize.convert import diffusers_hook
@@ -25,12 +27,13 @@ from .explain_fusions import Fused, find_fusions
 from .graphs import (
     dequantized_inputs,
     graph_modules,
+    is_experts_linear,
     is_fpx_linear,
     is_own_linear,
     is_torch_linear,
     op_name,
 )
-from .kernel_choice import LinearCall
+from .kernel_choice import LinearCall, experts_m
 from .lower_foreign import note_on
 from .options import parse_options
 from .products import as_product
@@ -41,7 +44,7 @@ _NAMES_SHOWN = 3
 @dataclass(frozen=True)
 class ExplainedLinear:
     name: str
-    shape: tuple[int, ...]  # N, K
+    shape: tuple[int, ...]  # N, K, after the number of experts if it has those
     lowered: bool
     reason: str | None = None  # why it is not lowered, or why it takes a slower path
     format: str | None = None
@@ -118,7 +121,9 @@ class _Recorder:
         # Weak, because a computed weight is soon freed, and another tensor then gets its id.
         self._names = WeakIdKeyDictionary()
         for name, tensor in (*owner.named_parameters(), *owner.named_buffers()):
-            if _is_foreign(tensor):
+            if isinstance(tensor, PackedBytes):
+                self._names[tensor] = name.removesuffix("codes").rstrip("._")
+            elif _is_foreign(tensor):
                 self._names[tensor] = name.removesuffix(".weight")
         for name, layer in self._layers.items():
             self._names[layer.codes if isinstance(layer, FpxLinear) else layer.weight] = name
@@ -187,7 +192,8 @@ def _observe(
         for node in nodes.values():
             if listener := _listener(node, nodes, fusions.get(node, Fused())):
                 # Only a call that has run knows its kernel.
-                with part.graph.inserting_before(node.next if is_fpx_linear(node) else node):
+                has_kernel = is_fpx_linear(node) or is_experts_linear(node)
+                with part.graph.inserting_before(node.next if has_kernel else node):
                     part.graph.call_function(*listener)
         part.recompile()
     return module
@@ -199,6 +205,8 @@ def _listener(
     """A function that records what the node does, and its arguments."""
     if is_own_linear(node):
         return _fpx_listener(fused, str(node.args[3]), False), (node.args[1], *node.args)
+    if is_experts_linear(node):
+        return _saw_experts, node.args
     if note := note_on(node):
         if note.format:
             return _fpx_listener(fused, note.format, True), (nodes[note.weight], *node.args)
@@ -228,6 +236,17 @@ def _fpx_listener(fused: Fused, format: str, in_place: bool) -> Callable[..., No
         _record(weight, shape=(size_n, size_k), lowered=True, reason=reason, **facts)
 
     return saw_fpx_linear
+
+
+def _saw_experts(*arguments: Any) -> None:
+    x, _, codes, scales, format, size_k, size_n, bias, epilogue, weights = arguments
+    call = LinearCall.experts(arguments, x.device)
+    kernel, reason = call.kernel_that_ran(experts_m(*arguments) or 0)
+    fused = {"bias": bias is not None, epilogue: epilogue != "identity"}
+    fused["weighted sum"] = weights is not None
+    fusions = tuple(name for name, is_fused in fused.items() if is_fused)
+    facts = {"format": format, "fusions": fusions, "kernel": kernel, "reason": reason}
+    _record(codes, shape=(count_experts(scales, size_n), size_n, size_k), lowered=True, **facts)
 
 
 def _saw_near_miss(weight: Tensor, reason: str) -> None:

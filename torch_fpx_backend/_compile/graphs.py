@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from .._experts_op import experts_linear_op
 from .._foreign.weight import example
 from .._native import core
 from .._ops import linear_no_grad_op, linear_op, strided_linear_no_grad_op, strided_linear_op
@@ -54,6 +55,10 @@ def is_fpx_linear(node: Node) -> bool:
         strided_linear_op,
         strided_linear_no_grad_op,
     )
+
+
+def is_experts_linear(node: Node) -> bool:
+    return node.target is experts_linear_op
 
 
 def is_own_linear(node: Node) -> bool:

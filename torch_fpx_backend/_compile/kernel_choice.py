@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._experts_op import count_experts
 from .._native import core
 from .._ops import dtype_name
 from .._torch_private import without_symbols
@@ -17,6 +18,8 @@ _PATH_NAMES = {
     "tiled": "fused tiled kernel",
     "warpgroup": "fused warpgroup kernel",
     "vendor_gemm": "dequantize + vendor GEMM",
+    "scalar": "scalar kernel",
+    "expert_by_expert": "one linear for each expert, routed by the host",
 }
 _assumed_targets: list[core.Target] = []
 
@@ -79,6 +82,15 @@ def fused_problem(x: Tensor, *arguments: Any) -> core.Problem:
     return core.Problem(format, dtype, size_k, segments, epilogue, input, *fused)
 
 
+def experts_m(x: Tensor, index: Tensor, *arguments: Any) -> int | None:
+    """What stands for M in a call of fpx.experts_linear, unless that is symbolic."""
+    _, scales, _, _, out_features, *_ = arguments
+    sizes = (*index.shape, count_experts(scales, out_features))
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    return core.experts_m(*sizes) if all(sizes) else 0
+
+
 @dataclass(frozen=True)
 class LinearCall:
     problem: core.Problem
@@ -96,6 +108,13 @@ class LinearCall:
     def fused(arguments: tuple[Any, ...], device: torch.device) -> "LinearCall":
         """From the arguments of fpx.fused_linear."""
         return LinearCall(fused_problem(*arguments), device, autotune=arguments[-1])
+
+    @staticmethod
+    def experts(arguments: tuple[Any, ...], device: torch.device) -> "LinearCall":
+        """From the arguments of fpx.experts_linear."""
+        x, _, _, _, format, size_k, size_n, bias, epilogue, weights = arguments
+        weight = (format, dtype_name(x.dtype), int(size_k), int(size_n), bias is not None)
+        return LinearCall(core.experts_problem(*weight, epilogue, weights is not None), device)
 
     def known_plan(self, size_m: int) -> core.Plan | None:
         allows_timing = not torch.are_deterministic_algorithms_enabled()

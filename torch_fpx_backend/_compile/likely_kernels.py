@@ -14,8 +14,8 @@ from .._base.workers import Sources, compile_ahead
 from .._native import core
 from .._ops import dtype_name, fused_linear_op, requantize_op, round_tokens_op
 from .fusion.nodes import value
-from .graphs import is_fpx_linear
-from .kernel_choice import LinearCall, target_of
+from .graphs import is_experts_linear, is_fpx_linear
+from .kernel_choice import LinearCall, experts_m, target_of
 
 TargetOf = Callable[[torch.device], core.Target | None]
 
@@ -68,13 +68,13 @@ def calls_of(
     """The different calls that reach a GPU's kernel, each with its M unless that is symbolic."""
     seen = set()
     for node in graph.nodes:
-        if not ((is_fused := node.target is fused_linear_op) or is_fpx_linear(node)):
+        is_fused = node.target is fused_linear_op
+        if not (is_fused or is_fpx_linear(node) or is_experts_linear(node)):
             continue
         x = value(node.args[0])
         if (target := target_of(x.device)) is None:
             continue
-        size_m = math.prod(x.shape[:-1])
-        size_m = size_m if isinstance(size_m, int) else None
+        size_m = _size_m(node)
         arguments = layouts_of(node)
         # A meta tensor prints as its sizes and dtype.
         if (key := (target.name, size_m, repr(arguments))) in seen:
@@ -82,11 +82,19 @@ def calls_of(
         seen.add(key)
         # The op says what is wrong with a problem when it is called.
         with suppress(ValueError):
-            call = (
-                LinearCall.fused(arguments, x.device) if is_fused else LinearCall.plain(*arguments)
-            )
+            if is_fpx_linear(node):
+                call = LinearCall.plain(*arguments)
+            else:
+                call = (LinearCall.fused if is_fused else LinearCall.experts)(arguments, x.device)
             if size_m != 0 and not call.is_empty:
                 yield call, size_m, target
+
+
+def _size_m(node: Node) -> int | None:
+    if is_experts_linear(node):
+        return experts_m(*torch.fx.map_arg(node.args, value))
+    size_m = math.prod(value(node.args[0]).shape[:-1])
+    return size_m if isinstance(size_m, int) else None
 
 
 def layouts_of(node: Node) -> Any:
