@@ -75,15 +75,14 @@ def experts_linear(
     needs_grad = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in (x, bias, routing_weights)
     )
-    out: Tensor
     if not needs_grad and (operands == 1 or out_features % (operands * _TILE_N) == 0):
-        out = experts_linear_op(*call, epilogue, routing_weights)
-        return out
+        fused: Tensor = experts_linear_op(*call, epilogue, routing_weights)
+        return fused
 
-    out = experts_linear_op(*call, "identity", None)
+    products = experts_linear_op(*call, "identity", None)
     if out_features % operands != 0:
         raise ValueError(f"{epilogue} needs an even N, not {out_features}")
-    first, *others = out.chunk(operands, -1)
+    first, *others = products.chunk(operands, -1)
     out = _ACTIVATIONS[activation](first)
     for other in others:
         out = out * other

@@ -27,6 +27,7 @@ from .graphs import (
     is_torch_linear,
     op_name,
 )
+from .kernel_choice import LinearCall
 from .likely_kernels import compile_likely_kernels
 from .lower_foreign import lower_foreign, note_on
 from .lower_linears import lower_linears

@@ -92,7 +92,7 @@ def calls_of(
 
 def _size_m(node: Node) -> int | None:
     if is_experts_linear(node):
-        return experts_m(*torch.fx.map_arg(node.args, value))
+        return experts_m(*map(value, node.args))
     size_m = math.prod(value(node.args[0]).shape[:-1])
     return size_m if isinstance(size_m, int) else None
 
