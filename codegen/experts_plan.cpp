@@ -93,14 +93,15 @@ SmallMConfig grouped_small_m_config(const Problem& problem, const Target& target
   return config;
 }
 
-// The widest config with the family's usual loop that an expert is likely to fill.
+// The widest config with the family's usual loop that an average expert fills.
 TiledConfig grouped_tiled_config(const Problem& problem, const Target& target, i64 size_m) {
-  constexpr i64 kMostTokens = 128;
   std::vector<TiledConfig> configs = tiled_configs(problem, target);
   const bool copies = configs.front().copy_stages > 0;
   std::erase_if(configs, [&](const TiledConfig& each) { return (each.copy_stages > 0) != copies; });
+  const i64 tokens = m_bucket(size_m) < 256 ? 64 : 128;
   const auto found = std::ranges::find_if(configs, [&](const TiledConfig& each) {
-    return each.block_m <= std::min(m_bucket(size_m), kMostTokens);
+    // K is short, so a second block on the compute unit must hide the filling of a ring.
+    return each.block_m <= tokens && (!copies || each.waves <= 4);
   });
   return found == configs.end() ? configs.back() : *found;
 }

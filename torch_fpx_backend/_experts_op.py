@@ -157,8 +157,21 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return x_grad, None, None, None, None, None, None, bias_grad, None, None
 
 
+def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, index, codes, scales, *ctx.description = inputs
+    ctx.save_for_backward(index, codes, scales)
+
+
+def _second_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    product = experts_linear_op(grad, *ctx.saved_tensors, *ctx.description, None, "identity", None)
+    return product, None, None, None, None, None, None
+
+
 torch.library.register_fake(experts_linear_op, _shape, lib=_library)
 torch.library.register_fake(_backward_op, _backward_shape, lib=_library)
 torch.library.register_autograd(experts_linear_op, _gradients, setup_context=_save, lib=_library)
+torch.library.register_autograd(
+    _backward_op, _second_gradients, setup_context=_save_for_second, lib=_library
+)
 for _key in ("CPU", "CUDA"):
     _library.impl(_backward_op, _backward, _key)

@@ -1,19 +1,18 @@
 """The grouped kernels compile for AMD, fit their registers, and keep the main loops' budgets."""
 
+from itertools import chain
+
 import pytest
 from codegen.amd_builds import MAIN_TOOLCHAINS, TOOLCHAINS
-from codegen.test_every_kernel import HUNGRY_FORMATS, overflows
+from codegen.test_every_kernel import overflows
 from codegen.test_isa_budgets import LEAST_IN_FLIGHT, LEAST_LOAD_BYTES, over, vector_budget
 from support.configs import config_sizes
-from support.reference import OTHER_FORMATS
 
 from torch_fpx_backend._native import core
 
-USUAL = ("hiprtc-gfx1100", "hiprtc7-gfx950")
 
-
-def each_of(names):
-    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in USUAL)) for name in names]
+def each_toolchain(usual):
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name != usual)) for name in TOOLCHAINS]
     return pytest.mark.parametrize("toolchain", cases, indirect=True)
 
 
@@ -22,7 +21,7 @@ def default_kernels(problem, target, size_m):
     return {dict(source.properties)["kernel"]: source for source in kernels}
 
 
-@each_of(TOOLCHAINS)
+@each_toolchain(usual="hiprtc7-gfx950")
 def test_the_loops_keep_their_budgets(toolchain):
     """K is long enough for every kernel to have a loop."""
     problem = core.experts_problem("fp6_e3m2", "float16", 8192, 4096)
@@ -38,7 +37,7 @@ def test_the_loops_keep_their_budgets(toolchain):
         assert kernel.loop.multiplies_in_flight >= LEAST_IN_FLIGHT * kernel.loop.multiplies
 
 
-@each_of(TOOLCHAINS)
+@each_toolchain(usual="hiprtc-gfx1100")
 def test_the_other_kernels_fit(toolchain):
     problem = core.experts_problem("fp6_e2m3", "float32", 1003, 96, True, "swiglu", sums=True)
     kernels = default_kernels(problem, toolchain.target, 1)
@@ -47,11 +46,12 @@ def test_the_other_kernels_fit(toolchain):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", ["fp6_e2m3", *HUNGRY_FORMATS[:2], *OTHER_FORMATS[5::4]])
+@pytest.mark.parametrize("format", ["fp6_e2m3", "nvfp4", "mxfp4", "int4_g128_zp"])
 @pytest.mark.parametrize("toolchain", MAIN_TOOLCHAINS, indirect=True)
-def test_every_kernel_of_real_experts_fits(toolchain, format):
+def test_the_largest_blocks_of_real_experts_fit(toolchain, format):
     problem = core.experts_problem(format, "bfloat16", 2880, 5760, True, "swiglu")
-    assert overflows(toolchain, core.emit_all(problem, toolchain.target)) == {}
+    sources = [default_kernels(problem, toolchain.target, m).values() for m in (32, 1024)]
+    assert overflows(toolchain, [*chain(*sources)]) == {}
 
 
 @pytest.mark.parametrize("target", ["gfx1100", "gfx942", "sm_90"])

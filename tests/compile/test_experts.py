@@ -25,10 +25,16 @@ def test_explain_names_the_kernel(device, dtype, on_gpu):
     assert (record.reason is not None) == (device.type == "cuda" and dtype == torch.float32)
 
 
-def test_strict_refuses_the_scalar_kernel():
-    case = ExpertsCase("int8", torch.float32, 2, 32, 16)
-    compiled = torch.compile(experts_linear, backend="fpx", options={"strict": True})
-    message = "experts run on a slow scalar kernel: float32"
+@pytest.mark.parametrize(
+    ("dtype", "options", "message"),
+    [
+        (torch.float32, {}, "experts run on a slow scalar kernel: float32"),
+        (torch.half, {"activations": "int8"}, "experts keep their activations as they are"),
+    ],
+)
+def test_strict_refuses_a_slower_path(dtype, options, message):
+    case = ExpertsCase("int8", dtype, 2, 32, 16)
+    compiled = torch.compile(experts_linear, backend="fpx", options={"strict": True, **options})
     with assuming(core.Target("gfx1100")), pytest.raises(RuntimeError, match=message):
         compiled(*case.arguments())
 

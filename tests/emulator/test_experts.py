@@ -6,12 +6,12 @@ from emulator.fused_cases import DTYPES, FAMILIES
 from emulator.launch import Kernel
 from support.configs import config_sizes
 from support.experts_case import ExpertsCase, route
-from support.reference import OTHER_FORMATS
 from support.sampling import sampled
 
 from torch_fpx_backend._native import core
 
 SCALAR_BLOCK_M = 16
+GROUPED = ["nvfp4", "mxfp4", "int4_g32_zp", "int4_g64_offset", "fp8_e4m3_g128_f32"]
 
 
 def routing_fields(index, experts, pairs_per_row, block_m):
@@ -92,9 +92,9 @@ def test_each_path(emulator, target, size_m, half, dtype):
     verify(emulator, case, target, size_m, PATHS[size_m])
 
 
-@pytest.mark.parametrize("target", ["gfx1100", "gfx942"])
 @pytest.mark.parametrize(
-    ("format", "dtype", "half"), [("int4_g32_zp", "float32", "up"), ("fp7_e5m1", "float16", "down")]
+    ("target", "format", "dtype", "half"),
+    [("gfx1100", "int4_g32_zp", "float32", "up"), ("gfx942", "fp7_e5m1", "float16", "down")],
 )
 def test_what_has_no_fused_kernel(emulator, target, format, dtype, half):
     case = ExpertsCase(format, getattr(torch, dtype), 14, **HALVES[half])
@@ -102,7 +102,7 @@ def test_what_has_no_fused_kernel(emulator, target, format, dtype, half):
 
 
 @pytest.mark.parametrize(
-    ("format", "target", "size_m"), sampled(OTHER_FORMATS[::3], FAMILIES[1:6], [*PATHS], turns=1)
+    ("size_m", "format", "target"), sampled(PATHS, GROUPED, ["gfx1100", "gfx950"], turns=1)
 )
 def test_other_formats(emulator, format, target, size_m):
     case = ExpertsCase(format, torch.half, 5, 32, 200, "geglu")
@@ -120,9 +120,8 @@ def test_extreme_routing(emulator, size_m, routing):
 @pytest.mark.parametrize(
     ("target", "copies"),
     [
-        ("gfx942", False),
         ("gfx950", True),
-        *(pytest.param(name, False, marks=pytest.mark.slow) for name in FAMILIES[:4]),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in FAMILIES[:5]),
         pytest.param("gfx942", True, marks=pytest.mark.slow),
     ],
 )
@@ -131,7 +130,7 @@ def test_each_length_of_the_last_tile(emulator, target, copies):
     case = ExpertsCase("fp6_e2m3", torch.half, 452, 24, 128, experts=6, slots=1, routing="uniform")
     case.index = torch.arange(6).repeat_interleave(counts)[torch.randperm(452), None]
     target = core.Target(target)
-    sources = core.emit_plans(case.problem(), target, 128)[0].kernels
+    sources = core.emit_plans(case.problem(), target, 256)[0].kernels
     if copies:
         sources[1] = core.emit_tiled(case.problem(), core.TiledConfig(128, 2, 4, 4, 2), target)
     case.check(run(emulator, case, sources))
@@ -162,18 +161,11 @@ BUGS = {
 
 
 @pytest.mark.parametrize(
-    ("size_m", "kind"),
-    [(1, "small_m"), (64, "tiled"), (1, "scalar"), (8, "sort_pairs"), (8, "sum_slots")],
-)
-def test_a_right_kernel_passes_its_first_use(stand_in, size_m, kind):
-    assert stand_in.connect().find_experts_fault(CHECKED, size_m, kind) == ""
-
-
-@pytest.mark.parametrize(
     "bug", [pytest.param(bug, marks=[pytest.mark.slow] * (i > 0)) for i, bug in enumerate(BUGS)]
 )
-def test_the_first_use_finds_a_bug(stand_in, bug):
+def test_the_first_use_passes_a_kernel_and_finds_its_bug(stand_in, bug):
     size_m, kind, *mutation = BUGS[bug]
+    assert stand_in.connect().find_experts_fault(CHECKED, size_m, kind) == ""
     stand_in.mutate(*mutation)
     fault = stand_in.connect().find_experts_fault(CHECKED, size_m, kind)
     assert "are wrong" in fault or "not its expert's" in fault

@@ -56,6 +56,27 @@ def test_gradients(device, shares_x):
     torch.testing.assert_close(torch.autograd.grad(out, leaves, grad), expected)
 
 
+def test_second_derivatives():
+    case = ExpertsCase("fp6_e2m3", torch.float32, 4, 20, 30, "silu")
+    x = case.x.requires_grad_()
+
+    def second(out):
+        (first,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    torch.testing.assert_close(second(case.run()), second(case.expected()[0]), rtol=1e-4, atol=1e-4)
+
+
+@torch.inference_mode()
+def test_inference_mode_and_the_meta_device():
+    case = ExpertsCase("int8", torch.half, 2, 32, 16, "swiglu", weights=torch.half)
+    check(case)
+    on_meta = [each.to("meta") if torch.is_tensor(each) else each for each in case.arguments()]
+    assert experts_linear(*on_meta).shape == (2, 16)
+    with pytest.raises(ValueError, match="the weight is on meta, but the input is on cpu"):
+        experts_linear(case.x, *on_meta[1:])
+
+
 def test_a_fused_call_refuses_a_gradient():
     case = ExpertsCase("int8", torch.float32, 2, 32, 16, "swiglu")
     case.x.requires_grad_()

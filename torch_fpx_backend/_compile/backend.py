@@ -140,6 +140,10 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
             call = LinearCall.experts(tuple(map(example, node.args)), example(node).device)
             if obstacle := call.fallback():
                 reasons.append(f"experts run on a slow scalar kernel: {obstacle}")
+            elif settings.activations:
+                reasons.append(
+                    "experts keep their activations as they are: they have no 8-bit kernel"
+                )
         elif (note := note_on(node)) and note.is_weight:
             reasons.append(f"a product with a quantized weight is not lowered: {note.obstacle}")
         elif dequantized_inputs(node):
