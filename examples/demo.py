@@ -140,7 +140,7 @@ def main() -> None:
     print(f"       and a mean KL divergence of {divergence:.4f} nats")
 
     print("\nBuilding the model's float16 kernels for gfx1100 (Radeon RX 7900)", flush=True)
-    build_for_amd({layer.shape for layer in report.layers})
+    build_for_amd({(layer.shape[0], layer.shape[1]) for layer in report.layers})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What FpxLinear.weight returns: an [N, K] tensor over the codes and scales.
+"""What a quantized layer's weight is: a tensor of the dense shape, over the codes and scales.
 
 A write is never lost or rounded. One that scales whole rows goes into the row scales, and any
 other that changes a value gives the layer a dense weight again.
@@ -14,6 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
 from . import _ops
+from ._base.form import Form
+from ._formats.forms import as_weight
 from ._formats.packed_bytes import unguarded
 from ._torch_private import (
     Op,
@@ -46,7 +48,7 @@ class Layer(Protocol):
     _is_weight_initialized: bool
 
     def _check_writable(self, codes: Tensor) -> None: ...
-    def _write_weight(self, values: Tensor) -> Tensor | None: ...
+    def _write_weight(self, codes: Tensor, values: Tensor) -> Tensor | None: ...
 
 
 class _Dequantizing(Tensor):
@@ -265,33 +267,53 @@ def _view(values: Tensor, whole: "FpxWeight | None") -> WeightView:
 
 
 class FpxWeight(_Dequantizing):
-    """F.linear runs on the packed form. Any other op dequantizes first."""
+    """F.linear and F.embedding run on the packed form. Any other op dequantizes first.
+
+    `form` has the fields of a Form, for a weight that is not itself the packed matrix.
+    """
 
     _layer: Layer | None = None
     _is_alias = False  # such as `.data`, which keeps its values when the weight's data is replaced
     _new_data: Tensor | None = None
+    form: Any = None
 
     @staticmethod
     def __new__(
-        cls, codes: Tensor, scales: Tensor, format: str, depth: int, dtype: torch.dtype
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        format: str,
+        depth: int,
+        dtype: torch.dtype,
+        form: Any = None,
     ) -> "FpxWeight":
         with without_torch_function():
-            shape, device = (scales.shape[0], depth), codes.device
+            shape, device = form[1] if form else (scales.shape[0], depth), codes.device
         weight: FpxWeight = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         # Its address would be null, and C code that reads there crashes the process.
         forbid_data_ptr(weight, _NO_MEMORY)
         return weight
 
     def __init__(
-        self, codes: Tensor, scales: Tensor, format: str, depth: int, dtype: torch.dtype
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        format: str,
+        depth: int,
+        dtype: torch.dtype,
+        form: Any = None,
     ) -> None:
         self.codes = codes
         self.scales = scales
         self.format = format
         self.depth = depth
+        self.form = form
+
+    def _description(self) -> tuple[Any, ...]:
+        return (self.format, self.depth, self.dtype, *([self.form] if self.form else []))
 
     def _alias(self) -> "FpxWeight":
-        alias = FpxWeight(self.codes, self.scales, self.format, self.depth, self.dtype)
+        alias = FpxWeight(self.codes, self.scales, *self._description())
         alias._layer, alias._is_alias, alias._new_data = self._layer, True, self._replacement()
         return alias
 
@@ -312,7 +334,8 @@ class FpxWeight(_Dequantizing):
         if hasattr(self.codes, "device_mesh"):
             raise RuntimeError("the weight is split across ranks; use the layer, or its dequantize")
         _log.info("an op other than linear dequantizes a %s weight", self.format)
-        return _ops.dequantize(self.codes, self.scales, self.format, self.depth, self.dtype)
+        matrix = _ops.dequantize(self.codes, self.scales, self.format, self.depth, self.dtype)
+        return as_weight(matrix, Form(*self.form)).contiguous() if self.form else matrix
 
     def _whole(self) -> "FpxWeight":
         return self
@@ -323,10 +346,13 @@ class FpxWeight(_Dequantizing):
     def _scale_rows(self, op: Op, operand: Any) -> bool:
         """False if the row scales cannot take the change."""
         factor = torch.as_tensor(operand, dtype=torch.float64, device=self.device)
+        if self._successor() is not None:
+            return False
         # The rows that a caller means in a Conv1D's weight are our columns.
-        knows_rows = factor.numel() == 1 or not (self._layer is None or self._layer._was_conv1d)
+        has_own_rows = not (self.form or self._layer is None or self._layer._was_conv1d)
+        knows_rows = factor.numel() == 1 or has_own_rows
         is_by_rows = factor.dim() <= 2 and factor.shape[-1:] in ((), (1,))
-        if self._successor() is not None or not (knows_rows and is_by_rows):
+        if not (knows_rows and is_by_rows):
             return False
         scales = unguarded(self.scales).detach().view(torch.float32).unsqueeze(1)
         scaled = _SCALINGS[op](scales.double(), factor).float()
@@ -339,7 +365,7 @@ class FpxWeight(_Dequantizing):
     def _hand_to_layer(self, values: Tensor) -> Tensor | None:
         if self._layer is None:
             raise RuntimeError(_DETACHED)
-        return self._layer._write_weight(values)
+        return self._layer._write_weight(self.codes, values)
 
     @never_traced  # type: ignore[untyped-decorator]
     def _replace_data(self, values: Tensor) -> None:
@@ -359,19 +385,19 @@ class FpxWeight(_Dequantizing):
         """A pickle stays packed, and leaves the layer behind."""
         if self._successor() is not None:
             return super().__reduce_ex__(protocol)
-        return FpxWeight, (self.codes, self.scales, self.format, self.depth, self.dtype)
+        return FpxWeight, (self.codes, self.scales, *self._description())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FpxWeight({self.format}, {[*self.shape]}, {self.dtype}, {self.device})"
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[str, int, torch.dtype]]:
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if self._successor() is not None:  # A compiler would read the codes from before the write.
             raise RuntimeError("a write has replaced this weight, so take layer.weight again")
-        return ["codes", "scales"], (self.format, self.depth, self.dtype)
+        return ["codes", "scales"], self._description()
 
     @staticmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], description: tuple[str, int, torch.dtype], *_: Any
+        inner: dict[str, Tensor], description: tuple[Any, ...], *_: Any
     ) -> "FpxWeight":
         return FpxWeight(inner["codes"], inner["scales"], *description)
 
@@ -382,11 +408,15 @@ class FpxWeight(_Dequantizing):
         kwargs = kwargs or {}
         if func is stock_linear:
             x, weight, bias = linear_operands(*args, **kwargs)
-            is_packed = isinstance(weight, FpxWeight) and weight._successor() is None
-            if is_packed and not isinstance(x, _Dequantizing):
+            if _is_packed_matrix(weight) and not isinstance(x, _Dequantizing):
                 return packed_linear(
                     x, weight.codes, weight.scales, weight.format, weight.depth, bias
                 )
+        if func is nn.functional.embedding:
+            indices, weight, max_norm = _embedding_operands(*args, **kwargs)
+            if _is_packed_matrix(weight) and max_norm is None:
+                packed = (weight.codes, weight.scales, weight.format, weight.depth)
+                return packed_embedding(indices, *packed, weight.dtype)
         if func in _IN_PLACE:
             return _call_in_place(func, args, kwargs)
         with without_torch_function():
@@ -397,6 +427,10 @@ class FpxWeight(_Dequantizing):
         if func == _DATA.__get__ and not torch.compiler.is_compiling():
             result._refresh_memory()
         return result
+
+
+def _is_packed_matrix(weight: Any) -> bool:
+    return isinstance(weight, FpxWeight) and not weight.form and weight._successor() is None
 
 
 def _only_reads(func: Any) -> bool:
@@ -432,6 +466,22 @@ def packed_linear(
         return _ops.linear(x, codes, scales, format, size_k, bias)
     with without_torch_function():
         return _ops.linear(x, codes, scales, format, size_k, bias)
+
+
+def packed_embedding(
+    indices: Tensor, codes: Tensor, scales: Tensor, format: str, size_k: int, dtype: torch.dtype
+) -> Tensor:
+    out: Tensor = torch.ops.fpx.embedding(
+        indices, codes, scales, format, size_k, _ops.dtype_name(dtype)
+    )
+    return out
+
+
+def _embedding_operands(
+    input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> tuple[Any, Any, Any]:
+    """The others change only the weight's gradient."""
+    return input, weight, max_norm
 
 
 def linear_operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:

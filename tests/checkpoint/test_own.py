@@ -192,7 +192,7 @@ def change_tensor(name, change):
 @pytest.mark.parametrize(
     ("change", "match"),
     [
-        (lambda _, metadata: metadata.update(fpx_version="2"), "version 2.*needs a newer"),
+        (lambda _, metadata: metadata.update(fpx_version="3"), "version 3.*needs a newer"),
         (lambda _, metadata: metadata.update(fpx_contents=[]), "not a JSON object"),
         (lambda _, m: m["fpx_contents"]["aliases"].update(a="b"), "alias a must stand for"),
         (change_layer(layout=2), "down: it was saved with layout 2"),

@@ -98,7 +98,7 @@ def test_kernels_that_do_not_fit_the_cache_are_a_failure(fpx, tmp_path, monkeypa
         (lambda path: path.write_bytes(b"\xff" * 100), "not safetensors"),
         (lambda path: path.write_bytes(struct.pack("<Q", 2) + b"[]"), "not a JSON object"),
         (lambda path: path.write_bytes(struct.pack("<Q", 10**5) + b"[" * 10**5), "recursion"),
-        (lambda path: write(path, version="2"), "version 2"),
+        (lambda path: write(path, version="3"), "version 3"),
         (lambda path: write(path, {"layout": 99}), "layout 99"),
         (lambda path: write(path, {"format": "fp6\n#include </etc/hosts>"}), "unknown format"),
         (lambda path: write(path, {"format": "\ud800"}), "unknown format"),
@@ -120,7 +120,7 @@ def test_a_bad_checkpoint_gets_one_line(fpx, cache, tmp_path, make, cause):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ('{"quantization_config": {"quant_method": "fpx", "version": 2}}', "fpx version 2"),
+        ('{"quantization_config": {"quant_method": "fpx", "version": 3}}', "fpx version 3"),
         ('{"quantization_config": ', "config.json is not valid JSON"),
         ('{"quantization_config": []}', "'quantization_config' must be of type dict"),
     ],
@@ -148,10 +148,10 @@ def test_the_config_beside_an_index_counts_for_shards_in_a_folder_below(model, t
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "shards/1.safetensors")}))
     assert set(read_layers(index).layers) == LAYERS
-    newer = {"quantization_config": {"quant_method": "fpx", "version": 2}}
+    newer = {"quantization_config": {"quant_method": "fpx", "version": 3}}
     (tmp_path / "config.json").write_text(json.dumps(newer))
     for path in (tmp_path, index):
-        with pytest.raises(ValueError, match="fpx version 2"):
+        with pytest.raises(ValueError, match="fpx version 3"):
             read_layers(path)
 
 

@@ -29,30 +29,63 @@ def read_safetensors(file):
 
 
 def read_checkpoint(path):
-    """A dense state dict, with each quantized weight as [N, K] in float64."""
-    tensors, layers = {}, {}
+    """A dense state dict, with each quantized weight in float64. A Conv1D's is [N, K]."""
+    tensors = {}
     for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
         found, metadata = read_safetensors(file)
         tensors |= found
     if path.is_dir():
         config = json.loads((path / "config.json").read_text())["quantization_config"]
-        assert (config["quant_method"], config["version"], config["layout"]) == ("fpx", 1, 1)
+        assert config["quant_method"] == "fpx"
+        assert (config["version"], config["layout"]) in ((1, 1), (2, 1))
     if "fpx_version" in metadata:
-        assert metadata["fpx_version"] == "1"
+        assert metadata["fpx_version"] in ("1", "2")
         contents = json.loads(metadata["fpx_contents"])
         tensors |= {alias: tensors[name] for alias, name in contents["aliases"].items()}
-        for name, layer in contents["layers"].items():
-            assert layer["layout"] == 1
-            layers[name] = layer["format"], layer["in_features"]
+        weights = {f"{name}.weight": layer for name, layer in contents["layers"].items()}
+        weights |= contents.get("weights", {})
     else:
-        for name in [key.removesuffix(".codes") for key in tensors if key.endswith(".codes")]:
-            text = tensors.pop(f"{name}.weight" if path.is_dir() else f"{name}._extra_state")
-            format, depth = re.fullmatch(r"(\w+) K=(\d+) layout=1", bytes(text).decode()).groups()
-            layers[name] = format, int(depth)
-    for name, (format, depth) in layers.items():
-        codes, scales = tensors.pop(f"{name}.codes"), tensors.pop(f"{name}.scales")
-        tensors[f"{name}.weight"] = read_weight(codes, scales, format, depth)
+        weights = take_descriptions(tensors, path.is_dir())
+    for name, weight in weights.items():
+        assert weight["layout"] == 1
+        prefix = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+        codes, scales = tensors.pop(f"{prefix}codes"), tensors.pop(f"{prefix}scales")
+        matrix = read_weight(codes, scales, weight["format"], weight["in_features"])
+        tensors[name] = from_matrix(matrix, weight) if weight.get("kind") else matrix
     return tensors
+
+
+def take_descriptions(tensors, is_folder):
+    """By the names of the weights."""
+    texts = {}
+    for key in [*tensors]:
+        if is_folder and key.endswith((".codes", "_codes")):
+            name = key.removesuffix("codes") + "weight" if key.endswith(".codes") else key[:-6]
+            texts[name] = bytes(tensors.pop(name)).decode()
+        elif key.endswith("._extra_state"):
+            for line in bytes(tensors.pop(key)).decode().split("\n"):
+                attribute, _, text = line.rpartition(": ")
+                texts[key.removesuffix("_extra_state") + (attribute or "weight")] = text
+    return {name: parse_description(text) for name, text in texts.items()}
+
+
+def parse_description(text):
+    pattern = r"(\w+) K=(\d+) layout=(\d+)(?: (\w+) shape=(\S+) axes=(\S+))?"
+    format, depth, layout, kind, shape, axes = re.fullmatch(pattern, text).groups("")
+    lists = {"shape": json.loads(f"[{shape}]"), "axes": json.loads(f"[{axes}]")}
+    return {
+        "format": format,
+        "in_features": int(depth),
+        "layout": int(layout),
+        "kind": kind,
+    } | lists
+
+
+def from_matrix(matrix, description):
+    ordered = [description["shape"][axis] for axis in description["axes"]]
+    if description["kind"] == "experts":
+        matrix = matrix.reshape(ordered[0], -1, ordered[2])[:, : ordered[1]]
+    return matrix.reshape(ordered).transpose(np.argsort(description["axes"]))
 
 
 def parse_format(format):

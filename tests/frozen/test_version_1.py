@@ -190,8 +190,8 @@ def changed_copy(name, folder, old, new):
     ],
 )
 def test_a_newer_checkpoint_is_refused(name, mark, kind, tmp_path):
-    path = changed_copy(name, tmp_path, mark + b"1", mark + b"2")
-    refusal = f"{kind} 2, and this release reads {kind} 1. A newer checkpoint needs a newer torch-"
+    path = changed_copy(name, tmp_path, mark + b"1", mark + b"3")
+    refusal = f"{kind} 3, and this release reads {kind} 1( or 2)?. A newer checkpoint needs a newer"
     with pytest.raises(ValueError, match=refusal):
         fpx.load_(SAMPLES[name].build(), path, strict=False)
     with pytest.raises(ValueError, match=refusal):

@@ -59,6 +59,19 @@ def check_uneven_head(mesh, rows):
     assert torch.equal(parallelize_module(copy.deepcopy(whole), mesh, style)(x), whole(x))
 
 
+def check_embedding(mesh, style, size_n, size_k):
+    whole, indices = nn.Embedding(size_n, size_k), torch.arange(size_n).flip(0)[None]
+    fpx.quantize_(whole, include=["embedding"])
+    split = parallelize_module(
+        copy.deepcopy(whole), mesh, style(input_layouts=Replicate(), output_layouts=Replicate())
+    )
+    assert split.codes.to_local().numel() < whole.codes.numel()
+    assert torch.equal(split(indices), whole(indices))
+    for index in (-1, size_n):
+        with pytest.raises((IndexError, RuntimeError), match="out of range"):
+            split(torch.tensor([index]))
+
+
 def check_rank_0_is_the_source(mesh):
     whole, x = mlp("fp6_e3m2", 64), torch.randn(3, 40)
     own = copy.deepcopy(whole)
@@ -105,6 +118,9 @@ def main(rank):
         check_mlp(mesh, format, hidden)
     for rows in (37, 33, 31):
         check_uneven_head(mesh, rows)
+    for style in (ColwiseParallel, RowwiseParallel):
+        for sizes in ((64, 256), (37, 200)):
+            check_embedding(mesh, style, *sizes)
     check_rank_0_is_the_source(mesh)
     check_state_dicts(mesh)
     check_refusals(mesh)

@@ -111,13 +111,6 @@ def test_the_options_are_those_of_quantize(make, options, tmp_path):
     assert torch.equal(output(model), output(expected))
 
 
-def test_fused_experts_are_a_warning(tmp_path, caplog):
-    dense = mixtral()
-    experts = sum(p.numel() for name, p in dense.named_parameters() if ".experts." in name)
-    reloaded(dense, tmp_path, quantization_config=FpxConfig())
-    assert f"{experts / dense.num_parameters():.0%} of the model stays unquantized" in caplog.text
-
-
 def test_a_config_that_is_saved_again_keeps_the_notice(tmp_path):
     quantized(llama()).save_pretrained(tmp_path)
     file = tmp_path / "config.json"
@@ -325,7 +318,7 @@ def test_an_automatic_device_map_counts_quantized_sizes(make, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"version": 2}, "has fpx version 2, and this release reads version 1"),
+        ({"version": 3}, "has fpx version 3, and this release reads version 1 or 2"),
         ({"layout": 2}, "has fpx layout 2, and this release reads layout 1"),
         ({"rotation": True}, "has no rotation"),
     ],

@@ -21,6 +21,7 @@ PYTHON_ORDER = [
     "_weight",
     "_layer",
     "_linear",
+    "_kinds",
     "_foreign",
     "_quantize",
     "_checkpoint",

@@ -26,11 +26,13 @@ def beside_a_linear(name, module):
     ],
 )
 def test_fused_experts_are_a_warning(name, module, weight, caplog):
-    assert len(fpx.quantize_(beside_a_linear(name, module)).layers) == 1
+    report = fpx.quantize_(beside_a_linear(name, module))
+    assert len(report.layers) == 1
+    assert report.skipped[0].reason.startswith(f"{type(module).__name__} is not called through")
     (record,) = caplog.records
     assert record.levelname == "WARNING"
     assert record.getMessage() == (
-        f"75% of the model stays unquantized, as fused experts are not linear layers: {weight}"
+        f"75% of the model stays unquantized, as its experts have their own forward: {weight}"
     )
 
 

@@ -41,13 +41,13 @@ def test_each_old_weight_is_freed_before_the_next_is_rounded(device, monkeypatch
     model(torch.ones(128, device=device, dtype=torch.float16)).sum().backward()
     storages = [StorageWeakRef(layer.weight.untyped_storage()) for layer in model[::2]]
     gradient = weakref.ref(model[0].weight.grad)
-    round_weight, freed = _quantize.round_weight, []
+    round_weight, freed = _quantize.round_in_form, []
 
     def watch(*args):
         freed.append([storage.expired() for storage in storages])
         return round_weight(*args)
 
-    monkeypatch.setattr(_quantize, "round_weight", watch)
+    monkeypatch.setattr(_quantize, "round_in_form", watch)
     fpx.quantize_(model)
     assert freed == [[False, False], [True, False]]
     assert storages[1].expired()

@@ -1,4 +1,4 @@
-"""The versions of what we store. docs/file-format.md promises that version 1 always opens."""
+"""The versions of what we store. docs/file-format.md promises that each of them always opens."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,22 +6,24 @@ from pathlib import Path
 from .._native import core
 from .json_objects import Json, field, read_object
 
-VERSION = 1
-CONFIG_VERSIONS = {"version": VERSION, "layout": core.LAYOUT_VERSION}
+# What holds only linear layers has the first version, so that older releases still open it.
+LINEARS_VERSION, KINDS_VERSION = VERSIONS = (1, 2)
+CONFIG_VERSIONS = {"version": VERSIONS, "layout": (core.LAYOUT_VERSION,)}
 
 
-def check_version(subject: str, kind: str, theirs: object, ours: object) -> None:
-    if theirs != ours:
-        shown = theirs if type(theirs) is type(ours) else repr(theirs)
+def check_version(subject: str, kind: str, theirs: object, *ours: object) -> None:
+    if theirs not in ours:
+        shown = theirs if type(theirs) is type(ours[0]) else repr(theirs)
+        known = " or ".join(map(str, ours))
         raise ValueError(
-            f"{subject} {kind} {shown}, and this release reads {kind} {ours}. "
+            f"{subject} {kind} {shown}, and this release reads {kind} {known}. "
             "A newer checkpoint needs a newer torch-fpx-backend"
         )
 
 
 def check_config_versions(quantization_config: Mapping[str, object]) -> None:
     for kind, ours in CONFIG_VERSIONS.items():
-        check_version("the checkpoint has fpx", kind, quantization_config.get(kind, ours), ours)
+        check_version("the checkpoint has fpx", kind, quantization_config.get(kind, ours[0]), *ours)
 
 
 def check_folder_versions(folder: Path) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from .._base.interrupts import run_to_the_end
 from .._formats.casts import describe
 from .._formats.packed_weight import PackedWeight
-from .._linear import FpxLinear
+from .._kinds.recognize import take_over
+from .._layer.holder import Holder, as_parameters
 from .._quantize.parents import update_parents
 from .module_state import ModuleState
 from .places import Place, check_plain, identity, overwrite
@@ -19,7 +20,9 @@ class Changes:
     def __init__(self, device_for_meta: torch.device, module_state: ModuleState) -> None:
         self.module_state = module_state
         self._device_for_meta = device_for_meta
-        self._weights: dict[nn.Module, PackedWeight] = {}
+        self._weights: dict[nn.Module, dict[str, PackedWeight]] = {}
+        self._dense: dict[Holder, dict[str, Tensor]] = {}  # of layers that are quantized now
+        self._shared: dict[tuple[int, int], PackedWeight] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._replacements: list[tuple[Place, Tensor]] = []
         self._made: dict[object, tuple[Tensor, Tensor]] = {}
@@ -34,8 +37,10 @@ class Changes:
     def set_weight(self, place: Place, weight: PackedWeight, is_mapped: bool) -> None:
         if is_mapped:
             codes, scales = (self._copy(part, part.dtype, place) for part in weight[:2])
-            weight = weight._replace(codes=codes, scales=scales)
-        first = self._weights.setdefault(place.module, weight)
+            own = as_parameters(weight._replace(codes=codes, scales=scales))
+            shared = self._shared.setdefault((id(codes), id(scales)), own)
+            weight = weight._replace(codes=shared.codes, scales=shared.scales)
+        first = self._weights.setdefault(place.module, {}).setdefault(place.attribute, weight)
         if first is not weight and not (
             first.format == weight.format
             and torch.equal(first.codes, weight.codes)
@@ -45,15 +50,18 @@ class Changes:
                 "the model has this layer under two names, and the file has two weights"
             )
 
+    def weights_for(self, module: nn.Module) -> dict[str, PackedWeight]:
+        return self._weights.get(module, {})
+
     def has_weight_for(self, place: Place) -> bool:
-        return place.attribute == "weight" and place.module in self._weights
+        return place.attribute in self.weights_for(place.module)
 
     def set_tensor(self, name: str, places: list[Place], values: Tensor) -> None:
         """The places hold one tensor, and will again."""
         old = places[0].tensor
         check_plain(name, old)
-        layer = places[0].module
-        if places[0].is_quantized and (type(layer) is not FpxLinear or layer._was_conv1d):
+        layers = [p.module for p in places if p.is_quantized and isinstance(p.module, Holder)]
+        if any(layer._obstacle_to_dense() for layer in layers):
             raise ValueError(f"{name} is not quantized, and its layer cannot become an nn.Linear")
         is_castable = values.is_floating_point() == old.is_floating_point() and (
             values.is_complex() == old.is_complex() and values.dtype != torch.float4_e2m1fn_x2
@@ -67,7 +75,11 @@ class Changes:
             new = self._copy(values, old.dtype, places[0])
             if isinstance(old, nn.Parameter) or places[0].is_quantized:
                 new = self._parameter(new, old.requires_grad)
-            self._replacements += [(place, new) for place in places]
+            for place in places:
+                if place.is_quantized and isinstance(place.module, Holder):
+                    self._dense.setdefault(place.module, {})[place.attribute] = new
+                else:
+                    self._replacements.append((place, new))
         else:
             self._copies.append((old, values))
 
@@ -88,8 +100,9 @@ class Changes:
         begun: list[bool] = []
         steps: list[Callable[[], object]] = [
             partial(begun.append, True),
-            *(partial(_quantize, *each) for each in self._weights.items()),
-            *(partial(_replace, *each) for each in self._replacements),
+            *(partial(take_over, *each) for each in self._weights.items()),
+            *(partial(_make_dense, *each) for each in self._dense.items()),
+            *(partial(setattr, to.module, to.attribute, new) for to, new in self._replacements),
             *(partial(overwrite, *each) for each in self._copies),
             partial(update_parents, model),
             self.module_state.finish,
@@ -103,11 +116,6 @@ class Changes:
             raise
 
 
-def _quantize(layer: nn.Module, weight: PackedWeight) -> None:
-    FpxLinear._take_over(layer, weight.codes, weight.scales, weight.format)
-
-
-def _replace(place: Place, new: Tensor) -> None:
-    if place.is_quantized:
-        place.module._give_up(new)  # type: ignore[operator]
-    setattr(place.module, place.attribute, new)
+def _make_dense(layer: nn.Module, weights: dict[str, Tensor]) -> None:
+    if isinstance(layer, Holder):  # It is not, if this is repeated after an interrupt.
+        layer._give_up(weights)

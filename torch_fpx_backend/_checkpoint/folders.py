@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._base.messages import some
 from .._base.versions import folder_config
-from .contents import is_from_save, packed_layers
+from .contents import is_from_save, packed_weights
 from .headers import read_headers, read_index
 
 SHARD = re.compile(r"-\d+-of-\d+")
@@ -82,7 +82,7 @@ def last_saved(file: Path, index: Path) -> Path | None:
         return file
     headers = read_headers(file)
     ours = [
-        path for path, keys in ((file, headers.entries), (index, shards)) if packed_layers(keys)
+        path for path, keys in ((file, headers.entries), (index, shards)) if packed_weights(keys)
     ]
     if not ours or is_from_save(headers):
         return None

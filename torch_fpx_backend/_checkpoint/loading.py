@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from .._base.description import Description
+from .._base.form import layer_name, part_names
 from .._base.messages import blaming, check_flag, some
 from .._base.paths import as_path
 from .._formats.casts import check_device
 from .._formats.elements import FLOATS, FP8_ELEMENTS, has_byte_scales
-from .._layer.conv1d import is_conv1d, weight_matrix
-from .._linear import FpxLinear
+from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over
+from .._layer.conv1d import is_conv1d
+from .._layer.holder import Holder, check_one_format
 from .._native import find_format
 from .._ops import DTYPE_NAMES
 from .._quantize.layer_choice import check_is_module, is_plain_linear
@@ -46,7 +48,7 @@ def load_(
     nibble_order: str | None = None,
     swizzled: bool | None = None,
 ) -> None:
-    """Load a safetensors checkpoint in place. The layers that it has quantized become FpxLinear.
+    """Load a safetensors checkpoint in place. The layers that it has quantized become so.
 
     The model keeps its dtypes and devices. Tensors on the meta device land on torch's default one.
 
@@ -99,11 +101,8 @@ def _plan(
                 tensors.pop(name, None)
         names = {key: name for name, key in places.renamed.items()}
         pending = _by_module({translate(key, names): tensor for key, tensor in tensors.items()})
-        layers = {
-            owner_of(translate(join(name, "weight"), names)): layer
-            for name, layer in contents.layers.items()
-        }
-        quantized = _plan_own_weights(pending, layers, places, changes)
+        weights = {translate(name, names): each for name, each in contents.weights.items()}
+        quantized = _plan_own_weights(pending, weights, places, changes)
     offered = sum(map(len, pending.values()))
     # save says which entries hooks made, as its other tensors are the parameters themselves.
     hooked = places.hooked if contents is None or contents.hooked is None else contents.hooked
@@ -141,17 +140,47 @@ def _by_module(tensors: dict[str, Tensor]) -> Pending:
 
 
 def _plan_own_weights(
-    pending: Pending, layers: dict[str, Description], places: Places, changes: Changes
+    pending: Pending, weights: dict[str, Description], places: Places, changes: Changes
 ) -> set[str]:
-    names = [name for name in layers if name in places.modules]
-    for name in names:
-        with blaming(name):
-            place = _weight_place(name, places, changes)
-            shape = weight_matrix(place.module).shape
-            weight = own_format.read_weight(layers[name], pending[name], shape)
-            changes.set_weight(place, weight, is_mapped=True)
-        del pending[name]["codes"], pending[name]["scales"]
-    return set(names)
+    """Returns the names of the layers."""
+    packed = {}
+    for key, stored in weights.items():
+        name, attribute = owner_of(key), attribute_of(key)
+        if name not in places.modules:
+            continue
+        with blaming(layer_name(key)):
+            place = _weight_place(key, places, changes)
+            form = forms_of(place.module)[attribute]
+            packed[key] = own_format.read_weight(stored, pending[name], attribute, form)
+            changes.set_weight(place, packed[key], is_mapped=True)
+        for part in part_names(attribute):
+            del pending[name][part]
+    layers = {*map(owner_of, packed)}
+    for name in sorted(layers):
+        found = changes.weights_for(places.modules[name])
+        check_one_format(name, found.values())
+        if dense := forms_of(places.modules[name]).keys() - found.keys():
+            raise ValueError(f"the file has {name} quantized, but not its {some(dense)}")
+
+    # A tied weight may be stored under one of its names.
+    for tied in places.tied_names():
+        source = next(filter(packed.__contains__, tied), None)
+        if source and not any(attribute_of(key) in pending[owner_of(key)] for key in tied):
+            for key in tied:
+                if not changes.has_weight_for(places.tensors[key]):
+                    with blaming(layer_name(key)):
+                        place = _sharing_place(key, places.tensors[source], places, changes)
+                    changes.set_weight(place, packed[source], is_mapped=True)
+    return layers
+
+
+def _sharing_place(key: str, source: Place, places: Places, changes: Changes) -> Place:
+    place = _weight_place(key, places, changes)
+    if not all(forms_of(each.module)[each.attribute].is_matrix for each in (place, source)):
+        raise ValueError(
+            "it is tied to a quantized weight, which only a linear or embedding can be"
+        )
+    return place
 
 
 def _plan_foreign_weights(
@@ -173,7 +202,9 @@ def _plan_foreign_weights(
                 raise ValueError(
                     "it is a Conv1D, and the file may hold its weight either way round"
                 )
-            place = _weight_place(name, places, changes)
+            if not is_plain_linear(module):
+                raise _misplaced(module, "a plain nn.Linear")
+            place = _weight_place(join(name, "weight"), places, changes)
             others = {key: stored[key] for key in stored.keys() - parts.keys()}
             size_n, size_k = place.tensor.shape
             scheme, device = conventions.scheme_of(name), changes.device_of(place)
@@ -214,22 +245,31 @@ def _find_fp8(pending: Pending, conventions: Conventions, places: Places) -> set
     return owners
 
 
-def _weight_place(name: str, places: Places, changes: Changes) -> Place:
-    module, place = places.modules[name], places.tensors.get(join(name, "weight"))
-    if not is_plain_linear(module) or place is None:
-        raise ValueError(
-            f"the file has it quantized, but it is a {type(module).__name__}, not a plain nn.Linear"
-        )
-    check_plain("weight", place.tensor)
-    if place.tensor.dtype not in DTYPE_NAMES or place.tensor.dim() != 2 or 0 in place.tensor.shape:
+def _misplaced(module: nn.Module, wanted: str) -> ValueError:
+    return ValueError(
+        f"the file has it quantized, but it is a {type(module).__name__}, not {wanted}"
+    )
+
+
+def _weight_place(key: str, places: Places, changes: Changes) -> Place:
+    module, place = places.modules[owner_of(key)], places.tensors.get(key)
+    form = forms_of(module).get(attribute_of(key))
+    if (
+        place is None
+        or form is None
+        or (kind_of(module) == "linear" and not is_plain_linear(module))
+    ):
+        raise _misplaced(module, "a plain nn.Linear, an embedding, a convolution or experts")
+    check_plain(place.attribute, place.tensor)
+    shape = place.tensor.shape
+    if place.tensor.dtype not in DTYPE_NAMES or len(shape) != len(form.axes) or 0 in shape:
         raise ValueError(
             "the model's weight must be a matrix of float16, bfloat16 or float32, "
-            f"not {place.tensor.dtype} of shape {[*place.tensor.shape]}"
+            f"not {place.tensor.dtype} of shape {[*shape]}"
         )
     check_device("it is", changes.device_of(place))
-    for attribute in ("codes", "scales", "format"):
-        if not isinstance(module, FpxLinear) and hasattr(module, attribute):
-            raise ValueError(f"it has an attribute {attribute!r} of its own")
+    if not isinstance(module, Holder) and (obstacle := obstacle_to_take_over(module)):
+        raise ValueError(obstacle)
     return place
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor, inference_mode, nn, no_grad, strided
 
+from .._base.description import EXTRA_STATE
+from .._base.form import part_name, part_names, weight_name
 from .._formats.packed_bytes import PackedBytes
-from .._layer.state_dict import KEYS
-from .._linear import FpxLinear
+from .._layer.holder import Holder
+from .._quantize.ties import declared_ties
 from .._weight import FpxWeight
 from .contents import attribute_of, join, owner_of
 
@@ -23,13 +25,13 @@ class Place:
 
     @property
     def is_quantized(self) -> bool:
-        return isinstance(self.module, FpxLinear) and self.attribute == "weight"
+        return isinstance(self.module, Holder) and self.attribute in self.module._attributes
 
 
 class Places:
     """A shared module or tensor is here under each of its names.
 
-    A quantized layer has a `weight` like any other, and no codes or scales.
+    A quantized layer has its weights like any other, and no codes or scales.
 
     Hooks can make a state dict differ from the parameters and buffers. `renamed` has its keys for
     the tensors that it has moved, as a wrapper does. `hooked` has its other entries.
@@ -42,7 +44,8 @@ class Places:
         }
         state = {unwrapped(key): value for key, value in model.state_dict(keep_vars=True).items()}
         persistent = {id(value) for value in state.values()}
-        own = {id(module): _places_of(module, persistent) for module in self.modules.values()}
+        packed: dict[int, Tensor] = {}
+        own = {id(each): _places_of(each, persistent, packed) for each in self.modules.values()}
         self.tensors = {
             join(name, place.attribute): place
             for name, module in self.modules.items()
@@ -52,7 +55,7 @@ class Places:
             join(name, "_extra_state"): module
             for name, module in self.modules.items()
             if type(module).get_extra_state is not nn.Module.get_extra_state
-            and not isinstance(module, FpxLinear)
+            and not isinstance(module, Holder)
         }
 
         self.renamed: dict[str, str] = {}
@@ -66,7 +69,8 @@ class Places:
         for name, place in self.tensors.items():
             tensor, attribute = place.tensor, place.attribute
             if place.is_quantized:
-                tensor, attribute = place.module.get_parameter("codes"), "codes"
+                attribute = part_name(attribute, "codes")
+                tensor = place.module.get_parameter(attribute)
             key = join(owner_of(name), attribute)
             if key not in state and (keys := moved.get((identity(tensor), attribute))):
                 key = keys.popleft()
@@ -74,7 +78,7 @@ class Places:
             if key in state and not place.is_persistent:  # A hook has copied it.
                 self.tensors[name] = replace(place, is_persistent=True)
             if place.is_quantized:
-                for part in KEYS:
+                for part in (*part_names(place.attribute), EXTRA_STATE):
                     state.pop(join(owner_of(key), part), None)
             elif isinstance(held := state.get(key), Tensor) and identity(held) == identity(tensor):
                 del state[key]
@@ -82,12 +86,7 @@ class Places:
 
     def tied_names(self) -> list[list[str]]:
         """For each distinct tensor, all of its names."""
-        # accelerate's init_empty_weights undoes ties, but a transformers model declares its own.
-        declared = {
-            join(name, alias): join(name, source)
-            for name, module in self.modules.items()
-            for alias, source in vars(module).get("all_tied_weights_keys", {}).items()
-        }
+        declared = {unwrapped(k): unwrapped(v) for k, v in declared_ties(self.modules[""]).items()}
         groups = defaultdict(list)
         for name, place in self.tensors.items():
             source = self.tensors.get(declared.get(name, name), place)
@@ -96,13 +95,14 @@ class Places:
         return list(groups.values())
 
 
-def _places_of(module: nn.Module, persistent: set[int]) -> list[Place]:
+def _places_of(module: nn.Module, persistent: set[int], packed: dict[int, Tensor]) -> list[Place]:
+    """`packed` gives tied layers one weight, by the identity of their codes."""
     parameters: dict[str, Tensor] = dict(module.named_parameters("", False, False))
-    if isinstance(module, FpxLinear):
-        if not is_plain(module.codes):
+    for name in module._attributes if isinstance(module, Holder) else ():
+        codes, _ = map(parameters.pop, part_names(name))
+        if not is_plain(codes):
             raise ValueError("the model is split across ranks; save or load it before that")
-        del parameters["codes"], parameters["scales"]
-        parameters["weight"] = module.weight
+        parameters[name] = packed.setdefault(id(codes), getattr(module, name))
     return [Place(module, name, tensor) for name, tensor in parameters.items()] + [
         Place(module, name, tensor, id(tensor) in persistent)
         for name, tensor in module.named_buffers("", False, False)
@@ -120,9 +120,8 @@ def unwrapped(name: str) -> str:
 
 def translate(name: str, names: Mapping[str, str]) -> str:
     """By `Places.renamed` or its inverse. Codes and scales follow their layer's weight."""
-    owner, _, attribute = name.rpartition(".")
-    if attribute in ("codes", "scales") and (weight := names.get(join(owner, "weight"))):
-        return join(owner_of(weight), attribute)
+    if weight := names.get(weight_name(name) or ""):
+        return join(owner_of(weight), attribute_of(name))
     return names.get(name, name)
 
 

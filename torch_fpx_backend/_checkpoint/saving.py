@@ -8,15 +8,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .._base.description import Description
+from .._base.form import layer_name, part_names
 from .._base.messages import blaming
 from .._base.paths import as_path
 from .._base.staging import staged_file
-from .._formats.packed_weight import PackedWeight
+from .._layer.holder import Holder
 from .._layer.state_dict import encode
-from .._linear import FpxLinear
 from .._quantize.layer_choice import check_is_module
-from .contents import Contents, is_from_save, join, owner_of
+from .contents import Contents, is_from_save
 from .folders import SavedName, rivals_of
 from .headers import read_headers
 from .places import Places, check_plain, identity, is_plain, translate
@@ -39,13 +38,13 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise ValueError("the path must name a file in a folder that exists")
         contents = Contents({}, {}, [])
         tensors = _store_once(_collect(places, contents), contents)
-        if contents.layers:
+        if contents.weights:
             _check_hides_no_weights(file)
         if SavedName.parse(file.name) and hasattr(places.modules[""], "save_pretrained"):
             # Were a config put beside it, a library would make up the weights that it misses.
             # It stops at one of the wrong shape instead, even where we are not imported.
-            for name, layer in contents.layers.items():
-                tensors.setdefault(join(name, "weight"), encode(layer))
+            for name, description in contents.weights.items():
+                tensors.setdefault(name, encode(description))
         _write(tensors, contents.as_metadata(), file)
 
 
@@ -64,13 +63,12 @@ def _collect(places: Places, contents: Contents) -> dict[str, Tensor]:
     tensors: dict[str, object] = {}
     for name, place in places.tensors.items():
         name, layer = translate(name, places.renamed), place.module
-        if isinstance(layer, FpxLinear) and place.is_quantized and not layer.codes.is_meta:
-            owner = owner_of(name)
-            with blaming(owner):
-                weight = PackedWeight(layer.codes, layer.scales, layer.format, layer.in_features)
+        if isinstance(layer, Holder) and place.is_quantized and not place.tensor.is_meta:
+            weight = layer._packed(place.attribute)
+            with blaming(layer_name(name)):
                 weight.check_scales()
-            tensors |= {join(owner, "codes"): layer.codes, join(owner, "scales"): layer.scales}
-            contents.layers[owner] = Description(layer.format, layer.in_features)
+            tensors |= zip(part_names(name), weight[:2], strict=True)
+            contents.weights[name] = layer._description(place.attribute)
         elif place.is_persistent:
             tensors[name] = place.tensor
         elif is_plain(place.tensor) and not place.tensor.is_meta:

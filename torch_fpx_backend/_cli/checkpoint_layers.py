@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._base.messages import blaming
-from .._checkpoint.contents import Contents, join, read_contents
+from .._checkpoint.contents import Contents, join, owner_of, read_contents
 from .._checkpoint.folders import find_checkpoints
 from .._checkpoint.headers import Headers, read_headers
 
@@ -38,8 +38,9 @@ def read_layers(path: Path) -> Layers:
         with blaming(checkpoint):
             headers = read_headers(checkpoint)
             contents = read_contents(headers)
-            if contents and contents.layers:
-                layers += [_layer(name, contents, headers) for name in contents.layers]
+            if contents and contents.weights:
+                linears = (key for key, each in contents.weights.items() if each.form is None)
+                layers += [_layer(owner_of(key), contents, headers) for key in linears]
                 for entry in headers.entries.values():
                     if entry.dtype in _DTYPES:
                         sizes[_DTYPES[entry.dtype]] += entry.size
@@ -64,7 +65,8 @@ def _layer(name: str, contents: Contents, headers: Headers) -> Layer:
         for key in (join(name, "scales"), join(name, "bias"))
     )
     with blaming(name):
-        format, size_k = contents.layers[name].known_format(), contents.layers[name].in_features
+        stored = contents.weights[join(name, "weight")]
+        format, size_k = stored.known_format(), stored.in_features
         if scales is None or len(scales.shape) != 1:
             raise ValueError("the file has no scales for it")
         if not all(0 < size < 2**31 for size in (*scales.shape, size_k)):

@@ -15,11 +15,13 @@ from .._base.messages import blaming, printable, some
 from .._base.versions import is_ours
 from .._compile.ahead import Survey
 from .._compile.kernel_choice import linear_problem
+from .._formats.forms import empty_weight
 from .._formats.rounding import round_weight
-from .._layer.conv1d import weight_matrix
+from .._kinds.recognize import forms_of, take_over
 from .._linear import FpxLinear
 from .._native import core, find_format
-from .._ops import dtype_name, packed_shape
+from .._ops import dtype_name
+from .._quantize.include import DEFAULT_KINDS
 from .._quantize.layer_choice import choose_layers, quantized_layers
 from .._quantize.parents import update_parents
 from .compile_script import tracing
@@ -56,7 +58,8 @@ def survey_model(
             round_weight(
                 torch.ones(core.TILE_N, core.TILE_K).to(loaded_dtype), chosen_format, False
             )
-    if not (layers := quantized_layers(everything)):
+    packed = quantized_layers(everything).items()
+    if not (layers := {name: each for name, each in packed if isinstance(each, FpxLinear)}):
         advice = "" if chosen_format else ". For a dense model, give the --format that it will have"
         raise ValueError(f"{folder} has no quantized layer{advice}")
 
@@ -110,12 +113,14 @@ def _quantize_in_shape(model: nn.Module, format: core.Format, dtype: torch.dtype
     """Gives it the layers that an FpxConfig would, with codes that are never written or read."""
 
     def veto(layer: nn.Module, name: str) -> str | None:
-        return None if weight_matrix(layer).dtype == dtype else "the model keeps it in float32"
+        is_usual = all(getattr(layer, each).dtype == dtype for each in forms_of(layer))
+        return None if is_usual else "the model keeps it in float32"
 
-    for layer in choose_layers(model, veto)[0].values():
-        size_n, size_k = weight_matrix(layer).shape
-        codes = torch.empty(packed_shape(format.name, size_n, size_k), dtype=torch.uint8)
-        FpxLinear._take_over(layer, codes, torch.zeros(size_n), format.name)
+    for choice in choose_layers(model, dict.fromkeys(DEFAULT_KINDS, format), veto)[0]:
+        weights = {k: empty_weight(form, format.name, "cpu") for k, form in choice.forms.items()}
+        for weight in weights.values():
+            weight.scales.zero_()
+        take_over(choice.layer, weights)
     update_parents(model)
 
 

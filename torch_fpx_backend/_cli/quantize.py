@@ -27,6 +27,13 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("--group-size", type=int, help="default: the format's own")
     parser.add_argument("--search", action="store_true", help="try several scales")
     parser.add_argument(
+        "--include",
+        action="extend",
+        type=lambda kinds: kinds.split(","),
+        metavar="KINDS",
+        help="some of linear,experts,embedding,conv; default: linear,experts",
+    )
+    parser.add_argument(
         "--skip", action="append", metavar="NAME", help="layers to leave; may be repeated"
     )
     parser.add_argument(
@@ -57,7 +64,9 @@ def run(options: argparse.Namespace) -> None:
     from .quantize_job import Job
     from .timing import find_device
 
-    config = FpxConfig(options.format, options.group_size, options.search, options.skip)
+    config = FpxConfig(
+        options.format, options.group_size, options.search, options.skip, options.include
+    )
     job = Job(config, options.dtype, find_device(options.device))
     plan = make_plan(options.model, options.component, out)
     with _tidy_on_signals(), replacing(out, options.overwrite, plan.folder, plan.copied) as folder:

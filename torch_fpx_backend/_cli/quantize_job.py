@@ -19,6 +19,7 @@ from .._base.messages import blaming, some
 from .._base.staging import scratch_folder
 from .._formats.elements import FLOATS
 from .._integrations.config import FpxConfig
+from .._quantize.layer_choice import quantized_weights
 from .._quantize.report import Report
 from .model_files import Weights, is_saved_weight
 from .quantize_plan import Plan, in_one_line, need
@@ -67,7 +68,7 @@ class Job:
             raise ValueError(f"{title} has no layer to quantize{reasons}")
         if not self.dtype:
             with blaming(title):
-                _restore_other_dtypes(model, shards, dtype, report)
+                _restore_other_dtypes(model, shards, dtype)
         with in_one_line("cannot write the checkpoint"):
             _save(model, weights, out)
             if unplaced := find_unplaced(model, _stored_tensors(shards), {*unused}):
@@ -129,11 +130,9 @@ def usual_dtype(shards: list[Path]) -> torch.dtype:
     return max(FLOATS, key=counts.__getitem__)
 
 
-def _restore_other_dtypes(
-    model: Any, shards: list[Path], usual: torch.dtype, report: Report
-) -> None:
+def _restore_other_dtypes(model: Any, shards: list[Path], usual: torch.dtype) -> None:
     """Loading casts every tensor to one dtype, which rounds a float32 norm among 16-bit weights."""
-    quantized = {f"{layer.name}.weight" for layer in report.layers}
+    quantized = quantized_weights(model)
     state = model.state_dict(keep_vars=True)
     # diffusers neither renames nor reshapes.
     locate = model.hf_quantizer.locator(model) if hasattr(model, "base_model_prefix") else None

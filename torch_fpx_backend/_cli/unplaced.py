@@ -18,14 +18,14 @@ from .._checkpoint.contents import unplaced_metadata
 from .._checkpoint.folders import find_checkpoint
 from .._checkpoint.headers import read_headers
 from .._formats.elements import FLOATS
-from .._quantize.layer_choice import quantized_layers
+from .._quantize.layer_choice import quantized_weights
 
 
 def find_unplaced(
     model: Any, stored: Iterable[tuple[str, Tensor]], unexpected: Collection[str]
 ) -> dict[str, Tensor]:
     """`unexpected` is what loading reported. It lacks those that the class is known to ignore."""
-    places = model.state_dict().keys() | {f"{name}.weight" for name in quantized_layers(model)}
+    places = model.state_dict().keys() | quantized_weights(model).keys()
     if not hasattr(model, "base_model_prefix"):  # diffusers reports the stored names
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         return {

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._base.form import layer_name
 from .._base.messages import printable
 from .._experts_op import count_experts
 from .._foreign.torchao.tensors import is_torchao_tensor
@@ -20,6 +21,7 @@ from .._formats.packed_bytes import PackedBytes
 from .._linear import FpxLinear
 from .._ops import size_n_of
 from .._quantize.convert import diffusers_hook
+from .._quantize.layer_choice import quantized_weights
 from .._torch_private import compile_arguments, compile_aside
 from .._weight import FpxWeight
 from .backend import run_passes
@@ -125,6 +127,8 @@ class _Recorder:
                 self._names[tensor] = name.removesuffix("codes").rstrip("._")
             elif _is_foreign(tensor):
                 self._names[tensor] = name.removesuffix(".weight")
+        for name, holder in quantized_weights(owner).items():
+            self._names[holder._codes(name.rpartition(".")[2])] = layer_name(name) or "the layer"
         for name, layer in self._layers.items():
             self._names[layer.codes if isinstance(layer, FpxLinear) else layer.weight] = name
         self._numbers = itertools.count()

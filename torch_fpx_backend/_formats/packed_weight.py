@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.form import part_name, part_names
 from .._layout import group_terms
 from .._native import find_format
 from .._ops import packed_shape
@@ -17,6 +18,10 @@ class PackedWeight(NamedTuple):
     scales: Tensor  # one float32 a row, or its bits
     format: str
     size_k: int
+
+    def copied_to(self, device: torch.device) -> "PackedWeight":
+        codes, scales = (part.to(device, copy=True) for part in (self.codes, self.scales))
+        return self._replace(codes=codes, scales=scales)
 
     def check_scales(self) -> None:
         if not self.scales.view(torch.float32).isfinite().all():
@@ -30,22 +35,23 @@ class PackedWeight(NamedTuple):
 
 def checked_parts(
     parts: Mapping[str, Tensor],
-    prefix: str,
+    weight: str,
     format: str,
     size_n: int,
     size_k: int,
     is_padded: bool = False,
 ) -> PackedWeight:
-    """A layer's stored codes and scales. The caller checks the sizes of any that `is_padded`."""
+    """The named weight's codes and scales. The caller checks the sizes of any that `is_padded`."""
     for name, dtype, size in (
         ("scales", torch.int32, (size_n,)),
         ("codes", torch.uint8, packed_shape(format, size_n, size_k)),
     ):
-        if (part := parts.get(prefix + name)) is None:
+        if (part := parts.get(part_name(weight, name))) is None:
             raise ValueError(f"it has no {name}")
         if part.dtype != dtype or (part.shape != size and not is_padded):
             raise ValueError(
                 f"for N={size_n} its {name} must be {dtype} of shape {[*size]}, "
                 f"not {describe(part)}"
             )
-    return PackedWeight(parts[f"{prefix}codes"], parts[f"{prefix}scales"], format, size_k)
+    codes, scales = (parts[name] for name in part_names(weight))
+    return PackedWeight(codes, scales, format, size_k)

@@ -22,7 +22,7 @@ _QUANTIZERS = {
 
 _STYLES = "torch.distributed.tensor.parallel.style"
 # Methods that have no hook for us. Each adapter is given the method and its arguments, and only
-# passes them on unless it sees an FpxLinear.
+# passes them on unless it sees a quantized layer.
 _ADAPTERS = {
     "transformers.modeling_utils:PreTrainedModel.save_pretrained": "transformers_quantizer.save",
     "diffusers.models.modeling_utils:ModelMixin.save_pretrained": "diffusers_quantizer.save",
@@ -32,7 +32,7 @@ _ADAPTERS = {
     "diffusers.pipelines.pipeline_utils:DiffusionPipeline.save_pretrained": "saving.save_pipeline",
     "peft.tuners.tuners_utils:BaseTuner.merge_adapter": "lora.fuse",
     "peft.tuners.tuners_utils:BaseTuner.merge_and_unload": "lora.fuse",
-    "peft.tuners.tuners_utils:BaseTuner._inject_parameters": "lora.refuse_target_parameters",
+    "peft.tuners.tuners_utils:BaseTuner._inject_parameters": "lora.prepare_target_parameters",
     "peft.utils.other:ModulesToSaveWrapper.update": "lora.with_dense_copy",
     "peft.utils.other:prepare_model_for_kbit_training": "lora.prepare_for_training",
     "diffusers.loaders.peft:PeftAdapterMixin.fuse_lora": "lora.fuse",
@@ -41,6 +41,9 @@ _ADAPTERS = {
         "lora.with_weights_in_state_dict"
     ),
     "transformers.modeling_utils:PreTrainedModel._resize_token_embeddings": "dense_weights.resize",
+    "transformers.modeling_utils:PreTrainedModel.get_parameter_or_buffer": (
+        "dense_weights.find_weight"
+    ),
     "transformers.modeling_utils:ModuleUtilsMixin.num_parameters": "dense_weights.count",
     "diffusers.models.modeling_utils:ModelMixin.num_parameters": "dense_weights.count",
     "transformers.modeling_utils:PreTrainedModel._adjust_missing_and_unexpected_keys": (
@@ -52,8 +55,10 @@ _ADAPTERS = {
     "torch.nn.utils.weight_norm:WeightNorm.apply": "dense_weights.reparametrize",
     f"{_STYLES}:ColwiseParallel._partition_linear_fn": "parallel.by_columns",
     f"{_STYLES}:RowwiseParallel._partition_linear_fn": "parallel.by_rows",
+    f"{_STYLES}:ColwiseParallel._partition_embedding_fn": "parallel.embedding_by_columns",
+    f"{_STYLES}:RowwiseParallel._partition_embedding_fn": "parallel.embedding_by_rows",
 }
-# These have work to do before any FpxLinear exists.
+# These have work to do before any quantized layer exists.
 _CONFIG = "transformers.configuration_utils:PreTrainedConfig"
 _EARLY_ADAPTERS = {
     "transformers.modeling_utils:_get_resolved_checkpoint_files": "transformers_files.resolve",

@@ -6,9 +6,9 @@ from enum import Enum
 from typing import Any, ClassVar
 
 from .._base.messages import check_flag
-from .._base.versions import CONFIG_VERSIONS, check_config_versions
-from .._formats.groups import with_group_size
-from .._native import DEFAULT_FORMAT
+from .._base.versions import CONFIG_VERSIONS, KINDS_VERSION, LINEARS_VERSION, check_config_versions
+from .._native import DEFAULT_FORMAT, core
+from .._quantize.include import DEFAULT_KINDS, formats_by_kind
 
 
 class _Method(str, Enum):
@@ -19,10 +19,10 @@ class _Method(str, Enum):
 
 @dataclass
 class FpxConfig:
-    """Makes `from_pretrained` quantize each linear layer as its weight is read.
+    """Makes `from_pretrained` quantize each layer as its weight is read.
 
     Args:
-        format, group_size, search: as for `quantize_`.
+        format, group_size, search, include: as for `quantize_`.
         modules_to_not_convert: the layers to leave, by any run of whole parts of their names, such
             as "lm_head", "layers.0" or "attn*.to_k".
     """
@@ -31,11 +31,14 @@ class FpxConfig:
     group_size: int | None = None
     search: bool = False
     modules_to_not_convert: Iterable[str] | None = None
+    include: Iterable[str] | None = None
 
     quant_method: ClassVar[_Method] = _Method.fpx
 
     def __post_init__(self) -> None:
-        with_group_size(self.format, self.group_size)
+        self._formats()
+        if self.include is not None:
+            self.include = sorted({*self.include})
         check_flag("search", self.search)
         given = self.modules_to_not_convert
         if given is not None:
@@ -44,8 +47,16 @@ class FpxConfig:
                 raise ValueError(f"modules_to_not_convert must be a list of names, not {given!r}")
             self.modules_to_not_convert = names
 
+    def _formats(self) -> dict[str, core.Format]:
+        include = DEFAULT_KINDS if self.include is None else self.include
+        return formats_by_kind(include, self.format, self.group_size)
+
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": self.quant_method.value, **CONFIG_VERSIONS, **asdict(self)}
+        """Version 1 has no `include`, and a release that reads only that would refuse the key."""
+        arguments = {k: v for k, v in asdict(self).items() if k != "include" or v is not None}
+        version = LINEARS_VERSION if self.include is None else KINDS_VERSION
+        marks = {"version": version, "layout": core.LAYOUT_VERSION}
+        return {"quant_method": self.quant_method.value, **marks, **arguments}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "FpxConfig":

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .._base.form import part_name
+
 
 def load(
     method: Callable[..., Any],
@@ -16,21 +18,21 @@ def load(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    may_be_ours = f"{prefix}codes" in state_dict or "torch_fpx_backend._weight" in sys.modules
-    if may_be_ours and "weight" in module._parameters and not hasattr(module, "codes"):
-        from .._layer.state_dict import make_weight_dense
+    codes = [part_name(name, "codes") for name in module._parameters]
+    is_loaded = "torch_fpx_backend._weight" in sys.modules
+    may_be_ours = is_loaded or any(prefix + name in state_dict for name in codes)
+    if codes and may_be_ours and not any(hasattr(module, name) for name in (*codes, "_packed")):
+        from .._kinds.recognize import make_weights_dense
 
-        make_weight_dense(state_dict, prefix, module)
+        make_weights_dense(state_dict, prefix, module)
     return method(module, state_dict, prefix, *args, **kwargs)
 
 
 def refuse_in_accelerate(method: Callable[..., Any], file: Any, device_map: Any = None) -> Any:
     """With a device map, accelerate sets tensors by name, and would leave such a layer random."""
     tensors = method(file, device_map)
-    described = (
-        key.removesuffix("_extra_state") for key in tensors if key.endswith("_extra_state")
-    )
-    if device_map is not None and any(f"{prefix}codes" in tensors for prefix in described):
+    packed = (key.rpartition(".") for key in tensors if key.endswith("codes"))
+    if device_map is not None and any(f"{a}{dot}_extra_state" in tensors for a, dot, _ in packed):
         raise ValueError(
             "accelerate cannot place quantized layers by a device_map. Open the checkpoint with "
             "torch_fpx_backend.load_, and then call accelerate.dispatch_model"

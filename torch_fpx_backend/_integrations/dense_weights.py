@@ -1,47 +1,71 @@
 """The places where a library expects a layer's weight to be a dense parameter."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
-from .._layer.state_dict import KEYS
-from .._linear import FpxLinear
-from .._quantize.layer_choice import quantized_layers
+from .._base.description import EXTRA_STATE
+from .._base.form import part_names
+from .._layer.holder import Holder
+from .._quantize.layer_choice import quantized_weights
 from .stored import replacing
+
+
+def make_dense(layer: Holder, attribute: str) -> None:
+    """As a write to that weight would."""
+    codes = layer._codes(attribute)
+    layer._check_writable(codes)
+    layer._turn_dense(codes, layer._dense_parameter(attribute, layer._wants_grad()))
 
 
 def reparametrize(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Pruning and parametrizations compute the weight from a parameter, so they are a write."""
     given = inspect.signature(apply).bind(*args, **kwargs).arguments
     layer, name = given["module"], given.get("name", given.get("tensor_name"))
-    if isinstance(layer, FpxLinear) and name == "weight":
-        layer._check_writable(layer.codes)
-        layer._turn_dense(nn.Parameter(layer.dequantize(), layer._wants_grad()))
+    if isinstance(layer, Holder) and name in layer._attributes:
+        make_dense(layer, name)
     return apply(*args, **kwargs)
 
 
 def count(method: Callable[..., int], model: Any, *args: Any, **kwargs: Any) -> int:
     """Counts weights, where the library would count the bytes that hold them."""
     total = method(model, *args, **kwargs)
-    if inspect.signature(method).bind(model, *args, **kwargs).arguments.get("only_trainable"):
+    options = inspect.signature(method).bind(model, *args, **kwargs).arguments
+    if options.get("only_trainable"):
         return total
-    layers = {id(each.codes): each for each in model.modules() if isinstance(each, FpxLinear)}
-    return total + sum(
-        each.out_features * each.in_features - each.codes.numel() - each.scales.numel()
-        for each in layers.values()
-    )
+    counted = set()
+    for layer in model.modules():
+        for name, form in layer._forms.items() if isinstance(layer, Holder) else ():
+            codes, scales, *_ = layer._packed(name)
+            if id(codes) not in counted:
+                counted.add(id(codes))
+                is_left_out = form.kind == "embedding" and options.get("exclude_embeddings")
+                total += (not is_left_out) * math.prod(form.shape) - codes.numel() - scales.numel()
+    return total
+
+
+def find_weight(method: Callable[..., Any], model: Any, target: str) -> Any:
+    """tie_weights looks up the weight to share, and a packed one is no parameter."""
+    owner, _, attribute = target.rpartition(".")
+    try:
+        return method(model, target)
+    except AttributeError:
+        layer = model.get_submodule(owner)
+        if isinstance(layer, Holder) and attribute in layer._attributes:
+            return getattr(layer, attribute)
+        raise
 
 
 def excuse_missing(adjust: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """A model may expect no weight for a layer, as an MTP head does for the one that it shares."""
     patterns = {*(model._keys_to_ignore_on_load_missing or ())}
     parts = {
-        f"^{re.escape(name)}\\.({'|'.join(KEYS)})$"
-        for name in (quantized_layers(model) if patterns else ())
-        if any(re.search(pattern, f"{name}.weight") for pattern in patterns)
+        f"^{re.escape(part)}$"
+        for key in (quantized_weights(model) if patterns else ())
+        if any(re.search(pattern, key) for pattern in patterns)
+        for part in (*part_names(key), f"{key.rpartition('.')[0]}.{EXTRA_STATE}")
     }
     with replacing(model, _keys_to_ignore_on_load_missing=patterns | parts):
         return adjust(model, *args, **kwargs)
@@ -50,7 +74,7 @@ def excuse_missing(adjust: Callable[..., Any], model: Any, *args: Any, **kwargs:
 def resize(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers freezes the new head if the old weight was frozen, as a packed one always is."""
     head = model.get_output_embeddings()
-    if not isinstance(head, FpxLinear):
+    if not isinstance(head, Holder):
         return method(model, *args, **kwargs)
     is_trained = head._wants_grad()
     result = method(model, *args, **kwargs)

@@ -10,6 +10,7 @@ from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUA
 from diffusers.quantizers.base import DiffusersQuantizer
 from torch import Tensor, nn
 
+from .._base.form import layer_name, part_names
 from .._base.messages import blaming, some
 from .._base.versions import is_ours
 from .._checkpoint.contents import attribute_of, owner_of
@@ -17,7 +18,7 @@ from .._checkpoint.headers import read_headers
 from .._checkpoint.other_tensors import marks_in_header
 from .._ops import dtype_name
 from .._quantize.dequantize import dequantize_layers
-from .._quantize.layer_choice import quantized_layers
+from .._quantize.layer_choice import quantized_weights
 from .config import FpxConfig
 from .foreign import SingleFile, check_unquantized, plain
 from .loading import KEPT_IN_FLOAT32, NOT_IN_CHECKPOINT, Arrivals
@@ -63,26 +64,27 @@ class FpxQuantizer(Quantizer, DiffusersQuantizer):
         return self._keys
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        def stays_in_float32(name: str) -> bool:
-            return any(part in name.split(".") for part in kwargs["keep_in_fp32_modules"])
+        def stays_in_float32(key: str) -> bool:
+            return any(part in owner_of(key).split(".") for part in kwargs["keep_in_fp32_modules"])
 
         single_file = kwargs.get("state_dict")
         keys = set(self._keys if single_file is None else single_file)
 
-        def reason_to_leave(name: str) -> str | None:
-            if f"{name}.weight" not in keys:
+        def reason_to_leave(key: str) -> str | None:
+            if key not in keys:
                 return NOT_IN_CHECKPOINT
-            return KEPT_IN_FLOAT32 if stays_in_float32(name) else None
+            return KEPT_IN_FLOAT32 if stays_in_float32(key) else None
 
         if self._stored is not None:
             layers = self._stored.prepare(model)
-            if unplaced := self._stored.layers.keys() - layers.keys():
-                raise ValueError(f"the model has no place for {some(unplaced)}")
+            if unplaced := self._stored.weights.keys() - layers.keys():
+                raise ValueError(f"the model has no place for {some([*map(layer_name, unplaced)])}")
             keys -= read_unplaced(self._files) - model.state_dict().keys()
             for name in filter(stays_in_float32, layers):
                 layers[name]._dtype = torch.float32
         else:
             self._arrivals = Arrivals(model, self.quantization_config, reason_to_leave)
+            self._arrivals.stored = {*keys}
             if self._single_file is not None:
                 self._single_file.check(model, kwargs["state_dict"])
                 self._single_file = None
@@ -95,10 +97,10 @@ class FpxQuantizer(Quantizer, DiffusersQuantizer):
             # Now, so that a device map is made for the quantized sizes.
             for key in self._arrivals.waiting:
                 self._arrivals.prepare(key)
-            layers = quantized_layers(model)
+            layers = quantized_weights(model)
         self._tensors = {}
-        keys -= {f"{name}.weight" for name in layers}
-        keys |= {f"{name}.{part}" for name in layers for part in ("codes", "scales")}
+        keys -= layers.keys()
+        keys |= {part for key in layers for part in part_names(key)}
         self._keys[:] = keys  # diffusers holds this list.
         self._hooks = hook_state_dicts(model, drop_description)
 
@@ -117,9 +119,9 @@ class FpxQuantizer(Quantizer, DiffusersQuantizer):
         updated: dict[str, Tensor] = {}
         for key, tensor in state_dict.items():
             if self._arrivals is not None and key in waiting:
-                dtype = waiting[key].weight.dtype
+                dtype = getattr(self._arrivals.layer(key), attribute_of(key)).dtype
                 updated |= self._arrivals.quantize(key, tensor.to(self._device_of(key), dtype))
-            elif self._stored is None or key.removesuffix(".weight") not in self._stored.layers:
+            elif self._stored is None or key not in self._stored.weights:
                 updated[key] = tensor
         return updated
 
@@ -142,7 +144,7 @@ class FpxQuantizer(Quantizer, DiffusersQuantizer):
         self, model: Any, weight: Tensor, key: str, device: Any, *args: Any, dtype: torch.dtype
     ) -> Any:
         assert self._arrivals is not None
-        layer = self._arrivals.waiting[key]
+        layer = self._arrivals.layer(key)
         for name, part in self._arrivals.quantize(key, plain(weight).to(device, dtype)).items():
             setattr(layer, attribute_of(name), nn.Parameter(part, requires_grad=False))
 

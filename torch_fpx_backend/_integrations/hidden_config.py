@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from .._base.form import layer_name
 from .._base.messages import printable, some
-from .._checkpoint.contents import is_from_save, packed_layers
+from .._checkpoint.contents import is_from_save, packed_weights
 from .._checkpoint.folders import SHARD
 from .._checkpoint.headers import read_headers
 
 
 def refuse(model: Any, keys: Iterable[str], prefix: str = "") -> None:
     """`prefix` is what another class of the same model may put before its layers' names."""
-    if not (stored := packed_layers(keys)):
+    if not (stored := packed_weights(keys)):
         return
     parameters = model.named_parameters(remove_duplicate=False)
     weights = {name.removeprefix(prefix) for name, _ in parameters}
-    if lost := [layer for layer in stored if f"{layer.removeprefix(prefix)}.weight" in weights]:
+    if lost := [layer_name(key) for key in stored if key.removeprefix(prefix) in weights]:
         raise ValueError(
             "torch_fpx_backend quantized this checkpoint, but it was opened without its "
             f"quantization_config, so {len(lost)} weights would be random: {some(lost)}. Pass "
@@ -55,7 +56,7 @@ def refuse_in_diffusers(
 
 def refuse_single_file(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     tensors = read(*args, **kwargs)
-    if layers := packed_layers(tensors):
+    if layers := [*map(layer_name, packed_weights(tensors))]:
         raise ValueError(
             f"torch_fpx_backend has quantized {some(layers)} in this file, which from_single_file "
             "cannot read. Use from_pretrained on its folder, or torch_fpx_backend.load_"

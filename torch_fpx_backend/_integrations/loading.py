@@ -1,20 +1,21 @@
 """Quantizes a model on the meta device a layer at a time, as its weights are read."""
 
 import logging
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
+from .._base.form import layer_name, part_names
 from .._base.messages import printable, some
+from .._checkpoint.contents import attribute_of, join, owner_of
+from .._formats.forms import packed_bytes, round_in_form
 from .._formats.groups import with_group_size
-from .._formats.rounding import round_weight
-from .._layer.conv1d import weight_matrix
-from .._linear import FpxLinear
-from .._ops import packed_shape
-from .._quantize.layer_choice import choose_layers
+from .._formats.packed_weight import PackedWeight
+from .._kinds.recognize import empty_weights, forms_of, kind_of, take_over
+from .._layer.holder import Holder, as_parameters
+from .._quantize.layer_choice import Choice, choose_layers
 from .._quantize.quantize import check_weight, describe_rounding
 from .._quantize.report import QuantizedLayer, Report, SkippedLayer
 from .config import FpxConfig
@@ -29,6 +30,8 @@ _SMALLEST_BATCH = 1 << 18
 
 
 class Arrivals:
+    """`reason_to_leave` gets the name of each weight."""
+
     def __init__(
         self, model: nn.Module, config: FpxConfig, reason_to_leave: Callable[[str], str | None]
     ) -> None:
@@ -42,14 +45,24 @@ class Arrivals:
 
         def veto(layer: nn.Module, name: str) -> str | None:
             is_named = any(_matches(name, pattern) for pattern in patterns)
-            return "it is in modules_to_not_convert" if is_named else reason_to_leave(name)
+            reasons = (reason_to_leave(join(name, each)) for each in forms_of(layer))
+            return (
+                "it is in modules_to_not_convert" if is_named else next(filter(None, reasons), None)
+            )
 
-        layers, self._skipped = choose_layers(model, veto)
-        # By the name of the weight that each is waiting for.
-        self.waiting = {f"{name}.weight": layer for name, layer in layers.items()}
-        self._shapes = {key: layer.weight.shape for key, layer in self.waiting.items()}
+        chosen, self._skipped = choose_layers(model, config._formats(), veto)
+        # By the name of each weight that has not arrived.
+        self.waiting = {
+            join(name, attribute): choice
+            for choice in chosen
+            for attribute in choice.forms
+            for name in choice.layers
+        }
+        self.stored: Collection[str] = ()  # the names of the weights that the checkpoint has
+        self._order = [*self.waiting]
         self._done: dict[str, QuantizedLayer] = {}
-        largest = max((shape.numel() for shape in self._shapes.values()), default=0)
+        self._tied: dict[Choice, PackedWeight] = {}
+        largest = max((self._shape(key).numel() for key in self.waiting), default=0)
         self._batch = max(largest // _BATCHES_OF_LARGEST_LAYER, _SMALLEST_BATCH)
 
     def refuse_stale_weights(self, files: list[str]) -> None:
@@ -61,45 +74,81 @@ class Arrivals:
                 "weights that you want, remove quantization_config from the config"
             )
 
+    def _shape(self, key: str) -> torch.Size:
+        return torch.Size(self.waiting[key].forms[attribute_of(key)].shape)
+
+    def layer(self, key: str) -> nn.Module:
+        return self.waiting[key].layers[owner_of(key)]
+
     def fits(self, key: str, weight: Tensor) -> bool:
-        return bool(weight.shape == self._shapes[key])
+        return bool(weight.shape == self._shape(key))
 
     def packed_bytes(self, key: str) -> int:
-        size_n, size_k = weight_matrix(self.waiting[key]).shape
-        return math.prod(packed_shape(self._format.name, size_n, size_k)) + 4 * size_n
+        choice = self.waiting[key]
+        return packed_bytes(choice.forms[attribute_of(key)], choice.format.name)
+
+    def is_begun(self, key: str) -> bool:
+        return isinstance(self.layer(key), Holder)
 
     def leave(self, key: str, reason: str) -> None:
-        del self.waiting[key]
-        self._skipped.append(SkippedLayer(key.removesuffix(".weight"), reason))
+        """With the layer's other weights, and the layers that are tied to it."""
+        choice = self.waiting[key]
+        for name, layer in choice.layers.items():
+            if [each for each in choice.forms if self.waiting.pop(join(name, each), None)]:
+                self._skipped.append(SkippedLayer(name, reason, str(kind_of(layer))))
 
     def prepare(self, key: str) -> None:
-        """Makes the layer an FpxLinear ahead of its weight."""
-        layer = self.waiting[key]
-        if not isinstance(layer, FpxLinear):
-            make_empty(layer, self._format.name)
+        """Makes the layer a quantized one ahead of its weight."""
+        if not self.is_begun(key):
+            choice = self.waiting[key]
+            make_empty(choice.layers.values(), choice.format.name)
 
     def quantize(self, key: str, weight: Tensor) -> dict[str, Tensor]:
-        """Returns the tensors to load in place of the weight, on the same device."""
-        name = key.removesuffix(".weight")
+        """Returns the tensors to load in place of the weight, on the same device.
+
+        They are also given for the weights that are tied to it, and that the checkpoint leaves out.
+        """
         if not self.fits(key, weight):
             raise ValueError(
-                f"{key} has shape {[*weight.shape]}, but the model's is {[*self._shapes[key]]}"
+                f"{key} has shape {[*weight.shape]}, but the model's is {[*self._shape(key)]}"
             )
         self.prepare(key)
-        layer = self.waiting.pop(key)
-        assert isinstance(layer, FpxLinear)
-        weight = weight.T if layer._was_conv1d else weight
-        layer._dtype = weight.dtype
+        choice, attribute = self.waiting[key], attribute_of(key)
+        form = choice.forms[attribute]
         with torch.no_grad():
-            check_weight(name, weight)
-            rounded = round_weight(weight, self._format, self._search, self._batch)
-        self._done[key] = describe_rounding(name, weight, rounded)
-        return {f"{name}.codes": rounded.codes, f"{name}.scales": rounded.scales.view(torch.int32)}
+            check_weight(key, weight)
+            rounded = round_in_form(weight, form, choice.format, self._search, self._batch)
+        parts = (rounded.codes, rounded.scales, choice.format.name, form.in_features)
+        packed = PackedWeight(parts[0], parts[1].view(torch.int32), *parts[2:])
+        if len(choice.layers) > 1:
+            packed = self._shared(choice, packed)
+        tensors: dict[str, Tensor] = {}
+        for name, layer in choice.layers.items():
+            own = join(name, attribute)
+            if own == key or (own in self.waiting and own not in self.stored):
+                del self.waiting[own]
+                vars(layer)["_dtype"] = weight.dtype
+                self._done[own] = describe_rounding(choice, name, attribute, weight, rounded)
+                tensors |= zip(part_names(own), packed[:2], strict=True)
+        return tensors
+
+    def _shared(self, choice: Choice, packed: PackedWeight) -> PackedWeight:
+        """A checkpoint may have a tied weight twice. If the two differ, they are not tied."""
+        packed = as_parameters(packed)
+        first = self._tied.setdefault(choice, packed)
+        pairs = zip(first[:2], packed[:2], strict=True)
+        return first if all(torch.equal(a, b.to(a.device)) for a, b in pairs) else packed
+
+    def check_all_arrived(self) -> None:
+        """A layer cannot be dense again once one of its weights is packed."""
+        if lost := [layer_name(key) for key in self.waiting if self.is_begun(key)]:
+            raise ValueError(f"the checkpoint lacks {some(lost)}")
 
     def finish(self) -> Report:
         for key in [*self.waiting]:
-            self.leave(key, NOT_IN_CHECKPOINT)
-        layers = tuple(self._done[key] for key in self._shapes if key in self._done)
+            if key in self.waiting:
+                self.leave(key, NOT_IN_CHECKPOINT)
+        layers = tuple(self._done[key] for key in self._order if key in self._done)
         if not layers:
             reasons = "; ".join(dict.fromkeys(layer.reason for layer in self._skipped))
             cause = printable(reasons) or "it has no linear layer"
@@ -107,12 +156,13 @@ class Arrivals:
         return Report(self._format.name, layers, tuple(self._skipped))
 
 
-def make_empty(layer: nn.Module, format: str) -> None:
-    """Makes the layer an FpxLinear whose codes and scales are on the meta device."""
-    size_n, size_k = weight_matrix(layer).shape
-    codes = torch.empty(packed_shape(format, size_n, size_k), dtype=torch.uint8, device="meta")
-    FpxLinear._take_over(layer, codes, codes.new_empty(size_n, dtype=torch.float32), format)
-    layer.weight._is_hf_initialized = True  # type: ignore[union-attr]
+def make_empty(layers: Iterable[nn.Module], format: str) -> None:
+    """Makes the layers quantized ones that share codes and scales on the meta device."""
+    weights: dict[str, PackedWeight] = {}
+    for layer in layers:
+        weights = weights or {k: as_parameters(v) for k, v in empty_weights(layer, format).items()}
+        take_over(layer, weights)
+        vars(layer)["_is_weight_initialized"] = True
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._linear import FpxLinear
+from .._layer.holder import Holder
 from .._quantize.dequantize import dequantize_layers
-from .._quantize.layer_choice import quantized_layers
+from .._quantize.layer_choice import quantized_layers, quantized_weights
+from .dense_weights import make_dense
 from .stored import hook_state_dicts, replacing
 
 
@@ -34,7 +35,7 @@ def _would_write_to_quantized_layer(module: Any, adapters: list[str] | None) -> 
     if not hasattr(module, "_all_available_adapter_names"):
         return False
     wanted = {*(module.active_adapters if adapters is None else adapters)}
-    is_quantized = isinstance(module.get_base_layer(), FpxLinear)
+    is_quantized = isinstance(module.get_base_layer(), Holder)
     return is_quantized and not wanted.isdisjoint(module._all_available_adapter_names())
 
 
@@ -46,8 +47,8 @@ def with_weights_in_state_dict(
         return method(cls, transformer, *args, **kwargs)
 
 
-def _add_weight(layer: FpxLinear, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
-    state_dict[f"{prefix}weight"] = layer.weight
+def _add_weight(layer: Holder, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    state_dict |= {prefix + name: getattr(layer, name) for name in layer._attributes}
 
 
 def with_dense_copy(
@@ -56,14 +57,14 @@ def with_dense_copy(
     """PEFT trains a copy of each of `modules_to_save`, and the quantized original stays."""
     result = update(wrapper, adapter_name, *args, **kwargs)
     trained = wrapper.modules_to_save[adapter_name]
-    layers = quantized_layers(trained).values()
+    weights = quantized_weights(trained)
     dequantize_layers(trained)
-    for layer in layers:
-        layer.weight.requires_grad_(adapter_name == wrapper.active_adapter)
+    for name in weights:
+        trained.get_parameter(name).requires_grad_(adapter_name == wrapper.active_adapter)
     return result
 
 
-def refuse_target_parameters(
+def prepare_target_parameters(
     inject: Callable[..., Any],
     tuner: Any,
     peft_config: Any,
@@ -71,11 +72,24 @@ def refuse_target_parameters(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """A quantized weight is not among the parameters, so PEFT would pass over it."""
+    """A quantized weight is not among the parameters, so PEFT would pass over it.
+
+    Experts can take an adapter in no other way, so they become dense.
+    """
     targets = tuple(f".{target}" for target in peft_config.target_parameters)
-    for name in quantized_layers(model):
-        if f".{name.removesuffix('.base_layer')}.weight".endswith(targets):
-            raise ValueError(f"{name} is quantized, so name it in target_modules")
+    weights = {
+        key: layer
+        for key, layer in quantized_weights(model).items()
+        if f".{key}".replace(".base_layer.", ".").endswith(targets)
+    }
+    for key in weights:
+        if key.endswith(".weight"):
+            raise ValueError(
+                f"{key.removesuffix('.weight')} is quantized, so name it in target_modules"
+            )
+    for key, layer in weights.items():
+        if isinstance(layer, Holder):
+            make_dense(layer, key.rpartition(".")[2])
     return inject(tuner, peft_config, model, *args, **kwargs)
 
 

@@ -1,22 +1,27 @@
 """What save_pretrained writes. docs/file-format.md defines the format."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from .._base.description import EXTRA_STATE
+from .._base.form import Form, layer_name, part_names, weight_name
 from .._base.json_objects import check_limit
-from .._base.messages import blaming
+from .._base.messages import blaming, some
 from .._checkpoint import own_format
-from .._checkpoint.contents import packed_layers, unplaced_names
+from .._checkpoint.contents import attribute_of, join, owner_of, packed_weights, unplaced_names
 from .._checkpoint.headers import MOST_TENSORS, read_headers
-from .._layer.conv1d import weight_matrix
-from .._linear import FpxLinear
-from .._quantize.layer_choice import is_plain_linear, quantized_layers
+from .._formats.packed_weight import PackedWeight
+from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over
+from .._layer.holder import Holder, check_one_format
+from .._layer.state_dict import decode, encode
+from .._quantize.layer_choice import quantized_layers, quantized_weights
 from .config import FpxConfig
 from .loading import make_empty
 
@@ -48,70 +53,89 @@ def config_to_save(model: nn.Module) -> FpxConfig | None:
     if not layers:
         return None
     for name, layer in layers.items():
-        if hasattr(layer.codes, "device_mesh"):
+        if layer._is_split():
             raise ValueError(f"{name} is split across ranks; save the model before that")
     config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
     if config is None:
-        return FpxConfig(Counter(layer.format for layer in layers.values()).most_common(1)[0][0])
+        config = FpxConfig(Counter(layer.format for layer in layers.values()).most_common(1)[0][0])
     if not isinstance(config, FpxConfig):
         raise ValueError(
             f"the model was loaded with a {type(config).__name__} and now has fpx layers, which "
             "that config cannot describe. Use torch_fpx_backend.save"
         )
-    return config
+    kinds = {str(kind_of(layer)) for layer in layers.values()}
+    if kinds == {"linear"}:
+        return replace(config, include=None)
+    named = {entry.partition("=")[0]: entry for entry in config.include or ()}
+    return replace(config, include=[named.get(kind, kind) for kind in kinds])
 
 
 def as_stored(state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A layer's description takes the name of its weight, with a shape that no weight has.
+    """A weight's description takes the name of the weight, with a shape that no weight has.
 
     Without our package, transformers would otherwise miss the weight and make up a random one.
     """
-    described = {key.removesuffix("codes") for key in state_dict if key.endswith(".codes")}
-    names = {f"{prefix}_extra_state": f"{prefix}weight" for prefix in described}
-    return {names.get(key, key): tensor for key, tensor in state_dict.items()}
+    stored: dict[str, Tensor] = {}
+    for key, tensor in state_dict.items():
+        found = decode(key, tensor) if attribute_of(key) == EXTRA_STATE else {}
+        if found and all(part_names(name)[0] in state_dict for name in found):
+            stored |= {name: encode(each) for name, each in found.items()}
+        else:
+            stored[key] = tensor
+    return stored
 
 
 class StoredLayers:
-    """The quantized layers of a checkpoint, checked against the model before any is read."""
+    """The quantized weights of a checkpoint, checked against the model before any is read."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._tensors = tensors
-        self.layers = own_format.take_descriptions(tensors)
-        self.is_quantized = bool(self.layers or packed_layers(tensors))
-        self.other_keys = tensors.keys() - {
-            f"{name}.{part}" for name in self.layers for part in ("codes", "scales")
-        }
+        self.weights = own_format.take_descriptions(tensors)
+        self.is_quantized = bool(self.weights or packed_weights(tensors))
+        self.other_keys = tensors.keys() - {p for key in self.weights for p in part_names(key)}
 
     def prepare(
         self, model: nn.Module, name_in_model: Callable[[str], str] = str
-    ) -> dict[str, FpxLinear]:
-        """Empties the layers that the checkpoint has quantized, and returns them."""
+    ) -> dict[str, Holder]:
+        """Empties the layers that the checkpoint has quantized, and returns them by weight."""
         modules = dict(model.named_modules(remove_duplicate=False))
-        for key in self.other_keys:
-            name, _, part = key.rpartition(".")
-            if part == "codes" and is_plain_linear(modules.get(name_in_model(name))):
-                with blaming(name):
-                    raise ValueError(
-                        "the checkpoint has its codes, but not their format. "
-                        "If torch_fpx_backend.save wrote it, use load_"
-                    )
-        for name, stored in self.layers.items():
-            if (layer := modules.get(name_in_model(name))) is None:
+        for part in self.other_keys:
+            if part.endswith("codes") and (key := weight_name(part)):
+                own = name_in_model(key)
+                if attribute_of(own) in _packable_forms(modules.get(owner_of(own))):
+                    with blaming(layer_name(key)):
+                        raise ValueError(
+                            "the checkpoint has its codes, but not their format. "
+                            "If torch_fpx_backend.save wrote it, use load_"
+                        )
+        found: defaultdict[str, dict[str, PackedWeight]] = defaultdict(dict)
+        for key, stored in self.weights.items():
+            own = name_in_model(key)
+            if (layer := modules.get(owner_of(own))) is None:
                 continue
-            with blaming(name):
-                if not is_plain_linear(layer):
+            with blaming(layer_name(key)):
+                if (form := _packable_forms(layer).get(attribute_of(own))) is None:
                     raise ValueError(f"it is quantized, but a {type(layer).__name__} in the model")
-                shape = weight_matrix(layer).shape
-                _check_shape(self._tensors, name, stored.in_features, [*shape])
-                format = own_format.read_weight(stored, self._tensors, shape, f"{name}.").format
-            if not isinstance(layer, FpxLinear):
-                make_empty(layer, format)
+                _check_shape(self._tensors, key, stored.in_features, form)
+                weight = own_format.read_weight(stored, self._tensors, key, form)
+            found[owner_of(own)][attribute_of(own)] = weight
+        for name, weights in found.items():
+            check_one_format(name, weights.values())
+            if lacking := forms_of(modules[name]).keys() - weights.keys():
+                raise ValueError(f"the checkpoint lacks {some([join(name, k) for k in lacking])}")
+            if not isinstance(modules[name], Holder):
+                make_empty([modules[name]], next(iter(weights.values())).format)
         self._tensors = {}
-        return quantized_layers(model)
+        return quantized_weights(model)
 
 
-def _check_shape(tensors: dict[str, Tensor], name: str, size_k: int, expected: list[int]) -> None:
-    scales = tensors.get(f"{name}.scales")
+def _packable_forms(layer: nn.Module | None) -> Mapping[str, Form]:
+    is_fit = layer is not None and (isinstance(layer, Holder) or not obstacle_to_take_over(layer))
+    return forms_of(layer) if is_fit else {}
+
+
+def _check_shape(tensors: dict[str, Tensor], key: str, size_k: int, form: Form) -> None:
+    scales, expected = tensors.get(part_names(key)[1]), [form.packed_rows, form.in_features]
     if scales is not None and scales.dim() == 1 and [len(scales), size_k] != expected:
         raise ValueError(
             f"the file has K={size_k} and N={len(scales)}, but the model has K={expected[1]} and "

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base.messages import printable, some
 from .._base.versions import is_ours
-from .._checkpoint.contents import packed_layers
+from .._checkpoint.contents import packed_weights
 from .._checkpoint.folders import last_saved
 from .._checkpoint.headers import read_index
 from .hidden_config import refuse
@@ -22,7 +22,7 @@ def resolve(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if file.name != f"model{variant}.safetensors":
         return files, sharding
     try:
-        last, is_quantized = last_saved(file, index), packed_layers(read_index(index))
+        last, is_quantized = last_saved(file, index), packed_weights(read_index(index))
     except ValueError:
         return files, sharding  # Usually no index. A damaged file is named when it is opened.
     if last == index:
@@ -58,10 +58,15 @@ def finalize(method: Callable[..., Any], model: Any, load_config: Any, loading_i
     """Runs before transformers makes up the missing weights."""
     prefix = f"{model.base_model_prefix}."
     refuse(model, loading_info.unexpected_keys, prefix)
+    # transformers reports the errors of quantizing a weight itself.
+    if _is_ours(load_config.hf_quantizer) and not loading_info.conversion_errors:
+        load_config.hf_quantizer.check_all_arrived()
     if not (_is_ours(load_config.hf_quantizer) and load_config.hf_quantizer.pre_quantized):
         return method(model, load_config, loading_info)
+    from .._quantize.layer_choice import quantized_weights
+
     # As patterns to ignore, the descriptions would take quadratic time.
-    described = {f"{n.removeprefix(prefix)}.weight" for n in packed_layers(model.state_dict())}
+    described = {key.removeprefix(prefix) for key in quantized_weights(model)}
     loading_info.unexpected_keys = {
         key for key in loading_info.unexpected_keys if key.removeprefix(prefix) not in described
     }

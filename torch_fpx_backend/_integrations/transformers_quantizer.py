@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import HfQuantizer
 
+from .._base.form import weight_name
 from .._base.versions import is_ours
 from .._ops import dtype_name
 from .._quantize.dequantize import dequantize_layers
+from . import transformers_ties
 from .config import FpxConfig
 from .foreign import check_unquantized
 from .loading import KEPT_IN_FLOAT32, Arrivals
@@ -57,6 +59,7 @@ class FpxQuantizer(Quantizer, HfQuantizer):
                 "Load without them, and use torch's parallelize_module"
             )
         files = kwargs.get("checkpoint_files") or []
+        self._ties = transformers_ties.Loading(model)
         if self.pre_quantized and not files:
             raise ValueError("an fpx checkpoint loads from its folder, and not from state_dict=")
         tensors = read_tensors(files, partial(load_state_dict, weights_only=self._weights_only))
@@ -65,13 +68,9 @@ class FpxQuantizer(Quantizer, HfQuantizer):
             self._folder = Path(files[0]).parent
             self._prepare_stored_layers(model, stored, read_unplaced(files))
             return
-        ties = model.all_tied_weights_keys
-        ties = {**{source: alias for alias, source in ties.items()}, **ties}
 
-        def reason_to_leave(name: str) -> str | None:
-            if other := ties.get(f"{name}.weight"):
-                return f"its weight is tied to {other}"
-            return KEPT_IN_FLOAT32 if self._stays_in_float32(model, name) else None
+        def reason_to_leave(key: str) -> str | None:
+            return KEPT_IN_FLOAT32 if self._stays_in_float32(model, key) else None
 
         self._arrivals = Arrivals(model, self.quantization_config, reason_to_leave)
         if self.pre_quantized:
@@ -83,6 +82,11 @@ class FpxQuantizer(Quantizer, HfQuantizer):
         if self._arrivals is not None:
             locate = self.locator(model)
             check_unquantized(model, tensors, lambda key: locate(key)[0])
+            self._arrivals.stored = {locate(key)[0] for key in tensors}
+
+    def check_all_arrived(self) -> None:
+        if self._arrivals is not None:
+            self._arrivals.check_all_arrived()
 
     def keys_as_saved(self, model: Any) -> set[str]:
         """Without the blocks that the caller's options add, such as `add_cross_attention`."""
@@ -91,23 +95,23 @@ class FpxQuantizer(Quantizer, HfQuantizer):
                 model = type(model)(type(model.config).from_json_file(file))
         return set(model.state_dict())
 
-    def _stays_in_float32(self, model: Any, name: str) -> bool:
+    def _stays_in_float32(self, model: Any, key: str) -> bool:
         patterns = model._get_dtype_plan(self._dtype)
-        return any(re.search(each.replace("*", ".*"), f"{name}.weight") for each in patterns)
+        return any(re.search(each.replace("*", ".*"), key) for each in patterns)
 
     def _prepare_stored_layers(self, model: Any, stored: StoredLayers, copied: set[str]) -> None:
         own = model.state_dict().keys()
         if copied:  # Another class may have a place for them, under the source's renamings.
             locate = self.locator(model)
             self.unplaced = frozenset(key for key in copied if locate(key)[0] not in own)
-        keys = stored.other_keys | {f"{name}.weight" for name in stored.layers}
+        keys = stored.other_keys | stored.weights.keys()
         self._has_own_names = keys - self.unplaced <= own
         locate = self.locator(model)
-        layers = stored.prepare(model, lambda n: locate(f"{n}.weight")[0].removesuffix(".weight"))
+        weights = stored.prepare(model, lambda key: locate(key)[0])
+        self._ties.share_stored(weights, lambda: {locate(key)[0] for key in keys})
         self._hooks = hook_state_dicts(model, drop_description)
-        for name, layer in layers.items():
-            model.all_tied_weights_keys.pop(f"{name}.weight", None)
-            if self._stays_in_float32(model, name):
+        for key, layer in weights.items():
+            if self._stays_in_float32(model, key):
                 layer._dtype = torch.float32
 
     def locator(self, model: Any) -> Callable[[str], tuple[str, bool]]:
@@ -164,17 +168,22 @@ class FpxQuantizer(Quantizer, HfQuantizer):
         converted: dict[str, Tensor] = {}
         for key, value in tensors.items():
             weight = value[0] if isinstance(value, list) else value
-            if key in self._arrivals.waiting and not self._arrivals.fits(key, weight):
+            is_free = key in self._arrivals.waiting and not self._arrivals.is_begun(key)
+            if is_free and not self._arrivals.fits(key, weight):
                 self._arrivals.leave(key, "the checkpoint's weight has another shape")
             if key in self._arrivals.waiting:
-                converted |= self._arrivals.quantize(key, weight)
-                missing_keys.discard(key)
+                converted |= (parts := self._arrivals.quantize(key, weight))
+                arrived = {name for part in parts if (name := weight_name(part))}
+                missing_keys -= arrived
+                self._ties.suspend(arrived)
             else:
                 converted[key] = weight
         return converted
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         _check_shapes(self._finish_loading(model))
+        self._ties.restore()
+        del self._ties
         if self.unplaced:  # They are stored as in the source, so an MTP head needs all conversions.
             model._weight_conversions = None
         return model
@@ -186,7 +195,8 @@ class FpxQuantizer(Quantizer, HfQuantizer):
         return model if dtype in (None, model.dtype) else model.to(dtype)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        return as_stored(self.state_dict_to_save or model.state_dict()), {}
+        stored = as_stored(self.state_dict_to_save or model.state_dict())
+        return transformers_ties.without_aliases(model, stored), {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

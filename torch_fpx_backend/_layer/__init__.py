@@ -1,1 +1,1 @@
-"""The parts of FpxLinear, which itself stays in _linear.py, where pickles look for it."""
+"""What all quantized modules share. FpxLinear stays in _linear.py, where pickles look for it."""

@@ -1,1 +1,1 @@
-"""Turns a model's layers into FpxLinear, and back."""
+"""Turns a model's layers into quantized ones, and back."""

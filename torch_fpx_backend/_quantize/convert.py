@@ -13,17 +13,17 @@ from .._foreign.torchao.repack import repack
 from .._foreign.torchao.tensors import is_torchao_tensor
 from .._foreign.weight import Unsupported, inner_tensors
 from .._formats.elements import BYTE_ELEMENTS
+from .._kinds.recognize import obstacle_to_take_over
 from .._linear import FpxLinear
 from .._ops import DTYPE_NAMES
 from .layer_choice import (
     check_model,
     claims_of_parents,
     find_diffusers_hook,
-    find_ties,
-    obstacle_to_take_over,
 )
 from .parents import update_parents
 from .report import ConversionReport, ConvertedLayer, SkippedLayer
+from .ties import find_ties
 
 _CASTING_HOOK = "layerwise_casting"
 

@@ -5,10 +5,11 @@ from typing import Any
 from torch import nn
 
 from .._layer.conv1d import is_conv1d
-from .._linear import FpxLinear
+from .._layer.holder import Holder, note_ties
 
 
 def update_parents(model: nn.Module) -> None:
+    note_ties(model.modules())
     for module in model.modules():
         # These fast paths need dense weights. Eager code sees that ours are not; Dynamo does not.
         if isinstance(module, nn.TransformerEncoder) and _has_quantized_layer(module):
@@ -20,7 +21,7 @@ def update_parents(model: nn.Module) -> None:
 
 
 def _has_quantized_layer(module: nn.Module) -> bool:
-    return any(isinstance(child, FpxLinear) for child in module.modules())
+    return any(isinstance(child, Holder) for child in module.modules())
 
 
 def _orient_adapter(adapter: Any) -> None:

@@ -1,22 +1,27 @@
-"""Quantizes the linear layers of a model, in place."""
+"""Quantizes the layers of a model, in place."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from .._base.form import Form, layer_name
 from .._base.interrupts import INTERRUPTS, run_to_the_end
 from .._base.messages import check_flag, shown_name
 from .._formats.casts import check_device
+from .._formats.forms import empty_weight, round_in_form
 from .._formats.groups import with_group_size
-from .._formats.rounding import RoundedWeight, largest_magnitude, round_weight
-from .._layer.conv1d import weight_matrix
-from .._linear import FpxLinear
-from .._native import DEFAULT_FORMAT, core
-from .layer_choice import check_model, choose_layers
+from .._formats.packed_weight import PackedWeight
+from .._formats.rounding import RoundedWeight, largest_magnitude
+from .._kinds.recognize import forms_of, kind_of, take_over
+from .._layer.holder import Holder, as_parameters
+from .._native import DEFAULT_FORMAT
+from .include import DEFAULT_KINDS, formats_by_kind
+from .layer_choice import Choice, check_model, choose_layers, weight_key
 from .parents import update_parents
 from .report import QuantizedLayer, Report
 
@@ -31,58 +36,98 @@ def quantize_(
     filter_fn: Filter | None = None,
     group_size: int | None = None,
     search: bool = False,
+    include: Iterable[str] = DEFAULT_KINDS,
 ) -> Report:
-    """Turn the model's nn.Linear and Conv1D layers into FpxLinear, and return a printable report.
+    """Pack the weights of the model's layers in place, and return a printable report.
 
     Each layer is quantized on its own device, and its old weight is freed before the next.
-    Ctrl-C therefore takes effect after the last layer, unless it is pressed twice.
+    Ctrl-C therefore takes effect after the last layer, unless it is pressed twice. A model on
+    the meta device gets empty packed weights, and the report gives its size.
 
     Args:
         format: such as "fp6_e2m3", "fp8_e4m3", "nvfp4", "mxfp4" or "int4".
-        filter_fn: gets each linear layer and its name, and returns whether to quantize it.
+        filter_fn: gets each layer and its name, and returns whether to quantize it. A layer of any
+            kind has `in_features` and `out_features`.
         group_size: 16, 32, 64 or 128 weights that share a scale. None is the format's own choice.
         search: try several scales for each group and keep the one with the least error.
+        include: some of "linear", "experts", "embedding" and "conv". A kind may name a format of
+            its own, as in "embedding=int8". Otherwise embeddings that are quantized along with
+            other kinds keep at least 6 bits.
 
     Raises:
         ValueError: for a bad argument or weight. No layer has then been changed.
     """
     chosen_format = with_group_size(format, group_size)
+    formats = formats_by_kind(include, format, group_size)
     check_model(model, "quantize")
     check_flag("search", search)
     if filter_fn is not None and not callable(filter_fn):
         raise ValueError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
 
     def veto(layer: nn.Module, name: str) -> str | None:
-        return None if filter_fn is None or filter_fn(layer, name) else "filter_fn left it out"
+        return (
+            None if filter_fn is None or _ask(filter_fn, layer, name) else "filter_fn left it out"
+        )
 
-    chosen, skipped = choose_layers(model, veto)
-    quantized: dict[str, QuantizedLayer] = {}
+    chosen, skipped = choose_layers(model, formats, veto)
+    quantized: list[QuantizedLayer] = []
+    # An offloaded model's weights are on the meta device too, but its hooks would bring them back.
+    is_meta = all(each.is_meta for each in model.parameters()) and not any(
+        hasattr(module, "_hf_hook") for module in model.modules()
+    )
 
     def quantize_the_rest() -> None:
         # Tensors made in inference mode could never take part in a backward pass.
         with torch.inference_mode(False), torch.no_grad():
             title = f"quantizing to {chosen_format.name}"
-            for name, layer in tqdm(chosen.items(), title, unit="layer", delay=1, leave=False):
-                if not isinstance(layer, FpxLinear):
-                    quantized[name] = _quantize_layer(name, layer, chosen_format, search)
+            for choice in tqdm(chosen, title, unit="layer", delay=1, leave=False):
+                if not isinstance(choice.layer, Holder):
+                    quantized.extend(_quantize_layers(choice, search))
 
-    for name, layer in chosen.items():
-        check_weight(name, layer.weight.detach())
+    for choice in () if is_meta else chosen:
+        for name in choice.forms:
+            check_weight(weight_key(choice.name, name), getattr(choice.layer, name).detach())
     try:
         quantize_the_rest()
     except INTERRUPTS:
         # The old weights are freed as it goes, so the only whole state left is the new one.
-        if any(isinstance(layer, FpxLinear) for layer in chosen.values()):
+        if any(isinstance(choice.layer, Holder) for choice in chosen):
             _log.warning("finishing quantize_, so that the model is whole. Ctrl-C again stops it")
             quantize_the_rest()
         raise
     finally:
         run_to_the_end([partial(update_parents, model)])
-    return Report(chosen_format.name, tuple(quantized.values()), tuple(skipped))
+    size = sum(each.nbytes for each in (*model.parameters(), *model.buffers())) if is_meta else None
+    return Report(chosen_format.name, tuple(quantized), tuple(skipped), size)
 
 
-def check_weight(name: str, weight: Tensor) -> None:
-    described = f"the weight of {shown_name(name)}"
+def _ask(filter_fn: Filter, layer: nn.Module, name: str) -> bool:
+    """A filter that was written for linear layers may read whatever they have."""
+    kind, own = kind_of(layer), vars(layer)
+    if kind == "linear":
+        return filter_fn(layer, name)
+    attribute, form = next(iter(forms_of(layer).items()), ("", None))
+    if form is None or len(form.shape) != len(form.axes):
+        return True  # It has no weight that we could pack, and is left for that.
+    own.setdefault("in_features", form.in_features)
+    own.setdefault("out_features", form.out_features)
+    lent: dict[str, Tensor | None] = {"bias": None}
+    if kind == "experts":
+        shape, dtype = (form.out_features, form.in_features), getattr(layer, attribute).dtype
+        lent["weight"] = torch.empty(shape, dtype=dtype, device="meta")
+        if not isinstance(layer, Holder):
+            lent["weight"] = getattr(layer, attribute).permute(form.axes)[0]
+    lent = {key: value for key, value in lent.items() if not hasattr(layer, key)}
+    own.update(lent)
+    try:
+        return filter_fn(layer, name)
+    finally:
+        for key in lent:
+            del own[key]
+
+
+def check_weight(key: str, weight: Tensor) -> None:
+    described = f"the weight of {shown_name(layer_name(key))}"
     if weight.is_meta:
         raise ValueError(f"{described} is on the meta device; quantize before offloading")
     check_device(f"{described} is", weight.device)
@@ -90,21 +135,34 @@ def check_weight(name: str, weight: Tensor) -> None:
         raise ValueError(f"{described} holds NaN or Inf")
 
 
-def _quantize_layer(
-    name: str, layer: nn.Module, format: core.Format, search: bool
+def _quantize_layers(choice: Choice, search: bool) -> list[QuantizedLayer]:
+    format, packed, records = choice.format, {}, []
+    for attribute, form in choice.forms.items():
+        weight = getattr(choice.layer, attribute).detach()
+        if weight.is_meta:
+            rounded = RoundedWeight(*empty_weight(form, format.name)[:2], math.nan, math.nan)
+        else:
+            rounded = round_in_form(weight, form, format, search)
+        parts = (rounded.codes, rounded.scales, format.name, form.in_features)
+        packed[attribute] = as_parameters(PackedWeight(*parts))
+        records += [
+            describe_rounding(choice, name, attribute, weight, rounded) for name in choice.layers
+        ]
+    run_to_the_end([partial(take_over, layer, packed) for layer in choice.layers.values()])
+    return records
+
+
+def describe_rounding(
+    choice: Choice, name: str, attribute: str, weight: Tensor, rounded: RoundedWeight
 ) -> QuantizedLayer:
-    weight = weight_matrix(layer).detach()
-    rounded = round_weight(weight, format, search)
-    FpxLinear._take_over(layer, rounded.codes, rounded.scales, format.name)
-    return describe_rounding(name, weight, rounded)
-
-
-def describe_rounding(name: str, weight: Tensor, rounded: RoundedWeight) -> QuantizedLayer:
+    form: Form = choice.forms[attribute]
+    sizes = (weight.nbytes, rounded.codes.nbytes + rounded.scales.nbytes)
     return QuantizedLayer(
-        name,
-        (weight.shape[0], weight.shape[1]),
-        weight.nbytes,
-        rounded.codes.nbytes + rounded.scales.nbytes,
+        layer_name(weight_key(name, attribute)),
+        form.ordered_shape if form.kind == "linear" else form.shape,
+        *(sizes if name == choice.name else (0, 0)),
         rounded.squared_error,
         rounded.squared_norm,
+        str(kind_of(choice.layers[name])),
+        choice.format.name,
     )

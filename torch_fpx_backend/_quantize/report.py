@@ -11,15 +11,17 @@ from .._base.messages import first_names, printable, shown_name
 @dataclass(frozen=True)
 class QuantizedLayer:
     name: str
-    shape: tuple[int, int]
-    bytes_before: int
+    shape: tuple[int, ...]
+    bytes_before: int  # 0 for a head that shares an embedding's weight
     bytes_after: int
     _squared_error: float = field(repr=False)
     _squared_norm: float = field(repr=False)
+    kind: str = "linear"
+    format: str = ""
 
     @property
     def error(self) -> float:
-        """The norm of the change in the weight, over the norm of the weight."""
+        """The norm of the change in the weight, over the norm of the weight. NaN if it is meta."""
         return _relative_error([self])
 
 
@@ -31,12 +33,14 @@ class ConvertedLayer:
     format: str
     bytes_before: int
     bytes_after: int
+    kind: str = "linear"
 
 
 @dataclass(frozen=True)
 class SkippedLayer:
     name: str
     reason: str
+    kind: str = "linear"
 
 
 class _Totals:
@@ -53,7 +57,9 @@ class _Totals:
 
     def _text(self, heading: str, details: list[str]) -> str:
         """The heading has a place for the count of layers."""
-        count = f"{len(self.layers)} of {len(self.layers) + len(self.skipped)} linear layers"
+        kinds = {layer.kind for layer in self.layers} | {layer.kind for layer in self.skipped}
+        noun = "linear layers" if kinds <= {"linear"} else "layers"
+        count = f"{len(self.layers)} of {len(self.layers) + len(self.skipped)} {noun}"
         lines = [heading.format(count)]
         if self.layers:
             lines += [f"weights: {_size(self.bytes_before)} -> {_size(self.bytes_after)}", *details]
@@ -66,17 +72,24 @@ class Report(_Totals):
     format: str
     layers: tuple[QuantizedLayer, ...]
     skipped: tuple[SkippedLayer, ...]
+    _model_bytes: int | None = None  # of a model on the meta device
 
     @property
     def error(self) -> float:
         """QuantizedLayer.error, of all quantized weights taken together."""
-        return _relative_error([*self.layers])
+        return _relative_error([layer for layer in self.layers if layer.bytes_before])
 
     def __repr__(self) -> str:
         details = []
-        if worst := max(self.layers, key=lambda layer: layer.error, default=None):
+        if self._model_bytes is not None:
+            details.append(f"model:   {_size(self._model_bytes)} in all")
+        elif worst := max(self.layers, key=lambda layer: layer.error, default=None):
             at_most = f"{worst.error:.2%} ({shown_name(worst.name)})"
             details.append(f"error:   {self.error:.2%}, at most {at_most}")
+        others = [
+            (each.name, each.format) for each in self.layers if each.format not in ("", self.format)
+        ]
+        details += _grouped("format", others)
         return self._text(f"Quantized {{}} to {self.format}", details)
 
 

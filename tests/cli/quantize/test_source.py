@@ -200,7 +200,7 @@ def test_a_dtype_that_cannot_be_kept_is_refused(command, tmp_path):
     key = next(key for key in tensors if "experts" in key)
     tensors[key] = torch.randn(tensors[key].shape)
     save_file(tensors, tmp_path / "dense/model.safetensors")
-    status, _, error = command(tmp_path / "dense", tmp_path / "out")
+    status, _, error = command(tmp_path / "dense", tmp_path / "out", "--include=linear")
     assert (status, f"{key} cannot stay in torch.float32" in error) == (2, True)
 
 

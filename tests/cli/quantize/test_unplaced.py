@@ -48,7 +48,7 @@ def test_they_go_along(make, variant, is_ignored, command, tmp_path, monkeypatch
     report = quantize_(expected)
     written = stored(out)
     torch.testing.assert_close({key: written[key] for key in extras}, extras, rtol=0, atol=0)
-    assert len(read_layers(out).layers) == len(report.layers)
+    assert len(read_layers(out).layers) == sum(each.kind == "linear" for each in report.layers)
 
     model, info = kind.from_pretrained(out, variant=variant, output_loading_info=True)
     assert not any(info.values())
