@@ -1,21 +1,25 @@
 """Decodes at batch 1 with a Llama-3-8B-shaped model: quantized, beside compiled bfloat16.
 
 The weights are random and nothing is downloaded. Each model compiles in a process of its own, at
-the same time, and they are then timed in turns.
+the same time, and they are then timed in turns. A variant is a format, which runs in the loop of
+examples/llm.py. With +generate it runs in transformers' own, and +shared sets FPX_HOPPER=0.
 """
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig
 
 import torch_fpx_backend as fpx
 
@@ -45,9 +49,29 @@ def build(options: argparse.Namespace, device: torch.device) -> Any:
     return model.eval()
 
 
-def serve(format: str, options: argparse.Namespace, parent: Connection) -> None:
+def generate(model: Any, backend: str, prompt: torch.Tensor, count: int) -> float:
+    """Tokens a second. As in our own loop, the prompt's time does not count."""
+    settings = {
+        "do_sample": False,
+        "eos_token_id": None,
+        "cache_implementation": "static",
+        "max_cache_len": PROMPT_LENGTH + count,
+        "compile_config": CompileConfig(backend=backend, fullgraph=True),
+    }
+    seconds = []
+    for tokens in (1, count):
+        start = time.perf_counter()
+        out = model.generate(prompt, max_new_tokens=tokens, **settings).tolist()
+        seconds.append(time.perf_counter() - start)
+    return (len(out[0]) - PROMPT_LENGTH - 1) / (seconds[1] - seconds[0])
+
+
+def serve(variant: str, options: argparse.Namespace, parent: Connection) -> None:
     """Compiles one model, and then does as it is asked."""
     start = time.perf_counter()
+    format, *suffixes = variant.split("+")
+    if "shared" in suffixes:
+        os.environ["FPX_HOPPER"] = "0"
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = build(options, device)
     if format != BASELINE:
@@ -56,15 +80,15 @@ def serve(format: str, options: argparse.Namespace, parent: Connection) -> None:
     backend = "inductor" if format == BASELINE else "fpx"
     decode = Decoder(model, PROMPT_LENGTH + max(options.tokens, PROFILED_TOKENS), backend)
     prompt = torch.randint(model.config.vocab_size, (1, PROMPT_LENGTH), device=device)
-    decode(prompt, 5)
+    speed: Callable[[], float] = partial(generate, model, backend, prompt, options.tokens)
+    if "generate" not in suffixes:
+        speed = lambda: decode(prompt, options.tokens)[1]  # noqa: E731
+    speed()
     where = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-    print(f"{format} is ready on {where} after {time.perf_counter() - start:.0f} s", flush=True)
+    print(f"{variant} is ready on {where} after {time.perf_counter() - start:.0f} s", flush=True)
     parent.send(decode.bytes_a_token())
     while request := parent.recv():
-        if request == "time":
-            parent.send(decode(prompt, options.tokens)[1])
-        else:
-            parent.send(time_by_kernel(decode, prompt))
+        parent.send(speed() if request == "time" else time_by_kernel(decode, prompt))
 
 
 @torch.no_grad()
@@ -96,28 +120,33 @@ def ask(worker: Connection, request: str) -> Any:
     return worker.recv()
 
 
+def baseline_of(variant: str) -> str:
+    return f"{BASELINE}+generate" if "+generate" in variant else BASELINE
+
+
 def compare(workers: dict[str, Connection], options: argparse.Namespace) -> None:
-    sizes = {format: worker.recv() for format, worker in workers.items()}
-    speeds: dict[str, list[float]] = {format: [] for format in workers}
+    sizes = {variant: worker.recv() for variant, worker in workers.items()}
+    speeds: dict[str, list[float]] = {variant: [] for variant in workers}
     for _ in range(options.turns):
-        for format, worker in workers.items():
-            speeds[format].append(ask(worker, "time"))
+        for variant, worker in workers.items():
+            speeds[variant].append(ask(worker, "time"))
     print(f"torch {torch.__version__}, {options.layers} layers, median of {options.turns} turns")
-    for format, turns in speeds.items():
+    for variant, turns in speeds.items():
         speed = statistics.median(turns)
         print(
-            f"{format:>10}: {speed:.1f} tokens/s ({min(turns):.1f} to {max(turns):.1f}), "
-            f"{speed * sizes[format] / 1e9:.0f} GB/s of {sizes[format] / 1e9:.2f} GB, "
-            f"{speed / statistics.median(speeds[BASELINE]):.2f}x",
+            f"{variant:>24}: {speed:.1f} tokens/s ({min(turns):.1f} to {max(turns):.1f}), "
+            f"{speed * sizes[variant] / 1e9:.0f} GB/s of {sizes[variant] / 1e9:.2f} GB, "
+            f"{speed / statistics.median(speeds[baseline_of(variant)]):.2f}x",
             flush=True,
         )
-    for format, worker in workers.items() if options.kernels else ():
-        print(f"\n{format}\n{ask(worker, 'kernels')}", flush=True)
+    for variant, worker in workers.items() if options.kernels else ():
+        if "+generate" not in variant:
+            print(f"\n{variant}\n{ask(worker, 'kernels')}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--format", action="append", help="may be repeated; default: fp6_e3m2")
+    parser.add_argument("variants", nargs="*", default=["fp6_e2m3", "fp6_e2m3+generate"])
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--shrink", type=int, default=1, help="divides every width, for a trial")
     parser.add_argument("--attention", choices=("sdpa", "eager"), default="sdpa")
@@ -128,9 +157,9 @@ def main() -> None:
 
     context = multiprocessing.get_context("spawn")
     workers, processes = {}, []
-    for format in dict.fromkeys([BASELINE, *(options.format or ["fp6_e3m2"])]):
-        workers[format], theirs = context.Pipe()
-        processes.append(context.Process(target=serve, args=(format, options, theirs)))
+    for variant in dict.fromkeys([*map(baseline_of, options.variants), *options.variants]):
+        workers[variant], theirs = context.Pipe()
+        processes.append(context.Process(target=serve, args=(variant, options, theirs)))
         processes[-1].start()
         theirs.close()
     try:

@@ -1,7 +1,7 @@
 """Diffusion models with random weights, and the inputs of one step."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,13 @@ _ADAPTED = (
 )
 
 
-class Blocks(nn.ModuleList):
+class Blocks(nn.Module):
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
     def forward(self, hidden_states: Tensor, encoder_hidden_states: Tensor) -> Tensor:
-        for block in self:
+        for block in self.blocks:
             hidden_states = block(hidden_states, encoder_hidden_states=encoder_hidden_states)
         return hidden_states
 

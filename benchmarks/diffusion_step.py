@@ -39,9 +39,9 @@ SUFFIXES: dict[str, dict[str, Any]] = {
     "unfused": {"fuse": False},
     "autotune": {"max_autotune": True},
 }
-ROUNDS, TIMINGS_A_ROUND, PROFILED_STEPS = 3, 10, 3
-# The wait for the GPU would be much of a shorter timing.
-SHORTEST_TIMING_MS = 8
+ROUNDS, PROFILED_STEPS = 5, 3
+# Steps follow each other with no wait, as in a pipeline, and so reach the card's power limit.
+SHORTEST_TIMING_MS = 200
 
 
 def quantize_with_torchao(model: nn.Module) -> None:
@@ -50,7 +50,11 @@ def quantize_with_torchao(model: nn.Module) -> None:
     def is_in_block(layer: nn.Module, name: str) -> bool:
         return isinstance(layer, nn.Linear) and "blocks." in name and "lora" not in name
 
-    quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=PerRow()), is_in_block)
+    # It would turn on Inductor's tuning, which takes minutes, and which no other variant has.
+    config = Float8DynamicActivationFloat8WeightConfig(
+        granularity=PerRow(), set_inductor_config=False
+    )
+    quantize_(model, config, is_in_block)
 
 
 def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
@@ -142,7 +146,7 @@ def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connect
     print(f"{subject}, {variant}: warm after {time.perf_counter() - start:.0f} s", flush=True)
     parent.send((sum(map(stored_bytes, model.parameters())), error))
     while parent.recv() == "time":
-        parent.send([milliseconds(step, repeats) for _ in range(TIMINGS_A_ROUND)])
+        parent.send([milliseconds(step, repeats)])
     parent.send(profile(step))
 
 

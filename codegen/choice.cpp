@@ -87,6 +87,7 @@ TiledConfig with_fitting_ring(TiledConfig config, const Problem& problem, const 
 
 std::vector<Kind> paths(const Problem& problem, const Target& target, i64 size_m) {
   if (!fused_obstacle(problem).empty()) return {Kind::vendor_gemm};
+  if (problem.norm) return {Kind::small_m, Kind::vendor_gemm};
   const bool has_warpgroups = warpgroup_obstacle(problem, target).empty();
   if (problem.input != InputType::same) {
     return {has_warpgroups ? Kind::warpgroup : Kind::tiled, Kind::vendor_gemm};
@@ -117,7 +118,8 @@ std::vector<Kind> paths(const Problem& problem, const Target& target, i64 size_m
 std::vector<SmallMConfig> small_m_configs(const Problem& problem, const Target& target,
                                           i64 size_m) {
   const Family& family = *target.family;
-  // A wave's load of activations covers a token with each 16 lanes.
+  // A wave's load of activations covers a token with each 16 lanes. With a norm it has one load.
+  if (problem.norm) size_m = 1;
   const auto block_m = static_cast<int>(
       std::clamp<i64>(m_bucket(size_m), family.hardware.lanes / 16, max_block_m(problem, target)));
   // With fewer tokens, the next kernel's waiting blocks would take places that this one can use.
@@ -158,7 +160,7 @@ SmallMConfig choose_small_m_config(const Problem& problem, const Target& target,
 
 std::vector<WarpgroupConfig> warpgroup_configs(const Problem& problem, const Target& target,
                                                i64 size_m) {
-  size_m = m_bucket(size_m);
+  size_m = planned_m(size_m, target);
   std::vector<std::pair<double, WarpgroupConfig>> timed;
   const auto consider = [&](const WarpgroupConfig& config) {
     if (!fits(config, problem, target)) return;

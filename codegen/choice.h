@@ -19,6 +19,16 @@ constexpr i64 m_bucket(i64 size_m) {
   return kMBuckets.back();
 }
 
+// The M that a call's plan is made for. The warpgroup kernel cannot split its last round of tiles,
+// so for many tokens its config depends on more than the bucket.
+constexpr i64 kFineMStep = 256;
+constexpr i64 kMaxFineM = 16384;
+
+constexpr i64 planned_m(i64 size_m, const Target& target) {
+  if (!target.family->has_warpgroups || size_m <= 4 * kFineMStep) return m_bucket(size_m);
+  return ceil_div(smaller(size_m, kMaxFineM), kFineMStep) * kFineMStep;
+}
+
 // The kinds of GEMM that may be the fastest, the likeliest first. The vendor's is always one.
 std::vector<Kind> paths(const Problem& problem, const Target& target, i64 size_m);
 

@@ -106,13 +106,14 @@ void validate(const SmallMConfig& config, const Problem& problem, const Target& 
   validate_block(config, problem, target, unit_for(target, config.block_m), [&](int lanes) {
     return config.stages >= 1 && is_power_of_two(config.block_m) &&
            load_evenly(lanes, config.block_m, kSteps) &&
+           (!problem.norm || config.block_m == lanes * kVectorK / kTileK) &&
            config.waves * lanes >= config.n_tiles * kTileN;
   });
 }
 
 void validate(const TiledConfig& config, const Problem& problem, const Target& target) {
-  if (problem.storage.is_foreign()) {
-    throw std::invalid_argument("the tiled kernel reads only our own layout");
+  if (problem.storage.is_foreign() || problem.norm) {
+    throw std::invalid_argument("the tiled kernel reads only our own layout, and has no norm");
   }
   validate_block(config, problem, target, tiled_unit(target, problem.input),
                  [&](int) { return is_regular(config, problem, target); });

@@ -127,6 +127,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   if (problem.has_low_rank) source.properties.emplace_back("low_rank", "yes");
   if (has_experts) source.properties.emplace_back("experts", "yes");
   describe_input(source);
+  describe_norm(source);
   source.properties.emplace_back("unit", has_warpgroups ? "wgmma" : kernel.unit->name);
   source.properties.emplace_back("config", describe(config));
   return source;
@@ -138,9 +139,11 @@ KernelSource emit_small_m(const Problem& problem, const SmallMConfig& config,
                           const Target& target) {
   validate(config, problem, target);
   const std::string members =
-      fmt::format(kSmallMMembers, arg("stages", config.stages), arg("early_pdl", config.early_pdl),
-                  arg("token_bytes", token_bytes(problem, config.n_tiles)),
-                  arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.block_m))));
+      fmt::format(
+          kSmallMMembers, arg("stages", config.stages), arg("early_pdl", config.early_pdl),
+          arg("token_bytes", token_bytes(problem, config.n_tiles)),
+          arg("wave_bytes", wave_bytes(problem, config, unit_for(target, config.block_m)))) +
+      norm_members(problem.norm);
   const Hardware& hardware = target.family->hardware;
   const int block_registers =
       register_limit(problem, config, target) * hardware.lanes * config.waves;

@@ -141,6 +141,11 @@ void describe_input(KernelSource& source) {
   source.properties.emplace_back("activations", info(source.problem.input).name);
 }
 
+void describe_norm(KernelSource& source) {
+  const Norm& norm = source.problem.norm;
+  if (norm) source.properties.emplace_back("norm", norm.kind == NormKind::layer ? "layer" : "rms");
+}
+
 void describe_epilogue(KernelSource& source) {
   const Problem& problem = source.problem;
   source.properties.emplace_back(

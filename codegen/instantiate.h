@@ -30,6 +30,7 @@ std::string output_members(const Problem& problem);
 
 // These add to the source's properties.
 void describe_input(KernelSource& source);
+void describe_norm(KernelSource& source);
 void describe_epilogue(KernelSource& source);
 
 }  // namespace fpx

@@ -144,14 +144,16 @@ KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Ta
   return source;
 }
 
-Problem rounding_problem(Dtype dtype, std::span<const i64> widths, InputType type) {
+Problem rounding_problem(Dtype dtype, std::span<const i64> widths, InputType type,
+                         const Norm& norm) {
   if (type == InputType::same) throw std::invalid_argument("tokens are rounded to an 8-bit dtype");
   Problem problem{.format = &format_of(type),
                   .dtype = dtype,
                   .size_k = 0,
                   .segments = {},
                   .concatenates = true,
-                  .output = type};
+                  .output = type,
+                  .norm = norm};
   for (const i64 width : widths) problem.segments.push_back({width, false});
   const auto is_ragged = [](i64 width) { return width < 1 || width % kStepK != 0; };
   if (widths.empty() || widths.size() > kMaxTokenParts || std::ranges::any_of(widths, is_ragged) ||
@@ -172,11 +174,13 @@ KernelSource emit_round_tokens(const Problem& problem, const Target& target) {
       Kind::round_tokens, "kernels/round_tokens.h", "RoundTokensArguments",
       rounder_members(problem.output, size_n) +
           fmt::format(kRoundTokensMembers, arg("value", info(problem.dtype).device_type),
-                      arg("parts", starts.size()), arg("starts", fmt::join(starts, ",")))};
+                      arg("parts", starts.size()), arg("starts", fmt::join(starts, ","))) +
+          norm_members(problem.norm)};
   KernelSource source = instantiate_rounder(kernel, problem, target);
   source.launch.uses_pdl = target.family->has_pdl;
   source.properties.emplace_back("dtype", info(problem.dtype).name);
   source.properties.emplace_back("k", std::to_string(size_n));
+  describe_norm(source);
   return source;
 }
 

@@ -12,7 +12,8 @@ KernelSource emit_epilogue(const Problem& problem, std::size_t segment, const Ta
 
 // Its segments are the parts of a token. It throws std::invalid_argument if there is no such
 // kernel.
-Problem rounding_problem(Dtype dtype, std::span<const i64> widths, InputType type);
+Problem rounding_problem(Dtype dtype, std::span<const i64> widths, InputType type,
+                         const Norm& norm);
 KernelSource emit_round_tokens(const Problem& problem, const Target& target);
 
 // With 8-bit activations it writes their type. In our layout, one kernel serves every N.

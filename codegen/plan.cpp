@@ -58,6 +58,15 @@ std::vector<KernelSource> kernels_of(std::vector<PlanSource> plans) {
   return kernels;
 }
 
+std::vector<i64> sizes_to_plan(std::optional<i64> size_m, const Target& target) {
+  if (size_m) return {planned_m(*size_m, target)};
+  std::vector sizes{planned_m(1, target)};
+  while (planned_m(sizes.back() + 1, target) > sizes.back()) {
+    sizes.push_back(planned_m(sizes.back() + 1, target));
+  }
+  return sizes;
+}
+
 }  // namespace
 
 std::size_t add_once(std::vector<KernelSource>& kernels, KernelSource kernel) {
@@ -92,8 +101,7 @@ std::vector<KernelSource> emit_likely(const Problem& problem, const Target& targ
   if (problem.experts != Experts::none) return emit_defaults(problem, target, size_m);
   validate(problem);
   std::vector<PlanSource> plans;
-  for (const i64 bucket : kMBuckets) {
-    if (size_m && bucket != m_bucket(*size_m)) continue;
+  for (const i64 bucket : sizes_to_plan(size_m, target)) {
     for (const Kind path : paths(problem, target, bucket)) {
       add_plans(plans, path, problem, target, bucket, tunes);
       if (target.family->was_timed && !tunes) break;
@@ -106,8 +114,7 @@ std::vector<KernelSource> emit_defaults(const Problem& problem, const Target& ta
                                         std::optional<i64> size_m) {
   validate(problem);
   std::vector<PlanSource> plans;
-  for (const i64 bucket : kMBuckets) {
-    if (size_m && bucket != m_bucket(*size_m)) continue;
+  for (const i64 bucket : sizes_to_plan(size_m, target)) {
     plans.push_back(emit_plans(problem, target, bucket, false).front());
   }
   return kernels_of(std::move(plans));
@@ -118,9 +125,9 @@ std::vector<KernelSource> emit_all(const Problem& problem, const Target& target)
   validate(problem);
   std::vector<PlanSource> plans;
   for (const Kind path : {Kind::small_m, Kind::tiled, Kind::warpgroup}) {
-    for (const i64 bucket : kMBuckets) {
-      if (std::ranges::count(paths(problem, target, bucket), path) == 0) continue;
-      add_plans(plans, path, problem, target, bucket, false);
+    for (const i64 size_m : sizes_to_plan({}, target)) {
+      if (std::ranges::count(paths(problem, target, size_m), path) == 0) continue;
+      add_plans(plans, path, problem, target, size_m, false);
     }
   }
   add_plans(plans, Kind::vendor_gemm, problem, target, kMBuckets.back(), false);

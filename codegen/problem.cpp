@@ -42,6 +42,17 @@ void validate_margins(const Problem& problem) {
   validate_extent("N", problem.output_width(0));
 }
 
+void validate_norm(const Problem& problem) {
+  if (problem.norm.step_count() > kMaxInputNormSteps || problem.input != InputType::same ||
+      problem.storage.is_foreign() || problem.experts != Experts::none ||
+      problem.size_k % kStepK != 0 || problem.size_k > kMaxRoundedN) {
+    throw std::invalid_argument(fmt::format(
+        "a linear's norm has up to {} steps, and needs our own layout, unrounded activations, and "
+        "a K that is a multiple of 16 up to {}",
+        kMaxInputNormSteps, kMaxRoundedN));
+  }
+}
+
 }  // namespace
 
 std::span<const EpilogueInfo> all_epilogues() { return kEpilogues; }
@@ -127,6 +138,7 @@ void validate(const Problem& problem) {
         "experts take our own layout, and fuse only a bias and an activation. The halves of their "
         "GLU must be alike, with an N that 16 divides");
   }
+  if (problem.norm) validate_norm(problem);
   if (problem.has_low_rank && problem.storage.is_foreign()) {
     throw std::invalid_argument("a low-rank term needs a weight in our own layout");
   }

@@ -12,6 +12,7 @@
 #include "codegen/device/common/arguments.h"
 #include "codegen/device/common/epilogues.h"
 #include "codegen/input.h"
+#include "codegen/norm.h"
 
 namespace fpx {
 
@@ -92,6 +93,7 @@ struct Problem {
   bool has_low_rank = false;  // whether a segment may have a LowRankTerm, of any rank
   Margins margins{};
   Experts experts = Experts::none;
+  Norm norm{};  // of the input. Among a linear's kernels, only the small-M kernel has one
 
   int input_bytes() const { return input == InputType::same ? info(dtype).bytes : 1; }
   bool is_plain() const { return epilogue == Epilogue::identity && !has_gate && !has_residual; }

@@ -109,6 +109,7 @@ std::string_view warpgroup_obstacle(const Problem& problem, const Target& target
   if (!target.family->has_warpgroups) return "only Hopper has warpgroups";
   if (const std::string_view obstacle = fused_obstacle(problem); !obstacle.empty()) return obstacle;
   if (problem.storage.is_foreign()) return "the warpgroup kernel reads only our own layout";
+  if (problem.norm) return "the warpgroup kernel has no norm";
   if (!fits({16, 1, 2 * kWarpgroupWaves, 1}, problem, target)) {
     return "the warpgroup kernel has too few registers for this format's scales";
   }

@@ -9,6 +9,8 @@ RANK_STEP: int
 MAX_DENSE_ROWS: int
 MAX_ROUNDED_N: int
 MAX_TOKEN_PARTS: int
+MAX_INPUT_NORM_STEPS: int
+MAX_NORM_STEPS: int
 TILE_N: int
 TILE_K: int
 
@@ -70,6 +72,7 @@ class Problem:
         has_low_rank: bool = ...,
         left_margin: int = ...,
         right_margin: int = ...,
+        norm: str = ...,
     ) -> None: ...
 
 class SmallMConfig:
@@ -312,7 +315,14 @@ def emit_epilogue(problem: Problem, segment: int, target: Target, /) -> KernelSo
 def emit_defaults(
     problem: Problem, target: Target, size_m: int | None, /
 ) -> list[KernelSource]: ...
-def emit_round_tokens(dtype: str, widths: list[int], type: str, target: Target) -> KernelSource: ...
+def emit_round_tokens(
+    dtype: str,
+    widths: list[int],
+    type: str,
+    target: Target,
+    norm: str = ...,
+    keeps_values: bool = ...,
+) -> KernelSource: ...
 def emit_dequantize(problem: Problem, target: Target, /) -> KernelSource: ...
 def emit_gather(problem: Problem, target: Target, /) -> KernelSource: ...
 def emit_requantize(format: str, size_k: int, type: str, target: Target, /) -> KernelSource: ...

@@ -57,13 +57,18 @@ _STRIDED_SCHEMAS = (
     # An 8-bit x has one scale a token, and among each 16 of its values, k and k + 8 are neighbours.
     # `rounding` may name such a dtype for a lone activation, whose scales are then a second output.
     # Or its output may have margins: columns on each side, which are left for the caller to write.
+    # A norm of x may come first, as in round_tokens, with one row in each of up to two operands.
     "fused_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor[] biases, int bias_mask, "
-    "Tensor[] lows, Tensor[] ups, int low_rank_mask, "
+    "Tensor[] lows, Tensor[] ups, int low_rank_mask, str norm, float epsilon, "
+    "Tensor[] norm_operands, "
     "str format, int in_features, int left_margin, int right_margin, str epilogue, "
     "bool concatenate, str rounding, Tensor? gate, Tensor? residual, Tensor? x_scales, str dtype, "
     "bool autotune) -> Tensor[]",
     # Such an 8-bit x and its scales, from parts that are joined along their last dimension.
-    "round_tokens(Tensor[] parts, str dtype) -> Tensor[]",
+    # `norm` may name a norm and steps (codegen/norm.h) that come first. A step's operand has rows
+    # as a gate does. Their unrounded result may be kept, as a third output.
+    "round_tokens(Tensor[] parts, str dtype, str norm, float epsilon, Tensor[] operands, "
+    "bool keep_values) -> Tensor[]",
     # Weights that such an x can multiply, with one scale a row: all their codes, then their scales.
     # For int8, this op and the rounding of x both rotate each 16 values, which the product undoes.
     "requantize(Tensor[] codes, Tensor[] scales, str format, int in_features, str dtype) "
@@ -221,10 +226,12 @@ def _fused_linear_shapes(
     return [x.new_empty((*x.shape[:-1], n), dtype=getattr(torch, dtype)) for n in widths]
 
 
-def _round_tokens_shapes(parts: list[Tensor], dtype: str) -> list[Tensor]:
+def _round_tokens_shapes(parts: list[Tensor], dtype: str, *norm: Any) -> list[Tensor]:
     leading, width = parts[0].shape[:-1], sum(part.shape[-1] for part in parts)
     codes = parts[0].new_empty((*leading, width), dtype=getattr(torch, dtype))
-    return [codes, codes.new_empty(leading, dtype=torch.float32)]
+    *_, keep_values = norm
+    kept = [parts[0].new_empty(codes.shape)] if keep_values else []
+    return [codes, codes.new_empty(leading, dtype=torch.float32), *kept]
 
 
 def _requantize_shapes(codes: list[Tensor], scales: list[Tensor], *others: Any) -> list[Tensor]:

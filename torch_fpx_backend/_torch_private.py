@@ -24,7 +24,6 @@ in_function_transform = torch._C._are_functorch_transforms_active
 in_any_autocast = torch._C._is_any_autocast_enabled
 assert_on_device = torch._assert_async
 outside_fake_mode = unset_fake_temporarily
-unchecked_index = torch.ops.aten._unsafe_index.Tensor
 unchecked_index_put = torch.ops.aten._unsafe_index_put.default
 multiply_each = torch.ops.aten._foreach_mul.Scalar
 make_wrapper_subclass: Any = torch.Tensor._make_wrapper_subclass
@@ -297,10 +296,7 @@ def with_persistent_reductions(longest_row: int) -> AbstractContextManager[Any]:
     usual = choices.should_use_persistent_reduction
 
     def is_persistent(features: Any, *args: Any, **kwargs: Any) -> bool:
-        hints = {features.get_reduction_hint()}
-        if torch.__version__ < "2.11":  # where a scatter hides the hint of the whole kernel
-            hints = {*map(features.reduction_hint, features.reduction_nodes())}
-        is_row = hints == {ReductionHint.INNER}
+        is_row = features.get_reduction_hint() == ReductionHint.INNER
         is_short = V.graph.sizevars.statically_known_leq(features.reduction_numel, longest_row)
         return bool((is_row and is_short) or usual(features, *args, **kwargs))
 

@@ -29,8 +29,8 @@ void launch(const Gpu& gpu, const LoadedKernel& kernel, std::uintptr_t x, i64 x_
             const Segments& segments, std::uintptr_t stream, const FusedWords& fused,
             std::uintptr_t scratch) {
   if (segments.size() > kMaxSegments) throw std::invalid_argument("there are too many segments");
-  LinearArguments<kMaxSegments> arguments{
-      std::bit_cast<const void*>(x), x_stride, size_m, std::bit_cast<EpilogueInputs>(fused), {}};
+  LinearArguments<kMaxSegments> arguments{std::bit_cast<const void*>(x),        x_stride, size_m,
+                                          std::bit_cast<EpilogueInputs>(fused), {},       {}};
   for (std::size_t i = 0; i < segments.size(); ++i) {
     arguments.segment[i] = std::bit_cast<Segment>(segments[i]);
   }

@@ -31,8 +31,8 @@ void log_to_python(LogLevel level, std::string_view message) {
 Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k,
                      const std::vector<std::pair<i64, bool>>& segments, std::string_view epilogue,
                      std::string_view input, bool has_gate, bool has_residual, bool concatenates,
-                     std::string_view output, bool has_low_rank, i64 left_margin,
-                     i64 right_margin) {
+                     std::string_view output, bool has_low_rank, i64 left_margin, i64 right_margin,
+                     std::string_view norm) {
   Problem problem{&find_format(format),
                   find_dtype(dtype),
                   size_k,
@@ -46,6 +46,7 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k
                   find_input(output),
                   has_low_rank,
                   {left_margin, right_margin}};
+  problem.norm = parse_norm(norm, false);
   for (const auto& [size_n, has_bias] : segments) problem.segments.push_back({size_n, has_bias});
   validate(problem);
   return problem;
@@ -76,12 +77,13 @@ void bind_generator(py::module_& module) {
       .def_property_readonly("family", [](const Target& target) { return target.family->name; })
       .def_property_readonly("lanes", [](const Target& t) { return t.family->hardware.lanes; })
       .def_property_readonly("vendor", [](const Target& target) { return target.family->vendor; });
+  module.attr("MAX_INPUT_NORM_STEPS") = kMaxInputNormSteps;
   module.attr("RANK_STEP") = kRankStep;
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "size_k"_a, "segments"_a,
            "epilogue"_a = "identity", "input"_a = "", "has_gate"_a = false,
            "has_residual"_a = false, "concatenates"_a = false, "output"_a = "",
-           "has_low_rank"_a = false, "left_margin"_a = 0, "right_margin"_a = 0);
+           "has_low_rank"_a = false, "left_margin"_a = 0, "right_margin"_a = 0, "norm"_a = "");
   py::class_<SmallMConfig>(module, "SmallMConfig")
       .def(py::init<int, int, int, int, bool, int>(), "block_m"_a, "n_tiles"_a, "waves"_a,
            "stages"_a, "early_pdl"_a = false, "split_k"_a = 1)
@@ -151,10 +153,15 @@ void bind_generator(py::module_& module) {
                return emit_epilogue(problem, segment, target,
                                     problem.output_width(segment) - problem.margins.total());
              });
-  module.def("emit_round_tokens", [](std::string_view dtype, const std::vector<i64>& widths,
-                                     std::string_view type, const Target& target) {
-    return emit_round_tokens(rounding_problem(find_dtype(dtype), widths, find_input(type)), target);
-  });
+  module.def(
+      "emit_round_tokens",
+      [](std::string_view dtype, const std::vector<i64>& widths, std::string_view type,
+         const Target& target, std::string_view norm, bool keeps_values) {
+        return emit_round_tokens(rounding_problem(find_dtype(dtype), widths, find_input(type),
+                                                  parse_norm(norm, keeps_values)),
+                                 target);
+      },
+      "dtype"_a, "widths"_a, "type"_a, "target"_a, "norm"_a = "", "keeps_values"_a = false);
   module.def("emit_dequantize", emit_dequantize);
   module.def("emit_gather", emit_gather);
   module.def("emit_requantize",
@@ -203,6 +210,7 @@ void bind_plans(py::module_& module) {
              "has_bias"_a = false, "epilogue"_a = "identity", "sums"_a = false);
   module.def("experts_m", experts_m, "tokens"_a, "slots"_a, "experts"_a);
   module.def("leading_gemm", leading_gemm);
+  module.attr("MAX_NORM_STEPS") = kMaxNormSteps;
   module.attr("MAX_TOKEN_PARTS") = kMaxTokenParts;
   module.attr("MAX_ROUNDED_N") = kMaxRoundedN;
   module.attr("MAX_DENSE_ROWS") = kMaxDenseRows;

@@ -84,10 +84,10 @@ std::string check_grouped(const KernelSource& source, Trial& trial, Random& rand
   const SegmentReference weights(source, {kExperts * expert_rows, false}, x, random);
   const std::vector<float> biases = random_values(has_bias ? kExperts * size_n : 0, random);
 
-  LinearArguments<kMaxSegments> rows{nullptr, 0, routing.pairs(), {}, {}};
+  LinearArguments<kMaxSegments> rows{nullptr, 0, routing.pairs(), {}, {}, {}};
   x.upload(trial, problem, rows);
   ExpertsArguments<2> arguments{routing.upload(trial),
-                                {rows.x, rows.x_stride, rows.size_m, {}, {}}};
+                                {rows.x, rows.x_stride, rows.size_m, {}, {}, {}}};
   const i64 bytes = routing.pairs() * width * info(problem.dtype).bytes;
   Segment all = weights.upload(trial, problem.dtype);
   all.bias = has_bias ? trial.input(to_bytes(biases, problem.dtype)) : nullptr;

@@ -4,12 +4,15 @@
 #include <numbers>
 
 #include "csrc/check/comparison.h"
+#include "csrc/cpu/norm.h"
 
 namespace fpx {
 
 constexpr i64 kTokenPeriod = 13;
 
 class Activations {
+  static constexpr float kEpsilon = 0.25F;
+
  public:
   Activations(const Problem& problem, Random& random)
       : values_(random_values(kTokenPeriod * problem.size_k, random)) {
@@ -21,6 +24,7 @@ class Activations {
     } else {
       round_to_bytes(problem);
     }
+    if (problem.norm) normalize(problem, random);
   }
 
   const float* token(i64 index) const {
@@ -40,9 +44,32 @@ class Activations {
     arguments.x = trial.input(padded, arguments.size_m * stride);
     arguments.x_stride = stride / problem.input_bytes();
     if (!scales_.empty()) arguments.fused.x_scales = trial.input(scales_, arguments.size_m);
+    arguments.norm.epsilon_bits = as_bits(kEpsilon);
+    for (std::size_t i = 0; i < norm_operands_.size(); ++i) {
+      arguments.norm.operands[i] = trial.input(to_bytes(norm_operands_[i], problem.dtype));
+    }
   }
 
  private:
+  void normalize(const Problem& problem, Random& random) {
+    const i64 size_k = problem.size_k;
+    // So that each token has a mean, and another spread than its neighbours.
+    for (i64 i = 0; i < std::ssize(values_); ++i) {
+      values_[i] = std::ldexp(i % 2 == 0 ? std::abs(values_[i]) : values_[i], i / size_k % 3);
+    }
+    bytes_ = to_bytes(values_, problem.dtype);
+    for (int i = 0; i < problem.norm.step_count(); ++i) {
+      norm_operands_.push_back(random_values(size_k, random));
+    }
+    for (i64 token = 0; token < kTokenPeriod; ++token) {
+      const std::span row(&values_[token * size_k], size_k);
+      cpu::normalize(problem.norm.kind, kEpsilon, row);
+      for (std::size_t i = 0; i < norm_operands_.size(); ++i) {
+        cpu::apply_step(problem.norm.steps[i], norm_operands_[i].data(), row);
+      }
+    }
+  }
+
   void round_to_bytes(const Problem& problem) {
     const Element element = info(problem.input).element;
     for (int token = 0; token < kTokenPeriod; ++token)
@@ -58,6 +85,7 @@ class Activations {
   std::vector<float> values_;
   std::vector<u8> bytes_;
   std::vector<float> scales_;
+  std::vector<std::vector<float>> norm_operands_;
 };
 
 // One segment's outputs before the epilogue.
@@ -76,8 +104,9 @@ class SegmentReference {
     const auto size_k = static_cast<double>(problem.size_k);
     const double sum_error = has_short_sums ? 0x1p-10 * std::max(1.0, std::sqrt(size_k / 4096))
                                             : 0x1p-19 * std::max(1.0, size_k / 1024);
-    // Roundings of weights are independent, so they add as squares.
-    const double weight_error = source.rounds_weights ? 6 * rounding_error(problem.dtype, 1) : 0;
+    // Roundings of weights, or of a norm's results, are independent, so they add as squares.
+    const double weight_error =
+        source.rounds_weights || problem.norm ? 6 * rounding_error(problem.dtype, 1) : 0;
     for (i64 token = 0; token < kTokenPeriod; ++token) {
       for (i64 row = 0; row < weight_.samples(); ++row) {
         const float* const weights = weight_.sample(row);

@@ -108,7 +108,7 @@ std::pair<std::vector<LoadedPlan>, bool> Gpu::warm_up(const std::vector<PlanSour
 }
 
 LoadedPlan Gpu::timed_plan(std::vector<PlanSource> order, i64 size_m, const Caller& caller) {
-  std::string subject = fmt::format("{} {} {}", kTimingVersion, m_bucket(size_m),
+  std::string subject = fmt::format("{} {} {}", kTimingVersion, planned_m(size_m, target_),
                                     compiler_for(target_.family->vendor).recipe(target_));
   for (const PlanSource& source : order) {
     for (const KernelSource& kernel : source.kernels) subject += kernel.text;
@@ -158,15 +158,15 @@ LoadedPlan Gpu::make_plan(const Problem& problem, i64 size_m, Timing timing, con
 }
 
 Gpu::Timing Gpu::timing(const Problem& problem, bool allows_timing, bool wants_tuning) const {
-  // A timing of experts would see only one call's routing.
-  if (!allows_timing || problem.experts != Experts::none) return Timing::none;
+  // A timing of experts would see only one call's routing. A norm has one fused plan.
+  if (!allows_timing || problem.experts != Experts::none || problem.norm) return Timing::none;
   if (wants_tuning) return Timing::configs;
   return times_paths_ ? Timing::paths : Timing::none;
 }
 
 const LoadedPlan& Gpu::plan(const Problem& problem, i64 size_m, const Caller& caller) {
   const Timing kind = timing(problem, caller.allows_timing(), caller.wants_tuning());
-  const PlanKey key{problem, m_bucket(size_m), kind};
+  const PlanKey key{problem, planned_m(size_m, target_), kind};
   if (const LoadedPlan* const known = plans_.find(key)) return *known;
   const bool is_put_off = kind != Timing::none && driver_->is_capturing(caller.stream());
   return (is_put_off ? captured_plans_ : plans_).find_or_make(key, [&] {
@@ -176,7 +176,8 @@ const LoadedPlan& Gpu::plan(const Problem& problem, i64 size_m, const Caller& ca
 
 const LoadedPlan* Gpu::known_plan(const Problem& problem, i64 size_m, bool allows_timing,
                                   bool wants_tuning) const {
-  return plans_.find({problem, m_bucket(size_m), timing(problem, allows_timing, wants_tuning)});
+  return plans_.find(
+      {problem, planned_m(size_m, target_), timing(problem, allows_timing, wants_tuning)});
 }
 
 }  // namespace fpx

@@ -92,6 +92,10 @@ void run_on_cpu(const LinearCall& call, std::span<const Tensor> outputs) {
     return;
   }
   Tensor x = call.input == InputType::same ? as_cpu_floats(call.x) : call.widened_x();
+  if (call.norm != nullptr) {
+    x.rebind_to_copy(x.dtype());
+    normalize_on_cpu(*call.norm, x);
+  }
   if (call.concatenates) {
     multiply_and_concatenate(call, x, outputs.front());
     return;

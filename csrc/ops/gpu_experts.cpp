@@ -65,7 +65,7 @@ class GpuExperts final : public TorchCaller {
     ExpertsArguments<2> arguments{
         {call_.index.data<i64>() + first_pair, pairs, call_.experts(),
          call_.shares_x() ? call_.slots() : 1, gemm.launch.block_m, nullptr, nullptr},
-        {x, stride, pairs, {}, {}}};
+        {x, stride, pairs, {}, {}, {}}};
     Routing& routing = arguments.routing;
     std::optional<Tensor> scratch;
     if (needs_sort(gemm.launch.block_m)) {

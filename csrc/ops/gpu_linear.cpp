@@ -4,6 +4,7 @@
 #include "csrc/ops/execution.h"
 #include "csrc/ops/linear_call.h"
 #include "csrc/ops/matrix.h"
+#include "csrc/ops/round_tokens.h"
 #include "csrc/ops/vendor_linear.h"
 #include "csrc/runtime/launch.h"
 
@@ -33,6 +34,10 @@ class GpuLinear final : public TorchCaller {
   }
 
   void run(const LoadedPlan& plan) const override {
+    if (plan.path == Kind::vendor_gemm && call_.norm != nullptr) {
+      run_after_norm();
+      return;
+    }
     if (plan.path == Kind::vendor_gemm) {
       if (run_vendor_plan(plan, call_, problem_, outputs_, *this)) return;
       throw std::runtime_error(
@@ -53,6 +58,19 @@ class GpuLinear final : public TorchCaller {
   }
 
  private:
+  // For want of a working small-M kernel. The kernel that rounds tokens also gives them unrounded.
+  void run_after_norm() const {
+    NormCall norm{call_.norm->norm, call_.norm->epsilon, {}};
+    norm.norm.keeps_values = true;
+    for (const Tensor& operand : call_.norm->operands) norm.operands.push_back(operand.alias());
+    std::vector<Tensor> parts;
+    parts.push_back(call_.x.alias());
+    call_.x = std::move(round_tokens(std::move(parts), InputType::int8, std::move(norm)).back());
+    LinearCall plain = call_;
+    plain.norm = nullptr;
+    run_on_gpu(plain, outputs_);
+  }
+
   void run_fused(const LoadedKernel& kernel, std::span<const Tensor> outputs) const {
     const i64 max_tokens = kernel.launch.max_tokens();
     const int input_bytes = problem_.input_bytes();
@@ -64,6 +82,7 @@ class GpuLinear final : public TorchCaller {
                                               stride,
                                               std::min(max_tokens, size_m - first),
                                               skip_tokens(fused, first),
+                                              call_.input_norm(),
                                               {}};
       for (std::size_t i = 0; i < call_.weights.size(); ++i) {
         const Tensor& out = outputs[call_.output_of(i)];

@@ -55,6 +55,7 @@ void validate_fused_operands(const LinearCall& call) {
     throw std::invalid_argument(
         fmt::format("the input must be {}, or have 8 bits", info(call.dtype).name));
   }
+  if (call.norm) validate(*call.norm, x, 1, call.size_k());
   if (call.residual) require(*call.residual, "the residual", call.dtype, call.shape(0));
   for (std::size_t i = 0; i < call.low_ranks.size(); ++i) {
     LowRank* const term = call.low_rank(i);

@@ -26,6 +26,7 @@ Problem LinearCall::problem() const {
   all.output = output;
   all.has_low_rank = !low_ranks.empty();
   all.margins = margins;
+  if (norm != nullptr) all.norm = norm->norm;
   return all;
 }
 
@@ -49,6 +50,16 @@ EpilogueInputs LinearCall::fused() const {
     all.gate_stride = stride_of(*gate);
     all.gate = gate->data();
     all.gate_tokens = size_m() / gate->sizes().front();
+  }
+  return all;
+}
+
+InputNorm LinearCall::input_norm() const {
+  if (norm == nullptr) return {};
+  InputNorm all{as_bits(norm->epsilon), {}};
+  for (std::size_t i = 0; i < norm->operands.size(); ++i) {
+    norm->operands[i].make_dense(16);
+    all.operands[i] = norm->operands[i].data();
   }
   return all;
 }

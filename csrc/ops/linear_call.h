@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "csrc/ops/norm.h"
 #include "csrc/ops/weight.h"
 
 namespace fpx::ops {
@@ -31,6 +32,7 @@ struct LinearCall {
   std::span<std::optional<LowRank>>
       low_ranks{};  // NOLINT(*-member-init): none, or one for each weight
   Margins margins{};
+  NormCall* norm = nullptr;  // of x
 
   i64 size_k() const { return weights.front().size_k(); }
   i64 size_m() const { return x.count() / size_k(); }
@@ -51,6 +53,8 @@ struct LinearCall {
 
   // Copies what a kernel could not read in place.
   EpilogueInputs fused() const;
+
+  InputNorm input_norm() const;
 
   // 8-bit activations as float32, in the usual order and times their scales.
   Tensor widened_x() const;

@@ -84,6 +84,8 @@ StableIValue give(std::vector<Tensor> tensors) {
   return std::bit_cast<StableIValue>(list);
 }
 
+float to_epsilon(StableIValue value) { return static_cast<float>(std::bit_cast<double>(value)); }
+
 void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor x = take_tensor(stack[0]);
   std::vector<Tensor> codes = take_tensors(stack[1]);
@@ -93,13 +95,15 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::vector<Tensor> lows = take_tensors(stack[5]);
   std::vector<Tensor> ups = take_tensors(stack[6]);
   const std::uint64_t low_rank_mask = stack[7];
-  const String format(stack[8]);
-  const String epilogue(stack[12]);
-  const String rounding(stack[14]);
-  std::optional<Tensor> gate = take_optional_tensor(stack[15]);
-  std::optional<Tensor> residual = take_optional_tensor(stack[16]);
-  std::optional<Tensor> x_scales = take_optional_tensor(stack[17]);
-  const String dtype(stack[18]);
+  const String norm_words(stack[8]);
+  std::vector<Tensor> norm_operands = take_tensors(stack[10]);
+  const String format(stack[11]);
+  const String epilogue(stack[15]);
+  const String rounding(stack[17]);
+  std::optional<Tensor> gate = take_optional_tensor(stack[18]);
+  std::optional<Tensor> residual = take_optional_tensor(stack[19]);
+  std::optional<Tensor> x_scales = take_optional_tensor(stack[20]);
+  const String dtype(stack[21]);
   const auto picks = [&](std::uint64_t mask, const std::vector<Tensor>& given) {
     return std::cmp_less_equal(std::bit_width(mask), codes.size()) &&
            std::cmp_equal(std::popcount(mask), given.size());
@@ -120,7 +124,7 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::size_t term = 0;
   std::uint64_t bit = 1;
   for (std::size_t i = 0; i < codes.size(); ++i, bit <<= 1) {
-    weights.emplace_back(spec, static_cast<i64>(stack[9]), std::move(codes[i]),
+    weights.emplace_back(spec, static_cast<i64>(stack[12]), std::move(codes[i]),
                          std::move(scales[i]));
     if ((bias_mask & bit) != 0) biases[i] = std::move(*next_bias++);
     if ((low_rank_mask & bit) != 0) {
@@ -128,12 +132,15 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
       ++term;
     }
   }
-  const Margins margins{static_cast<i64>(stack[10]), static_cast<i64>(stack[11])};
+  const Margins margins{static_cast<i64>(stack[13]), static_cast<i64>(stack[14])};
+  NormCall norm{parse_norm(norm_words, false), to_epsilon(stack[9]), std::move(norm_operands)};
+  const bool has_norm = norm.norm || !norm.operands.empty();
   const auto address = [](std::optional<Tensor>& tensor) { return tensor ? &*tensor : nullptr; };
-  stack[0] = give(
-      fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue), input_of(x),
-                    address(x_scales), address(gate), address(residual), (stack[19] & 0xFF) != 0,
-                    (stack[13] & 0xFF) != 0, find_input(rounding), low_ranks, margins}));
+  stack[0] =
+      give(fused_linear({x, weights, biases, find_dtype(dtype), find_epilogue(epilogue),
+                         input_of(x), address(x_scales), address(gate), address(residual),
+                         (stack[22] & 0xFF) != 0, (stack[16] & 0xFF) != 0, find_input(rounding),
+                         low_ranks, margins, has_norm ? &norm : nullptr}));
 }
 
 void boxed_requantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
@@ -157,7 +164,11 @@ void boxed_requantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
 void boxed_round_tokens(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::vector<Tensor> parts = take_tensors(stack[0]);
   const String type(stack[1]);
-  stack[0] = give(round_tokens(std::move(parts), find_input(type)));
+  const String words(stack[2]);
+  std::vector<Tensor> operands = take_tensors(stack[4]);
+  NormCall norm{parse_norm(words, (stack[5] & 0xFF) != 0), to_epsilon(stack[3]),
+                std::move(operands)};
+  stack[0] = give(round_tokens(std::move(parts), find_input(type), std::move(norm)));
 }
 
 void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {

@@ -4,12 +4,13 @@
 #include <vector>
 
 #include "codegen/input.h"
-#include "csrc/ops/tensor.h"
+#include "csrc/ops/norm.h"
 
 namespace fpx::ops {
 
-// The codes and the scales of the parts, joined along their last dimension.
-std::vector<Tensor> round_tokens(std::vector<Tensor> parts, InputType type);
+// The codes and the scales of the parts, joined along their last dimension, and then any values
+// that the norm keeps.
+std::vector<Tensor> round_tokens(std::vector<Tensor> parts, InputType type, NormCall norm);
 
 // `values` are dense floats on the CPU, which it may overwrite. The outputs may be anywhere.
 void round_on_cpu(const Tensor& values, InputType type, const Tensor& out,

@@ -182,6 +182,9 @@ def test_the_kernels_around_an_8_bit_gemm_fit(toolchain):
         core.emit_dequantize(problem, toolchain.target),
         core.emit_epilogue(problem, 0, toolchain.target),
         core.emit_round_tokens("bfloat16", [3072, 12288], input, toolchain.target),
+        core.emit_round_tokens(
+            "float16", [32768], input, toolchain.target, "layer modulate add", True
+        ),
     ]
     assert overflows(toolchain, sources) == {}
 
@@ -249,3 +252,10 @@ def test_low_rank_terms_fit_beside_the_accumulators(toolchain):
     widest = core.tiled_configs(problem, toolchain.target)[0]
     assert overflows(toolchain, [core.emit_tiled(problem, widest, toolchain.target)]) == {}
     assert overflow(toolchain.small_m(problem, 16)) == {}
+
+
+@pytest.mark.parametrize("toolchain", MAIN_TOOLCHAINS, indirect=True)
+def test_a_norm_fits_in_the_small_m_kernel(toolchain):
+    segments = [(14336, False)] * 2
+    problem = core.Problem("fp6_e2m3", "bfloat16", 4096, segments, "swiglu", norm="rms multiply")
+    assert overflows(toolchain, core.emit_defaults(problem, toolchain.target, 1)) == {}

@@ -115,6 +115,11 @@ class Client:
         gpu = core.Gpu.get(core.Vendor.amd, 0)
         return gpu.find_fault(core.emit_requantize(*problem, gpu.target))
 
+    def find_fault_in_rounding(self, widths, rounded, norm):
+        gpu = core.Gpu.get(core.Vendor.amd, 0)
+        source = core.emit_round_tokens("float16", widths, rounded, gpu.target, norm, bool(norm))
+        return gpu.find_fault(source)
+
     def on_new_thread(self, method, *arguments):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(getattr(self, method), *arguments).result()

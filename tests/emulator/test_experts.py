@@ -31,7 +31,7 @@ def linear_fields(case, out):
     """Those of LinearArguments. A segment has the rows from its first expert's to the end."""
     x = case.x.flatten(0, -2)
     fields = {"x": x, "x_stride": x.stride(0), "size_m": case.index.numel()}
-    fields |= {f"fused {i}": None for i in range(7)}
+    fields |= {f"fused or norm {i}": None for i in range(10)}
     layer = case.all.layer
     for first in range(0, case.rows, out.shape[-1]):
         segment = {"codes": layer.codes[first // 16 :], "scales": layer.scales[first:]}

@@ -175,8 +175,21 @@ def test_the_check_sees_faults_around_an_8_bit_gemm(stand_in):
 def test_the_check_sees_a_scale_from_part_of_a_token(stand_in):
     problem = ("fp6_e2m3", "float32", 16, [(1040, False)], "gelu", "", False, False, False, "int8")
     assert stand_in.connect().find_fault(problem, "epilogue") == ""
-    stand_in.mutate("larger(bits, of_wave[wave])", "of_wave[wave]", kernel="epilogue")
+    stand_in.mutate("combine(value, of_wave[wave])", "of_wave[wave]", kernel="epilogue")
     assert "outputs are wrong" in stand_in.connect().find_fault(problem, "epilogue")
+
+
+@pytest.mark.parametrize(
+    ("widths", "norm", "bug"),
+    [
+        ([32, 1040], "", ("(k - kStart)", "k % kStepK")),
+        ([1040], "layer modulate add", ("< Spec::kN ? sum : 0", "< Spec::kN ? sum : sum")),
+    ],
+)
+def test_the_check_sees_faults_in_rounding(stand_in, widths, norm, bug):
+    assert stand_in.connect().find_fault_in_rounding(widths, "int8", norm) == ""
+    stand_in.mutate(*bug, kernel="round_tokens")
+    assert "outputs are wrong" in stand_in.connect().find_fault_in_rounding(widths, "int8", norm)
 
 
 @pytest.mark.parametrize("error", [-1e6, -0.99])
@@ -296,7 +309,7 @@ def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
     assert re.findall(r"FAILED  fpx_([a-z]+)_", result.stdout) == ["dequantize", "decode"]
     passed = set(re.findall(r"ok  fpx_(\w+)_fp6_e3m2", result.stdout))
     of_linears = {"small_m", "tiled", "dequantize", "gather", "epilogue", "encode", "pack"}
-    assert passed == {*of_linears, "scalar", "sort_pairs", "sum_slots"}
+    assert passed == {*of_linears, "scalar", "sort_pairs", "sum_slots", "requantize"}
     assert "gfx1100 (RDNA3)" in result.stdout
     assert f"FPX_HIP={stand_in.library}" in result.stdout
 
@@ -304,7 +317,9 @@ def test_fpx_check_reports_each_kernel_and_the_wrong_ones(stand_in):
 def test_fpx_check_passes_a_good_gpu_without_torch(stand_in):
     result = stand_in.run("-X", "importtime", *FPX, "check", "--format", "fp6_e5m0")
     assert result.returncode == 0
-    assert result.stdout.endswith("All 12 kernels are right.\n")
+    passed = re.findall(r"ok  fpx_(\w+)_(?:fp6_e5m0|int8) ", result.stdout)
+    assert {"dequantize", "scalar", "requantize", "round_tokens", "pack"} <= {*passed}
+    assert result.stdout.endswith(f"All {len(passed)} kernels are right.\n")
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 
@@ -330,3 +345,11 @@ def test_fpx_doctor_describes_the_machine_and_what_it_lacks(stand_in, tmp_path):
         r"setting +HSA_OVERRIDE_GFX_VERSION=10.3.0",
     ):
         assert re.search(f"^{line}", result.stdout, re.MULTILINE), line
+
+
+def test_the_check_sees_a_norm_with_another_tokens_factor(stand_in):
+    fused = ("identity", "", False, False, False, "", False, 0, 0, "layer multiply add")
+    problem = ("fp6_e2m3", "bfloat16", 1040, [(24, False)], *fused)
+    assert stand_in.connect().find_fault(problem, "small_m") == ""
+    stand_in.mutate("if (token > lane / kTokenLanes) continue;", "", kernel="small_m")
+    assert "outputs are wrong" in stand_in.connect().find_fault(problem, "small_m")

@@ -6,6 +6,7 @@ from gpu.hopper_sums import cutting_errors
 from support import low_rank
 from support.configs import config_sizes
 from support.eight_bits import skip_without_8_bits
+from support.input_norms import NORMS, norm_case
 from support.linear_case import ACTIVATIONS, LinearCase
 
 from torch_fpx_backend._compile.kernel_choice import fused_problem, gpu_of
@@ -33,13 +34,16 @@ def arguments(case, device, **changes):
         "lows": [moved(term[0]) for term in case.terms if term],
         "ups": [moved(term[1]) for term in case.terms if term],
         "low_rank_mask": sum(bool(term) << i for i, term in enumerate(case.terms)),
+        "norm": case.norm,
+        "epsilon": case.EPSILON,
+        "norm_operands": [*map(moved, case.norm_operands)],
         "format": format,
         "in_features": depth,
         "left_margin": case.margins[0],
         "right_margin": case.margins[1],
         "epilogue": epilogue,
         "concatenate": case.concatenates,
-        "rounding": case.description[-4],
+        "rounding": case.description[9],
         "gate": moved(case.gate),
         "residual": moved(case.residual),
         "x_scales": moved(case.x_scales),
@@ -269,5 +273,33 @@ def test_low_rank_terms_of_concatenated_products(device):
 )
 def test_a_bad_low_rank_term_is_refused(changes, message):
     case = LinearCase("fp6_e2m3", "float32", 3, [8], 16, ranks=[16])
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        fused_linear_op(**arguments(case, "cpu", **changes))
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("tokens", [1, 2, 37])
+def test_a_norm_comes_first(name, tokens, device):
+    verify(norm_case(name, tokens), device)
+
+
+def test_a_norm_runs_apart_where_there_is_no_fused_kernel(gpu):
+    case = LinearCase("fp6_e2m3", "float32", 2, [40], 208, norm="rms multiply")
+    outputs = [out.cpu() for out in fused_linear_op(**arguments(case, gpu))]
+    case.check(outputs, rounds_weights=True, rounds_sums=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"norm": "rms"}, "each step of the norm needs one operand"),
+        ({"norm": ""}, "each step of the norm needs one operand"),
+        ({"norm": "rms add add add"}, "up to 2 steps"),
+        ({"norm_operands": [torch.ones(2, 208).half()]}, "rows that divide M"),
+        ({"norm_operands": [torch.ones(1, 200).half()]}, "dtype and width"),
+    ],
+)
+def test_a_bad_norm_is_refused(changes, message):
+    case = LinearCase("fp6_e2m3", "float16", 2, [40], 208, norm="rms multiply")
     with pytest.raises((RuntimeError, ValueError), match=message):
         fused_linear_op(**arguments(case, "cpu", **changes))

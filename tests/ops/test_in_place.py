@@ -136,7 +136,7 @@ def test_our_layout_takes_no_separate_block_scales():
 def test_only_our_layout_is_fused():
     layer = in_place_case("fp8", 16, 16, torch.float32, "cpu").layer
     codes, scales, format, size_k, *_ = layer.arguments(None)
-    weights = ([codes], [scales], [], 0, [], [], 0, format, size_k, 0, 0)
+    weights = ([codes], [scales], [], 0, [], [], 0, "", 0.0, [], format, size_k, 0, 0)
     with pytest.raises(KERNEL_ERROR, match="fusion needs our own layout"):
         _ops.fused_linear_op(
             torch.ones(16), *weights, "identity", False, "", None, None, None, "float32", False

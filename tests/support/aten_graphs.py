@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     rounding: str = ""
     ranks: tuple[int, ...] = ()
     margins: tuple[int, int] = (0, 0)
+    norm: str = ""
 
 
 def ops(graph):
@@ -44,9 +45,8 @@ def launches(graph):
             activations = x_scales and x.meta["val"].dtype
             operands = bool(gate), bool(residual)
             output = concatenates, rounding, tuple(up.meta["val"].shape[1] for up in node.args[6])
-            found.append(
-                Launch(len(codes), epilogue, *operands, activations, *output, node.args[10:12])
-            )
+            output += (node.args[13:15], node.args[8])
+            found.append(Launch(len(codes), epilogue, *operands, activations, *output))
         elif str(node.target).startswith(("fpx.linear.", "fpx.linear_no_grad.")):
             found.append(Launch())
     return found

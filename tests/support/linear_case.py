@@ -1,5 +1,6 @@
 """A problem with random operands, and what float64 says that its outputs are."""
 
+import struct
 from functools import partial
 
 import torch
@@ -33,7 +34,7 @@ def weight_data(layer):
 def split_fields(fields):
     """Those of LinearArguments, as Gpu.launch takes them: the extras come last."""
     x, stride, tokens, *rest = fields
-    return x, stride, tokens, [rest[i : i + 10] for i in range(7, len(rest), 10)], rest[:7]
+    return x, stride, tokens, [rest[i : i + 10] for i in range(10, len(rest), 10)], rest[:7]
 
 
 def padded_rows(count, width, dtype):
@@ -72,13 +73,35 @@ def as_rounded(values, allowed, dtype):
     return rotated(values), errors.mean(2).repeat_interleave(16, 1)
 
 
+def float_bits(value):
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def normalized(x, words, operands, epsilon):
+    """In float64, with a bound on the terms that each result is the sum of."""
+    kind, *steps = words.split()
+    values = x.cpu().double()
+    if kind == "layer":
+        values = values - values.mean(1, keepdim=True)
+    values = values / (values.square().mean(1, keepdim=True) + epsilon).sqrt()
+    sizes = values.abs() + 1
+    for step, rows in zip(steps, operands, strict=True):
+        operand = rows.cpu().double().repeat_interleave(len(x) // len(rows), 0)
+        operand += step == "modulate"
+        values = values + operand if step == "add" else values * operand
+        sizes = sizes + operand.abs() if step == "add" else sizes * operand.abs()
+    return values, sizes
+
+
 class LinearCase:
     """`rows` has one N for each segment. Every other segment has a bias, from the first on.
 
     The format may be a kind of weight that is read in place, after "in place ". `input` names
     an 8-bit dtype, as does `rounding` for the output, and `gates` counts the rows of the gate.
-    `ranks` has the rank of each segment's low-rank term, or 0.
+    `ranks` has the rank of each segment's low-rank term, or 0. `norm` has the words of x's norm.
     """
+
+    EPSILON = 0.125
 
     def __init__(
         self,
@@ -95,12 +118,13 @@ class LinearCase:
         rounding="",
         ranks=(),
         margins=(0, 0),
+        norm="",
     ):
         self.tokens, self.epilogue, self.concatenates = tokens, epilogue, concatenates
         self.operands = 2 if "glu" in epilogue else 1
         shapes = [(n, i % 2 == 0) for i, n in enumerate(rows)]
-        fused = (gates > 0, residual, concatenates, rounding, any(ranks), *margins)
-        self.margins = margins
+        fused = (gates > 0, residual, concatenates, rounding, any(ranks), *margins, norm)
+        self.margins, self.norm = margins, norm
         self.rounding = rounding and getattr(torch, rounding)
         self.description = (format, dtype, depth, shapes, epilogue, input, *fused)
         element = self.dtype = getattr(torch, dtype)
@@ -115,6 +139,9 @@ class LinearCase:
         if input:
             self.x = every_finite_byte(tokens, depth, getattr(torch, input))
             self.x_scales = (torch.rand(tokens) + 0.5) / 100
+        if norm:
+            self.x.add_(1).mul_(torch.arange(1, tokens + 1)[:, None])
+        self.norm_operands = [padded_rows(1, depth, element) for _ in norm.split()[1:]]
         self.terms = [
             (padded_rows(tokens, rank, element), torch.randn(n, rank).to(element)) if rank else None
             for n, rank in zip(rows, ranks or [0] * len(rows), strict=True)
@@ -124,6 +151,8 @@ class LinearCase:
 
     def values(self):
         """The activations in float64."""
+        if self.norm:
+            return normalized(self.x, self.norm, self.norm_operands, self.EPSILON)[0]
         if self.x_scales is None:
             return self.x.double()
         return in_order(self.x) * self.x_scales.double()[:, None]
@@ -152,6 +181,10 @@ class LinearCase:
             fields |= {name: rows, f"{name} stride": None if rows is None else rows.stride(0)}
         fields["run tokens"] = None if self.gate is None else self.tokens // len(self.gate)
         fields["earlier tokens"] = 0
+        fields["epsilon"] = float_bits(self.EPSILON)
+        fields |= zip(
+            ("norm operand 0", "norm operand 1"), [*self.norm_operands, None, None], strict=False
+        )
         outputs = self._apart(outputs)
         for i, segment in enumerate(self.segments):
             fields |= {f"{name} {i}": part for name, part in weight_data(segment.layer).items()}
@@ -220,7 +253,7 @@ class LinearCase:
             unbiased = (x @ segment.weight.T).abs() if self.x_scales is not None else 0
             size = expected.abs().clamp(min=unbiased)
             allowed += info.eps / 2 * (size + allowed + info.tiny)
-        if rounds_x:
+        if rounds_x or self.norm:
             allowed += info.eps / 2 * magnitudes
         if self.terms[index]:
             low, up = (each.double() for each in self.terms[index])

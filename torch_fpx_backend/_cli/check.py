@@ -105,6 +105,11 @@ def _fusions(format: core.Format, target: core.Target) -> Iterator[core.KernelSo
             for source in kinds.values()
             if not input or "activations" in dict(source.properties)
         )
+        if input:
+            yield core.emit_round_tokens("float16", [1040], input, target, "layer modulate add")
+    problem = core.Problem(format.name, "bfloat16", 1040, halves, "swiglu", norm="rms multiply")
+    if not core.fused_obstacle(problem):
+        yield from core.emit_defaults(problem, target, 1)
 
 
 def _experts(format: core.Format, target: core.Target) -> Iterator[core.KernelSource]:

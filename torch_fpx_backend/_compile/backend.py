@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
 from typing import Any
 
@@ -33,6 +33,7 @@ from .lower_foreign import lower_foreign, note_on
 from .lower_linears import lower_linears
 from .options import Options, parse_options
 
+_LONGEST_HELD_ROW = 8192
 _log = logging.getLogger("torch_fpx_backend.backend")
 
 PASSES = (lower_linears, lower_foreign)
@@ -84,13 +85,20 @@ def backend(
     if count or any(map(is_experts_linear, all_nodes(module))):
         aten_pass = partial(_rewrite_aten_graph, settings)
         patches = _torch_private.with_aten_pass(patches, aten_pass, identity(settings))
-    with eight_bits.reading_rows_once(settings) if count else nullcontext():
+    with _reading_rows_once(settings) if count else nullcontext():
         compiled = _torch_private.compile_with_inductor(module, example_inputs, patches)
     has_packed_bytes = any(isinstance(each, PackedBytes) for each in example_inputs)
     return _skipping_torch_function(compiled) if has_packed_bytes else compiled
 
 
 backend.reset = _torch_private.reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def _reading_rows_once(settings: Options) -> AbstractContextManager[Any]:
+    """Inductor would loop twice over a norm's row of more than 1024, which takes twice as long."""
+    if settings.fuse and settings.inductor.get("triton.persistent_reductions", True):
+        return _torch_private.with_persistent_reductions(_LONGEST_HELD_ROW)
+    return nullcontext()
 
 
 def _skipping_torch_function(compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,7 +142,7 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
         if is_fpx_linear(node):
             if obstacle := _fallback(node, settings.activations):
                 reasons.append(f"linears dequantize their weight at every M: {obstacle}")
-            elif settings.activations and (obstacle := shape_obstacle(node, settings.activations)):
+            elif settings.activations and (obstacle := shape_obstacle(node)):
                 reasons.append(f"linears keep their activations as they are: {obstacle}")
         elif is_experts_linear(node):
             call = LinearCall.experts(tuple(map(example, node.args)), example(node).device)
@@ -151,11 +159,11 @@ def _slower_paths(module: GraphModule, settings: Options) -> list[str]:
     return [*map(printable, dict.fromkeys(reasons))]
 
 
-def shape_obstacle(linear: Node, kind: str) -> str | None:
+def shape_obstacle(linear: Node) -> str | None:
     """Why the weight of an fpx linear cannot take 8-bit activations, if it cannot."""
     _, _, scales, _, size_k, *_ = map(example, linear.args)
     # K becomes a constant first, as N may have the same symbol.
-    if obstacle := eight_bits.k_obstacle(kind, int(size_k)):
+    if obstacle := eight_bits.k_obstacle(int(size_k)):
         return obstacle
     if _torch_private.is_known(scales.shape[0] == len(_torch_private.without_symbols(scales))):
         return None

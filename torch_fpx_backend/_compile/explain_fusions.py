@@ -70,7 +70,7 @@ def find_fusions(module: GraphModule, inputs: Sequence[Any], options: Options) -
         node.meta["custom"] = {**node.meta.get("custom", {}), _TAG: index}
     # A linear with a symbolic N is in no launch.
     found = {
-        node: Fused(reason=_without_8_bits(shape_obstacle(node, options.activations)))
+        node: Fused(reason=_without_8_bits(shape_obstacle(node)))
         for node in linears
         if options.activations and is_own_linear(node)
     }

@@ -74,12 +74,12 @@ def torch_name(dtype: torch.dtype) -> str:
 
 def fused_problem(x: Tensor, *arguments: Any) -> core.Problem:
     """The same for fpx.fused_linear."""
-    _, scales, _, bias_mask, lows, _, _, format, size_k, left, right, epilogue, *others = arguments
-    concatenate, rounding, gate, residual, x_scales, dtype, _ = others
+    _, scales, _, bias_mask, lows, _, _, norm, _, _, format, size_k, *others = arguments
+    left, right, epilogue, concatenate, rounding, gate, residual, x_scales, dtype, _ = others
     segments = [(int(n.shape[0]), bool(bias_mask >> i & 1)) for i, n in enumerate(scales)]
     input = "" if x_scales is None else torch_name(x.dtype)
     fused = (gate is not None, residual is not None, concatenate, rounding, bool(lows), left, right)
-    return core.Problem(format, dtype, size_k, segments, epilogue, input, *fused)
+    return core.Problem(format, dtype, size_k, segments, epilogue, input, *fused, norm)
 
 
 def experts_m(x: Tensor, index: Tensor, *arguments: Any) -> int | None:

@@ -49,12 +49,11 @@ def likely_kernels(graph: Graph, target_of: TargetOf) -> tuple[Sources, Sources]
 def rounding_kernels(graph: Graph, target_of: TargetOf) -> Sources:
     sources: Sources = []
     for node in graph.find_nodes(op="call_function", target=round_tokens_op):
-        parts, rounded = layouts_of(node)
+        parts, rounded, norm, _, _, keeps_values = layouts_of(node)
         if target := target_of(value(node)[0].device):
             widths = [part.shape[-1] for part in parts]
-            sources.append(
-                core.emit_round_tokens(dtype_name(parts[0].dtype), widths, rounded, target)
-            )
+            problem = (dtype_name(parts[0].dtype), widths, rounded)
+            sources.append(core.emit_round_tokens(*problem, target, norm, keeps_values))
     for node in graph.find_nodes(op="call_function", target=requantize_op):
         if target := target_of(value(node)[0].device):
             _, _, format, size_k, rounded = layouts_of(node)

@@ -2,7 +2,7 @@
 // checks the types of a launch's arguments.
 #pragma once
 
-#include "codegen/device/common/prelude.h"
+#include "codegen/device/common/norms.h"
 
 namespace fpx {
 
@@ -64,6 +64,12 @@ struct EpilogueInputs {
   }
 };
 
+// Of a norm that a linear applies to its input.
+struct InputNorm {
+  i64 epsilon_bits;                          // a float's
+  const void* operands[kMaxInputNormSteps];  // [K], 16-byte aligned
+};
+
 // The host always passes kMaxSegments. A kernel with fewer segments reads only the start.
 template <int kSegments>
 struct LinearArguments {
@@ -71,6 +77,7 @@ struct LinearArguments {
   i64 x_stride;   // elements from row to row
   i64 size_m;
   EpilogueInputs fused;
+  InputNorm norm;
   Segment segment[kSegments];
 };
 
@@ -104,11 +111,27 @@ struct TokenPart {
   i64 stride;
 };
 
+// Each row serves a run of adjacent tokens, and is 16-byte aligned.
+struct NormOperand {
+  const void* rows;
+  i64 stride;
+  i64 run_tokens;
+
+  template <class Value>
+  FPX_INLINE const Value* row(i64 token) const {
+    return static_cast<const Value*>(rows) + u32(token) / u32(run_tokens) * stride;
+  }
+};
+
 struct RoundTokensArguments {
   u8* codes;      // [M, the widths of all parts], dense and 16-byte aligned
   float* scales;  // [M]
   i64 size_m;
   TokenPart parts[kMaxTokenParts];
+  // Only of a norm.
+  i64 epsilon_bits = 0;    // a float's
+  void* values = nullptr;  // like the codes, but unrounded
+  NormOperand operands[kMaxNormSteps]{};
 };
 
 // Adjacent rows of a weight, from the start of a tile.

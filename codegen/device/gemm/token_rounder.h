@@ -3,6 +3,7 @@
 
 #include "codegen/device/common/rotation.h"
 #include "codegen/device/common/rounding.h"
+#include "codegen/device/gemm/block_reduce.h"
 #include "codegen/device/weights/step_encoder.h"
 
 namespace fpx {
@@ -15,36 +16,22 @@ struct TokenRounder {
     return (run * Spec::kThreads + thread_index()) * kStepK;
   }
 
-  FPX_INLINE static u32 largest_in_block(u32 bits) {
-    const int lane = thread_index() % kLanes;
-    FPX_UNROLL
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      bits = larger(bits, as_bits(shuffle(as_float(bits), lane ^ distance)));
-    }
-    u32* const of_wave = reinterpret_cast<u32*>(shared_memory());
-    if (lane == 0) of_wave[thread_index() / kLanes] = bits;
-    sync_block();
-    FPX_UNROLL
-    for (int wave = 0; wave < Spec::kThreads / kLanes; ++wave) bits = larger(bits, of_wave[wave]);
-    sync_block();
-    return bits;
-  }
+  // Spare threads repeat the last run.
+  FPX_INLINE static int held_k(int run) { return smaller(first_k(run), Spec::kN - kStepK); }
 
-  // load(k, values) gives the run that starts at k. Spare threads repeat the last run.
-  template <class Load>
-  FPX_INLINE static void round(Load load, u8* codes, float* scale_out) {
-    float values[kRuns][kStepK];
+  // Each run starts at its held_k.
+  FPX_INLINE static void round(float (&values)[kRuns][kStepK], u8* codes, float* scale_out) {
     u32 peak = 0;
     FPX_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      load(smaller(first_k(run), Spec::kN - kStepK), values[run]);
-      if constexpr (is_rotated(Spec::rounded())) rotate(values[run]);
+    for (auto& run : values) {
+      if constexpr (is_rotated(Spec::rounded())) rotate(run);
+      FPX_UNROLL
+      for (const float value : run) peak = larger(peak, magnitude_bits(value));
     }
-    FPX_UNROLL
-    for (int i = 0; i < kRuns * kStepK; ++i) {
-      peak = larger(peak, magnitude_bits(values[i / kStepK][i % kStepK]));
-    }
-    const float scale = token_scale(Spec::rounded(), largest_in_block(peak));
+    const auto larger_bits = [](float a, float b)
+                                 FPX_LAMBDA { return as_float(larger(as_bits(a), as_bits(b))); };
+    const float scale = token_scale(
+        Spec::rounded(), as_bits(reduce_block<Spec::kThreads>(as_float(peak), larger_bits)));
     const float inverse = reciprocal(scale);
     if (thread_index() == 0) *scale_out = scale;
     FPX_UNROLL

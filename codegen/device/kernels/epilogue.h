@@ -59,18 +59,21 @@ struct EpilogueKernel {
   }
 
   FPX_INLINE static void finish_and_round(const EpilogueArguments& args, i64 token) {
-    const auto activate = [&](int row, float (&values)[kStepK]) FPX_LAMBDA {
+    using Rounder = TokenRounder<Spec>;
+    float values[Rounder::kRuns][kStepK];
+    FPX_UNROLL
+    for (int first = 0; first < Rounder::kRuns * kStepK; first += kItems) {
+      const int row = Rounder::held_k(first / kStepK) + first % kStepK;
+      float acc[kItems][kOperands];
       FPX_UNROLL
-      for (int first = 0; first < kStepK; first += kItems) {
-        float acc[kItems][kOperands];
-        FPX_UNROLL
-        for (int i = 0; i < kOperands; ++i) load_operand(args, i, token, row + first, acc);
-        FPX_UNROLL
-        for (int j = 0; j < kItems; ++j) values[first + j] = Spec::Epilogue::apply(acc[j]);
+      for (int i = 0; i < kOperands; ++i) load_operand(args, i, token, row, acc);
+      FPX_UNROLL
+      for (int j = 0; j < kItems; ++j) {
+        values[first / kStepK][first % kStepK + j] = Spec::Epilogue::apply(acc[j]);
       }
-    };
-    TokenRounder<Spec>::round(activate, static_cast<u8*>(args.out) + token * args.out_stride,
-                              args.out_scales + token);
+    }
+    Rounder::round(values, static_cast<u8*>(args.out) + token * args.out_stride,
+                   args.out_scales + token);
   }
 };
 

@@ -162,6 +162,7 @@ struct Requantize {
       prefetch_to_l2(packed(own_tile), Spec::layout().tile_bytes());
     }
     pdl_wait();
+    pdl_trigger();
 
     const SplitScale old = SplitScale::of(exists ? weight.scales[row] : 0);
     TileRow<Spec> part;

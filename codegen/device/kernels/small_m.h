@@ -20,6 +20,7 @@
 #include "codegen/device/gemm/split_k.h"
 #include "codegen/device/gemm/wave_accumulator.h"
 #include "codegen/device/gemm/x_loader.h"
+#include "codegen/device/gemm/x_normalizer.h"
 
 namespace fpx {
 
@@ -43,6 +44,7 @@ struct SmallM {
   // Short of registers, it would otherwise sink them to the iteration's end, and expose their
   // latency.
   static constexpr bool kPinsXLoads = kBarrierKeepsLoadsInFlight && Spec::kBlockM <= 2;
+  static constexpr bool kNormalizes = Spec::kNorm != NormKind::none;
   static constexpr int kWaveBytes = Spec::kWaveBytes;
   // Whether every wave's every tile lies inside K.
   static constexpr bool kEven = Spec::kK % (kTileK * kIterationTiles) == 0;
@@ -57,14 +59,24 @@ struct SmallM {
   const SplitK<Spec, kBlockN> split;
   const Block block;
   XLoader<Spec, SharedX, kLanes, kEven> x_loader;
+  XNormalizer<Spec> normalizer;
+  const i64 x_stride;
   PackedTile<Spec> weights[kStages][kTiles];
   Accumulator acc;
 
   FPX_INLINE SmallM(const LinearArguments<Spec::kSegments>& args, float* partials)
-      : split(partials), block(args, split.n_block, split.m_block), x_loader(args, block, lane) {}
+      : split(partials),
+        block(args, split.n_block, split.m_block),
+        x_loader(args, block, lane),
+        normalizer(args.norm),
+        x_stride(args.x_stride) {}
 
   FPX_INLINE SmallM(const LinearArguments<Spec::kSegments>& args, const Block& own)
-      : split(nullptr), block(own), x_loader(args, block, lane) {}
+      : split(nullptr),
+        block(own),
+        x_loader(args, block, lane),
+        normalizer(args.norm),
+        x_stride(args.x_stride) {}
 
   FPX_INLINE int k_tile(int iteration) const {
     return block.staggered(iteration * kIterationTiles + split.index * Spec::kWaves + wave);
@@ -91,6 +103,11 @@ struct SmallM {
       PackedTile<Spec>::prefetch(tile_coord(tile, iteration));
   }
 
+  FPX_INLINE void load_x(int iteration) {
+    x_loader.load(k_tile(iteration));
+    if constexpr (kNormalizes) normalizer.load(x_loader.first_k(k_tile(iteration)));
+  }
+
   FPX_INLINE void multiply(int stage) {
     UnpackedTile<Spec> unpacked[kTiles];
     FPX_UNROLL
@@ -104,9 +121,13 @@ struct SmallM {
   // later.
   template <int kAfter>
   FPX_INLINE void run_iteration(int stage, int iteration) {
+    if constexpr (kNormalizes) {
+      static_assert(decltype(x_loader)::kLoads == 1);
+      normalizer.apply(x_loader.held[0]);
+    }
     x_loader.template store<(kEven || kAfter > 0)>(wave_shared, k_tile(iteration));
     if constexpr (!kPinsXLoads) sync_wave();
-    if constexpr (kAfter >= 1) x_loader.load(k_tile(iteration + 1));
+    if constexpr (kAfter >= 1) load_x(iteration + 1);
     if constexpr (kPinsXLoads) sync_wave();
     schedule_barrier();
     if (kPrefetchesAhead && kAfter >= kStages && lane == 0) prefetch_weights(iteration + kStages);
@@ -188,10 +209,12 @@ struct SmallM {
     const int row = thread_index() % kBlockN;
     const auto params = block.load_params(row);
     load_weights(0, 0);
-    x_loader.load(k_tile(0));
+    load_x(0);
     schedule_barrier();
     FPX_UNROLL
     for (int stage = 1; stage < kStages; ++stage) load_weights(stage, stage);
+    if constexpr (kNormalizes)
+      normalizer.find_moments(x_loader.x, x_stride, block.last_token, lane);
     main_loop();
     if constexpr (!Spec::kEarlyPdl) pdl_trigger();
     if constexpr (Spec::kHasLowRank)

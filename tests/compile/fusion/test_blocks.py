@@ -19,7 +19,7 @@ PLAIN, RESIDUAL, GATED = Launch(), Launch(residual=True), Launch(gate=True, resi
 SDXL_BLOCK = [Launch(3), RESIDUAL, PLAIN, Launch(2), RESIDUAL, Launch(2, "geglu"), RESIDUAL]
 # Each lacks its modulation. A double block has a stream of image tokens and one of text.
 FLUX_DOUBLE = [Launch(3), GATED, Launch(1, "gelu_tanh"), GATED] * 2
-FLUX_SINGLE = [Launch(3), Launch(1, "gelu_tanh"), GATED]
+FLUX_SINGLE = [Launch(3), Launch(1, "gelu_tanh", margins=(32, 0)), GATED]
 
 
 def quantized(model, device, dtype):
@@ -49,7 +49,8 @@ def test_a_dynamic_block_has_a_bounded_number_of_kernels(graphs):
         sizes = (1, 2 * 77, 2 * 154, 2 * 231, *range(500, 40000, 1700))
         used = (core.emit_likely(each, target, tokens) for each in problems for tokens in sizes)
         assert {source.text for sources in used for source in sources} <= ahead
-        assert len(ahead) <= 12 * len(SDXL_BLOCK)
+        # Hopper also fits its tiles to each 256 tokens of a large M.
+        assert len(ahead) <= (15 if target.family == "Hopper" else 12) * len(SDXL_BLOCK)
 
 
 def test_only_a_gpu_that_is_timed_has_candidates_compiled_ahead(graphs, monkeypatch):

@@ -33,7 +33,7 @@ def test_no_weight_or_operand_is_copied(device, dtype):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_quantizing_joins_the_kernel_of_the_norm(dynamic, monkeypatch):
+def test_a_norm_reads_its_row_once(dynamic, monkeypatch):
     """Triton's code is generated for CPU tensors, as it is for a GPU's, and is not compiled."""
     pytest.importorskip("triton")
 
@@ -47,12 +47,11 @@ def test_quantizing_joins_the_kernel_of_the_norm(dynamic, monkeypatch):
     monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "")
     model = torch.nn.Sequential(torch.nn.LayerNorm(1280), torch.nn.Linear(1280, 16)).half()
     fpx.quantize_(model, "fp6")
-    function = compiled(model, dynamic, activations="fp8", cpu_backend="triton")
+    function = compiled(model, dynamic, cpu_backend="triton")
     with pytest.raises(Generated) as generated:
         function(torch.randn(2, 512, 1280, dtype=torch.float16))
     (kernel,) = str(generated.value).split("@triton.jit")[1:]
     assert "rsqrt" in kernel
-    assert "float8e4nv" in kernel
     assert "for r0_offset in" not in kernel
 
 

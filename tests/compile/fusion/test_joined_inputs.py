@@ -1,5 +1,7 @@
 """A linear whose input is a concatenation, as in Flux's single blocks."""
 
+from functools import partial
+
 import pytest
 import torch
 from compile.fusion.layers import WIDTH, Layers, random_inputs
@@ -11,11 +13,13 @@ from torch._inductor.utils import run_and_get_code
 from torch.nn.functional import gelu, silu
 
 import torch_fpx_backend as fpx
+from torch_fpx_backend._compile.fusion import eight_bits
 
 
 def joining(function, device, dtype):
     model = Layers(function, device, dtype)
     model.last = nn.Linear(3 * WIDTH, WIDTH).to(device, dtype)
+    model.long_down = nn.Parameter(torch.randn(20, 3 * WIDTH).to(device, dtype) / WIDTH**0.5)
     fpx.quantize_(model.last, "fp6_e2m3")
     return model
 
@@ -35,7 +39,7 @@ def read_twice(m, x, y, g):
 
 def adapted(m, x, y, g):
     whole = torch.cat([y, gelu(m.wide(x))], 2)
-    return m.last(whole) + whole @ m.down.repeat(1, 3).T @ m.up[:WIDTH].T
+    return m.last(whole) + whole @ m.long_down.T @ m.up[:WIDTH].T
 
 
 JOINED = {
@@ -99,3 +103,42 @@ def test_parts_are_joined_as_they_are_rounded(function, parts, device, graphs):
     assert len(rounding[-1].args[0]) == parts
     first = launches(graphs[0])[0]._replace(activations=None)
     assert first == Launch(1, "gelu", margins=(WIDTH, 0) if parts == 1 else (0, 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_adapter_of_a_large_input_reads_the_codes(dtype, device, monkeypatch):
+    skip_without_8_bits("fp8", device)
+    monkeypatch.setattr(eight_bits, "FEWEST_VALUES_FOR_LOWS", 80 * 3 * WIDTH)
+    model, inputs = joining(adapted, device, dtype), random_inputs(device, dtype, 2, 40)
+    model.up.mul_(8)  # so that the term is most of the result
+    out, (code,) = run_and_get_code(compiled(model, activations="fp8"), *inputs)
+    expected = model(*inputs).float()
+    assert (out - expected).norm() <= 2**-4 * expected.norm()
+    assert "extern_kernels.mm" not in code
+    assert "joined input" in str(fpx.explain(compiled(model, activations="fp8"), *inputs))
+
+
+def between_blocks(m, x, y, g, cuts=((0, 2), (2, None)), dim=1):
+    whole = m.a(x)
+    return m.b(torch.cat([whole[:, start:end] for start, end in cuts], dim))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_dropped"),
+    [
+        (between_blocks, True),
+        (partial(between_blocks, cuts=((2, None), (0, 2))), False),
+        (partial(between_blocks, cuts=((0, 2), (0, 4))), False),
+        (partial(between_blocks, cuts=((0, 2), (2, 4))), False),
+        (partial(between_blocks, cuts=((0, 3), (3, 6)), dim=0), False),
+        (lambda m, x, y, g: m.a(torch.cat([x[:, :2], x[:, 2:]], 1)), False),
+        (lambda m, x, y, g: (u := m.a(x), torch.cat([u[:, :2], u[:, 2:]], 1)), False),
+    ],
+)
+def test_slices_that_are_only_joined_again_are_not_copied(function, is_dropped, graphs):
+    model, inputs = (
+        Layers(function, "cpu", torch.float32),
+        random_inputs("cpu", torch.float32, 2, 6),
+    )
+    assert_matches_twin(compiled(model)(*inputs), model, *inputs)
+    assert ("aten.cat" not in ops(graphs[0])) == is_dropped

@@ -49,6 +49,7 @@ int __builtin_amdgcn_ds_bpermute(int byte_address, int value);
 unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors);
 float __builtin_amdgcn_exp2f(float value);
 float __builtin_amdgcn_rcpf(float value);
+float __builtin_amdgcn_rsqf(float value);
 float __builtin_amdgcn_fmed3f(float a, float b, float c);
 int __builtin_amdgcn_cvt_pk_fp8_f32(float first, float second, int old, bool high);
 float __builtin_amdgcn_fdot2(lanes::Halves2 a, lanes::Halves2 b, float c, bool clamp);

@@ -64,6 +64,7 @@ unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) 
 
 float __builtin_amdgcn_exp2f(float value) { return flushed(std::exp2(value)); }
 float __builtin_amdgcn_rcpf(float value) { return flushed(1 / flushed(value)); }
+float __builtin_amdgcn_rsqf(float value) { return flushed(1 / std::sqrt(flushed(value))); }
 
 float __builtin_amdgcn_fmed3f(float a, float b, float c) {
   if (std::isnan(a) || std::isnan(b) || std::isnan(c)) return std::fmin(std::fmin(a, b), c);

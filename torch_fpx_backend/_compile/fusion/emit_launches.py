@@ -4,15 +4,14 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from ... import _torch_private
 from ..._native import core
-from ..._ops import dtype_name, fused_linear_op, round_tokens_op
+from ..._ops import dtype_name, fused_linear_op
 from ..kernel_choice import torch_name
-from .eight_bits import quantize
 from .emit_low_rank import LowRankOperands
+from .emit_rounding import norm_arguments, round_norm, round_parts, shaped_for
 from .launch import Join, Launch, Weight
 from .nodes import (
     CASTS,
@@ -20,11 +19,13 @@ from .nodes import (
     aten,
     call,
     erase_replaced,
-    has_even_rows,
     iota,
     items_of,
     leading_sizes,
+    require_rows,
+    row_readers,
     value,
+    with_rows_of,
 )
 from .requantize import emit_requantize, is_requantized, kernel_format
 from .shared_inputs import SharedInputs
@@ -53,7 +54,10 @@ class _Emitter:
         autotune: bool,
     ) -> None:
         self._graph, self._order, self._inputs, self._autotune = graph, order, inputs, autotune
-        self._quantized: dict[Any, tuple[Node, Node]] = {}
+        self._quantized: dict[Any, list[Node]] = {}
+        self._normalizing = {
+            linear for launch in launches if launch.norm for linear in launch.linears
+        }
         self.replacements: dict[Node, Node] = {}
         self.launches = sorted(launches, key=self.place_of)
         queues: dict[Any, list[Launch]] = {}
@@ -78,10 +82,9 @@ class _Emitter:
             op = call(graph, fused_linear_op, *self._arguments(launch, x))
             outputs = self._outputs(launch, op)
         op.meta.update({key: first.meta[key] for key in _KEPT_META if key in first.meta})
-        _require_rows(op)
+        require_rows(op)
         if reader := launch.rounds_for:
-            codes, scales = outputs
-            self._quantized[self._inputs.identity(reader), reader.activations] = codes, scales
+            self._quantized[self._inputs.identity(reader), reader.activations] = outputs
             return op
         if launch.join:
             whole = launch.results[0].node
@@ -123,19 +126,22 @@ class _Emitter:
         if launch.activations:
             key = (self._inputs.identity(launch), launch.activations)
             if key not in self._quantized:
-                self._quantized[key] = _round(x, launch.parts, launch.activations)
+                self._quantized[key] = self._round(launch, x, launch.activations)
             x, x_scales = self._quantized[key]
+        if norm := None if launch.activations else launch.norm:
+            x = with_rows_of(x, norm.reads[0])
         if residual and launch.results[0].reshape:
             residual = call(graph, aten.reshape.default, residual, [*leading_sizes(x), size_n])
         rounding = launch.rounds_for and launch.rounds_for.activations
         output = (launch.concatenates, torch_name(rounding) if rounding else "")
         weights = (codes, scales, [*filter(None, biases)], bias_mask)
-        terms = self._low_rank.emit(launch, lambda node: self._available(node, place))
+        terms = self._low_rank.emit(launch, x, x_scales, lambda node: self._available(node, place))
         epilogue = (launch.epilogue, *output, gate, residual)
         return (
             x,
             *weights,
             *terms,
+            *norm_arguments(norm),
             kernel_format(launch.format, launch.activations),
             launch.size_k,
             *(launch.join.margins if launch.join else (0, 0)),
@@ -144,6 +150,17 @@ class _Emitter:
             dtype,
             self._autotune,
         )
+
+    def _round(self, launch: Launch, x: Node, dtype: torch.dtype) -> list[Node]:
+        if (norm := launch.norm) is None:
+            return round_parts(x, launch.parts, dtype)
+        # An adapter, say, may need the values unrounded.
+        keeps_values = not row_readers(norm.result) <= self._normalizing
+        with self._graph.inserting_before(norm.result):
+            codes, scales, *kept = round_norm(norm, dtype, keeps_values)
+        if kept:
+            self.replacements[norm.result] = kept[0]
+        return shaped_for(x, codes, scales)
 
     def _tensors(self, weight: Weight, place: int) -> list[Node | None]:
         tensors = [node and self._available(node, place) for node in weight.tensors]
@@ -166,45 +183,14 @@ class _Emitter:
 _KEPT_META = ("custom", "stack_trace", "nn_module_stack")
 
 
-def _round(x: Node, parts: list[Node], dtype: torch.dtype) -> tuple[Node, Node]:
-    if not parts:
-        return quantize(x, dtype)
-    rows = [_with_rows_of(x, part) for part in parts] if len(parts) > 1 else [x]
-    op = call(x.graph, round_tokens_op, rows, torch_name(dtype))
-    _require_rows(op)
-    codes, scales = items_of(op)
-    return codes, scales
-
-
 def _fill_margins(out: Node, join: Join) -> Node:
     """Inductor scatters in place, where it would copy all of `out` for a concatenation."""
     graph, example = out.graph, value(out)
     whole_dims = [None] * (example.dim() - 1)
     for start, parts in ((0, join.before), (example.shape[-1] - join.margins[1], join.after)):
-        widths = [value(part).shape[-1] for part in parts]
-        for part, width, first in zip(
-            parts, widths, accumulate(widths, initial=start), strict=False
-        ):
-            index = [*whole_dims, iota(graph, width, example.device, first)]
-            out = call(
-                graph, _torch_private.unchecked_index_put, out, index, _with_rows_of(out, part)
-            )
-    return _with_rows_of([*join.before, *join.after][0], out)
-
-
-def _with_rows_of(model: Node, node: Node) -> Node:
-    shape = [*leading_sizes(model), value(node).shape[-1]]
-    return call(node.graph, aten.reshape.default, node, shape)
-
-
-def _require_rows(op: Node) -> None:
-    with _torch_private.fake_mode_of(op.graph):
-        _torch_private.require_strides(op, map_arg(op.args, _wanted_layout))
-
-
-def _wanted_layout(node: Node) -> Tensor:
-    """Inductor can write an operand in rows as it computes it, where the op would copy it."""
-    tensor: Tensor = value(node)
-    if tensor.dim() == 0 or has_even_rows(tensor):
-        return tensor
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        edges = accumulate((value(part).shape[-1] for part in parts), initial=start)
+        for part, (first, end) in zip(parts, pairwise(edges), strict=True):
+            index = [*whole_dims, iota(graph, end - first, example.device, first)]
+            rows = with_rows_of(out, part)
+            out = call(graph, _torch_private.unchecked_index_put, out, index, rows)
+    return with_rows_of([*join.before, *join.after][0], out)

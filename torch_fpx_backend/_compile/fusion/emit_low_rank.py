@@ -8,9 +8,12 @@ import torch
 from torch.fx import Graph, Node
 
 from ... import _torch_private
+from ..._foreign.weight import ForeignSpec
 from ..._native import core
+from ..._ops import strided_linear_no_grad_op
+from ..kernel_choice import torch_name
 from .launch import Launch, Term, Weight
-from .nodes import CASTS, aten, call, call_for_list, is_view, value
+from .nodes import CASTS, aten, call, call_for_list, is_view, require_rows, value
 
 Stack = tuple[Term, ...]
 Available = Callable[[Node], Node]
@@ -27,7 +30,9 @@ class LowRankOperands:
         self._batches = {launch: batch for q in queues for batch in _batches(q) for launch in batch}
         self._adapters: dict[Launch, _Adapters] = {}
 
-    def emit(self, launch: Launch, available: Available) -> tuple[list[Node], list[Node], int]:
+    def emit(
+        self, launch: Launch, x: Node, x_scales: Node | None, available: Available
+    ) -> tuple[list[Node], list[Node], int]:
         """The lows, the ups, and the mask of the weights that have them."""
         if not launch.has_low_rank:
             return [], [], 0
@@ -39,7 +44,10 @@ class LowRankOperands:
             _compute_ups_together(self._graph, [*batch.values()])
             self._adapters |= batch
         adapters = self._adapters[launch]
-        lows = adapters.lows(available)
+        if launch.lows_from_codes and x_scales:
+            lows = adapters.lows_from_codes(x, x_scales)
+        else:
+            lows = adapters.lows(available)
         mask = sum(bool(weight.terms) << index for index, weight in enumerate(launch.weights))
         return [lows[each.terms] for each in launch.weights if each.terms], adapters.ups, mask
 
@@ -134,7 +142,29 @@ class _Adapters:
         whole = self._call(aten.mm.default, available(self._x), self._transposed(rows))
         if self._norms:
             whole = self._call(aten.div.Tensor, whole, self._norms)
-        whole = self._cast(whole, self._dtype)
+        return self._apart(self._cast(whole, self._dtype))
+
+    def lows_from_codes(self, codes: Node, scales: Node) -> dict[Stack, Node]:
+        """The rounded x serves as a weight that is read in place, with a row for each token."""
+        (rows,), size_k = self.downs, self.size_k
+        halves = self._call(aten.reshape.default, rows, [-1, size_k // 16, 2, 8])
+        paired = self._call(aten.permute.default, halves, [0, 1, 3, 2])  # as k and k + 8 are in x
+        dense = call(self._graph, aten.clone.default, paired, memory_format=torch.contiguous_format)
+        rows = self._call(aten.reshape.default, dense, [-1, size_k])
+        element = core.format_of(torch_name(value(codes).dtype))
+        layout = ForeignSpec(element, "bytes", value(scales).numel(), size_k).text()
+        weight = (
+            self._call(aten.reshape.default, codes, [-1, size_k]),
+            self._call(aten.reshape.default, scales, [-1]),
+        )
+        op = self._call(strided_linear_no_grad_op, rows, *weight, layout, size_k, None)
+        require_rows(op)
+        lows = self._transposed(op)
+        return self._apart(
+            call(self._graph, aten.clone.default, lows, memory_format=torch.contiguous_format)
+        )
+
+    def _apart(self, whole: Node) -> dict[Stack, Node]:
         columns = self._columns.items()
         return {terms: self._call(aten.slice.Tensor, whole, 1, *ends) for terms, ends in columns}
 

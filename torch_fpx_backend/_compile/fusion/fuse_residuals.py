@@ -9,12 +9,12 @@ from torch.fx import Node
 from .launch import Launch
 from .nodes import (
     Order,
-    are_equal,
     aten,
     has_even_rows,
     have_one_shape,
     is_contiguous,
     only_user,
+    serves_runs,
     value,
 )
 
@@ -40,15 +40,5 @@ def fuse_residuals(launches: list[Launch], order: Order) -> None:
         return others[0]
 
     for launch in launches:
-        launch.gate = take(launch, aten.mul.Tensor, _is_gate)
+        launch.gate = take(launch, aten.mul.Tensor, serves_runs)
         launch.residual = take(launch, aten.add.Tensor, have_one_shape)
-
-
-def _is_gate(gate: Tensor, result: Tensor) -> bool:
-    """Whether each row of the gate serves one run of adjacent tokens."""
-    if not 1 <= gate.dim() <= result.dim() or not are_equal(gate.shape[-1], result.shape[-1]):
-        return False
-    sizes = [1] * (result.dim() - gate.dim()) + [*gate.shape[:-1]]
-    while sizes and are_equal(sizes[-1], 1):
-        sizes.pop()
-    return all(map(are_equal, sizes, result.shape))

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from .launch import Join, Launch, Result
-from .nodes import Order, aten, is_contiguous, keeps_rows, only_user, value
+from .nodes import Order, aten, is_contiguous, only_user, row_source, value
 
 # Of columns, so that each part starts at a multiple of 16 bytes.
 _ALIGNMENT = 8
@@ -16,14 +16,11 @@ class JoinedInput(NamedTuple):
     whole: Node
     parts: list[Node]
     widths: list[int]
-    has_other_readers: bool
 
 
 def joined_input(launch: Launch, order: Order) -> JoinedInput | None:
     """If the launch reads a concatenation along K, whose parts have its dtype."""
-    node, has_other_readers = launch.x, {*launch.x.users} != {*launch.linears}
-    while node.all_input_nodes and keeps_rows(node, source := node.all_input_nodes[0]):
-        node, has_other_readers = source, has_other_readers or not only_user(source)
+    node = row_source(launch.x)
     if node.target is not aten.cat.default or order.region[node] != order.region[launch.linears[0]]:
         return None
     parts: Any = node.args[0]
@@ -36,7 +33,7 @@ def joined_input(launch: Launch, order: Order) -> JoinedInput | None:
         or sum(widths) != launch.size_k
     ):
         return None
-    return JoinedInput(node, [*parts], widths, has_other_readers) if len(parts) > 1 else None
+    return JoinedInput(node, [*parts], widths) if len(parts) > 1 else None
 
 
 def write_in_place(launches: list[Launch], order: Order) -> None:
@@ -52,7 +49,7 @@ def write_in_place(launches: list[Launch], order: Order) -> None:
     for reader in launches:
         if len(reader.parts) > 1 or (joined := joined_input(reader, order)) is None:
             continue
-        whole, parts, widths, _ = joined
+        whole, parts, widths = joined
         if any(width % _ALIGNMENT for width in widths) or not is_contiguous(value(whole)):
             continue
         own = [part for part in parts if _is_only_for(whole, part, producers.get(part), order)]

@@ -16,6 +16,7 @@ class Term(NamedTuple):
 
     x: Node
     down: Node
+    low: Node  # x @ down
     up: Node
     rank: int
     factors: tuple[Any, ...]
@@ -65,6 +66,15 @@ class Join(NamedTuple):
         return [sum(value(part).shape[-1] for part in side) for side in self]
 
 
+class Norm(NamedTuple):
+    """A norm and the steps after it, as the ops take them."""
+
+    words: str
+    epsilon: float
+    reads: list[Node]  # its source, and each step's operand
+    result: Node
+
+
 @dataclass(eq=False)
 class Launch:
     x: Node
@@ -77,7 +87,9 @@ class Launch:
     gate: Node | None = None
     residual: Node | None = None
     activations: torch.dtype | None = None  # of 8 bits
-    parts: list[Node] = field(default_factory=list)  # of x, if fpx.round_tokens rounds it
+    parts: list[Node] = field(default_factory=list)  # of x, if they are joined as it is rounded
+    norm: Norm | None = None  # that computes x, as it is rounded or else as it is multiplied
+    lows_from_codes: bool = False  # whether its adapters too read the rounded x
     join: Join | None = None
     why_not_8_bits: str | None = None
     rounds_for: "Launch | None" = None  # the only reader of its result, which takes it in 8 bits
@@ -95,6 +107,13 @@ class Launch:
         return any(weight.terms for weight in self.weights)
 
     @property
+    def terms(self) -> list[Term]:
+        """The halves of a linear have the same ones, which count once."""
+        return [
+            term for terms in dict.fromkeys(each.terms for each in self.weights) for term in terms
+        ]
+
+    @property
     def fusions(self) -> tuple[str, ...]:
         """Besides the bias."""
         kind = "int8" if self.activations == torch.int8 else "fp8"
@@ -105,6 +124,7 @@ class Launch:
             "residual": self.residual is not None,
             "shared input": len(self.results) > 1,
             f"{kind} activations": self.activations is not None,
+            "norm": self.norm is not None,
             "joined input": len(self.parts) > 1,
             "joined output": self.join is not None,
             "requantized weight": is_requantized(self.format, self.activations),

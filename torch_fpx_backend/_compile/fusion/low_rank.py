@@ -100,7 +100,7 @@ class _Matcher:
         is_same_input = self._inputs.are_equal(self._source(x), self._source(self._launch.x))
         if not is_same_input or size_n != self._launch.weights[0].size_n:
             return None
-        return [Term(x, down, up, rank, factors)]
+        return [Term(x, down, low, up, rank, factors)]
 
     def _is_own(self, node: Node) -> bool:
         """Whether only the term needs it. What autograd saves would be computed twice."""

@@ -16,7 +16,13 @@ aten = torch.ops.aten
 CASTS = (torch.ops.prims.convert_element_type.default, aten._to_copy.default)
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default, aten.expand.default)
-_COSTLY_AND_PURE = (aten.mm.default, aten.addmm.default, aten.cat.default)
+_COSTLY_AND_PURE = (
+    aten.mm.default,
+    aten.addmm.default,
+    aten.cat.default,
+    aten.mean.dim,
+    aten.var_mean.correction,
+)
 _SCALINGS = (aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
 
 
@@ -48,6 +54,16 @@ def has_even_rows(tensor: Tensor) -> bool:
     outer_strides = [stride for _, stride in leading[:-1]]
     is_even = outer_strides == [size * stride for size, stride in leading[1:]]
     return is_even and (step == 1 or width == 1) and all(stride >= width for _, stride in leading)
+
+
+def serves_runs(operand: Tensor, result: Tensor) -> bool:
+    """Whether each row of the operand serves one run of adjacent tokens."""
+    if not 1 <= operand.dim() <= result.dim() or not are_equal(operand.shape[-1], result.shape[-1]):
+        return False
+    sizes = [1] * (result.dim() - operand.dim()) + [*operand.shape[:-1]]
+    while sizes and are_equal(sizes[-1], 1):
+        sizes.pop()
+    return all(map(are_equal, sizes, result.shape))
 
 
 def is_view(node: Node) -> bool:
@@ -96,6 +112,19 @@ def keeps_rows(user: Node, source: Node) -> bool:
     return bool(is_copy) and have_one_shape(before, after)
 
 
+def row_source(node: Node) -> Node:
+    """The first node that has its rows, before any views and copies."""
+    while node.all_input_nodes and keeps_rows(node, node.all_input_nodes[0]):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def row_readers(node: Node) -> set[Node]:
+    """The nodes that read its rows, past any views and copies."""
+    found = (row_readers(user) if keeps_rows(user, node) else {user} for user in node.users)
+    return set().union(*found)
+
+
 def call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     node = graph.call_function(op, args, kwargs)
     with _torch_private.fake_mode_of(graph):
@@ -121,6 +150,24 @@ def leading_sizes(node: Node) -> list[int | Node]:
         size if isinstance(size, int) else call(node.graph, aten.sym_size.int, node, dim)
         for dim, size in enumerate(value(node).shape[:-1])
     ]
+
+
+def with_rows_of(model: Node, node: Node) -> Node:
+    shape = [*leading_sizes(model), int(value(node).shape[-1])]
+    return call(node.graph, aten.reshape.default, node, shape)
+
+
+def require_rows(op: Node) -> None:
+    """Inductor can write an operand in rows as it computes it, where the op would copy it."""
+
+    def wanted(node: Node) -> Tensor:
+        tensor: Tensor = value(node)
+        if tensor.dim() == 0 or has_even_rows(tensor):
+            return tensor
+        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+    with _torch_private.fake_mode_of(op.graph):
+        _torch_private.require_strides(op, map_arg(op.args, wanted))
 
 
 def erase_replaced(graph: Graph, replaced: Iterable[Node]) -> None:

@@ -12,11 +12,14 @@ from .eight_bits import Rounding
 from .emit_launches import emit_launches
 from .forecast import Forecast
 from .fuse_activations import fuse_activations
+from .fuse_norms import fuse_norms
 from .fuse_residuals import fuse_residuals
 from .joined_inputs import write_in_place
 from .launch import Launch, find_launches
 from .low_rank import fuse_low_rank
 from .nodes import Order
+from .recognize_norm import recognize_norm
+from .rejoin_slices import rejoin_slices
 from .shared_inputs import SharedInputs
 
 _log = logging.getLogger("torch_fpx_backend.backend")
@@ -26,6 +29,8 @@ def rewrite(
     graph: Graph, options: Options, forecast: Forecast | None = None
 ) -> dict[Launch, Node | None]:
     """Returns each launch with its new op, or with None if its fpx.linear stays as it was."""
+    if options.fuse:
+        rejoin_slices(graph)
     if not (launches := find_launches(graph, options.activations)):
         return {}
     order = Order(graph)
@@ -34,22 +39,25 @@ def rewrite(
     if options.fuse:
         fuse_low_rank(launches, order, inputs)
         launches = fuse_activations(launches, order, inputs)
-        rounding = Rounding(options.activations, launches, forecast)
+        rounding = Rounding(options.activations, launches, forecast, order)
         fuse_residuals(
             [each for each in launches if not _ends_in_vendor_gemm(each, rounding, forecast)], order
         )
         launches = inputs.group(launches)
-    rounding = Rounding(options.activations, launches, forecast)
+    rounding = Rounding(options.activations, launches, forecast, order)
     for launch in launches:
         launch.activations, launch.why_not_8_bits = rounding.choose(launch)
+        launch.lows_from_codes = bool(launch.activations) and rounding.has_lows_from_codes(launch)
         if launch.activations and (producer := rounding.producer(launch)):
             producer.rounds_for = launch
-        elif launch.activations:
-            launch.parts = rounding.parts_for_our_kernel(launch, order if options.fuse else None)
+        elif launch.activations and options.fuse:
+            launch.parts, launch.norm = rounding.parts(launch), recognize_norm(launch, order)
         if forecast.vendor_gemm(launch, launch.activations) is not None:
             concatenate(launch)
     if options.fuse:
         write_in_place(launches, order)
+    if options.fuse and not options.autotune:
+        fuse_norms(launches, order, forecast)
     _report(launches)
     changed = [launch for launch in launches if launch.fusions or options.autotune]
     ops = emit_launches(graph, changed, order, inputs, options.autotune)

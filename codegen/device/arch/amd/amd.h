@@ -148,6 +148,7 @@ FPX_INLINE u32 encode_quad(Element element, const float (&values)[4]) {
 }
 
 FPX_INLINE float fast_exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+FPX_INLINE float reciprocal_root(float value) { return __builtin_amdgcn_rsqf(value); }
 FPX_INLINE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
 
 // The bits kMask of a and the rest of b, in one v_bfi_b32. The optimiser would split a mask whose

@@ -143,6 +143,8 @@ FPX_INLINE float fast_exp2(float value) {
   return power;
 }
 
+FPX_INLINE float reciprocal_root(float value) { return rsqrtf(value); }
+
 FPX_INLINE float reciprocal(float value) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
