@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.cache_entries import run_child, store
+from support.hub_models import mixtral
 from torch import nn
 
 import torch_fpx_backend
@@ -45,7 +46,7 @@ def test_a_saved_model(model, tmp_path):
     torch_fpx_backend.save(model, tmp_path / "unet/model.safetensors")
     save_file({"weight": torch.zeros(999)}, tmp_path / "vae.safetensors")
     for path in (tmp_path / "unet/model.safetensors", tmp_path):
-        layers, dtype = read_layers(path)
+        layers, dtype, _ = read_layers(path)
         assert (len(layers), set(layers), dtype) == (3, LAYERS, "bfloat16")
 
 
@@ -61,12 +62,36 @@ def test_shards(model, tmp_path, rename):
 
 def test_it_asks_for_every_kernel_of_every_layer(fpx, model, tmp_path):
     torch_fpx_backend.save(model, tmp_path / "model.safetensors")
-    problems = [core.Problem(f, "bfloat16", k, [(n, bias)]) for f, n, k, bias in LAYERS]
+    problems = [core.Problem(f, "bfloat16", k, [(n, bias)]) for f, n, k, bias, _ in LAYERS]
     keys = {store(s).stem for p in problems for s in core.emit_all(p, core.Target("gfx1100"))}
     status, output, _ = fpx(*COMPILE, tmp_path / "model.safetensors")
     heading, *rows = output.splitlines()
     assert (status, heading) == (0, f"3 layers in bfloat16: {len(keys)} kernels")
     assert {tuple(row.split()[:2]) for row in rows} == {(key, "cached") for key in keys}
+
+
+def test_the_other_kinds(fpx, tmp_path):
+    experts = mixtral().model.layers[0].mlp.experts
+    convolutions = (nn.Conv2d(32, 8, 3), nn.Conv2d(64, 8, 1))
+    model = nn.Sequential(experts, nn.Embedding(9, 40), *convolutions).half()
+    torch_fpx_backend.quantize_(model, "int8", include=["experts", "embedding", "conv"])
+    torch_fpx_backend.save(model, path := tmp_path / "model.safetensors")
+    target = core.Target("gfx1100")
+    table, wide, pointwise, strided = (
+        core.Problem("int8", "float16", k, [(n, bias)])
+        for n, k, bias in ((9, 40, False), (8, 288, False), (8, 64, True), (8, 64, False))
+    )
+    sources = [core.emit_gather(table, target), *core.emit_all(pointwise, target)]
+    sources += [core.emit_dequantize(each, target) for each in (wide, strided)]
+    keys = {store(source).stem for source in sources}
+    status, output, _ = fpx(*COMPILE, path)
+    _, *rows, note = output.splitlines()
+    assert (status, {row.split()[0] for row in rows}) == (0, keys)
+    assert note.startswith("The experts were left out")
+
+    torch_fpx_backend.save(experts, path)
+    status, _, errors = fpx(*COMPILE, path)
+    assert (status, "build them with --model" in errors) == (2, True)
 
 
 def test_it_compiles_without_torch(cache, tmp_path):

@@ -20,7 +20,7 @@ from torch_fpx_backend import _torch_private
 from torch_fpx_backend._cli import compile as command
 from torch_fpx_backend._compile import backend
 from torch_fpx_backend._compile.fusion import eight_bits
-from torch_fpx_backend._compile.kernel_choice import LinearCall, assuming
+from torch_fpx_backend._compile.kernel_choice import LinearCall, assuming, experts_m, linear_problem
 from torch_fpx_backend._native import core
 from torch_fpx_backend._ops import dtype_name
 
@@ -43,6 +43,12 @@ class Requests(TorchDispatchMode):
             call = LinearCall.fused(args, x.device) if is_fused else LinearCall.plain(*args)
             size_m = math.prod(x.shape[:-1])
             self.add(core.emit_likely(call.problem, TARGET, size_m, call.autotune))
+        elif name == "fpx::experts_linear":
+            problem = LinearCall.experts(args, args[0].device).problem
+            self.add(core.emit_defaults(problem, TARGET, experts_m(*args)))
+        elif name in ("fpx::embedding", "fpx::dequantize_for"):
+            emit = core.emit_gather if name == "fpx::embedding" else core.emit_dequantize
+            self.add([emit(linear_problem(getattr(torch, args[5]), *args[1:5], None), TARGET)])
         elif name == "fpx::requantize":
             self.add([core.emit_requantize(*args[2:], TARGET)])
         elif name == "fpx::round_tokens":
@@ -141,6 +147,21 @@ def test_a_language_model(fpx, built, requests, tmp_path, activations):
     kinds = {each["kernel"] for each in built}
     assert ({"requantize", "round_tokens"} <= asked.values("kernel")) == bool(activations)
     assert ({"encode", "pack"} <= kinds) == bool(activations)
+
+
+@pytest.mark.slow
+def test_a_model_with_experts_and_an_embedding(fpx, built, requests, tmp_path):
+    model = hub_models.mixtral().to(torch.bfloat16)
+    torch_fpx_backend.quantize_(model, include=["linear", "experts", "embedding"])
+    model.save_pretrained(tmp_path / "fp6")
+    status, _, errors = fpx(*COMPILE, "--model", tmp_path / "fp6")
+    assert (status, "no traced call" in errors) == (0, False), errors
+
+    model.compile(backend="fpx")
+    prompt = torch.randint(3, 72, (1, 70))
+    asked = requests(lambda: model.generate(prompt, max_new_tokens=2, min_new_tokens=2))
+    assert asked.missing() == []
+    assert {"gather", "sort_pairs", "sum_slots"} <= asked.values("kernel")
 
 
 @pytest.mark.slow
@@ -255,6 +276,19 @@ def test_a_weight_that_is_dequantized(fpx, built, tmp_path, grad_mode):
     path = script(tmp_path, "compile(lambda x: x @ a.weight.T)(x)")
     assert fpx(*COMPILE, "--script", path)[0] == 0
     assert [(each["kernel"], each["k"]) for each in built] == [("dequantize", "32")]
+
+
+def test_an_embedding_and_a_convolution(fpx, built, tmp_path, grad_mode):
+    body = """
+        model = torch.nn.Sequential(torch.nn.Embedding(9, 40), torch.nn.Conv1d(32, 8, 3)).half()
+        torch_fpx_backend.quantize_(model, include=["embedding", "conv"])
+        compile(model)(torch.ones(2, 32, dtype=torch.int64))
+    """
+    assert fpx(*COMPILE, "--script", script(tmp_path, body))[0] == 0
+    assert {(each["kernel"], each["k"]) for each in built} == {
+        ("gather", "40"),
+        ("dequantize", "96"),
+    }
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_one_graph_serves_any_number_of_tokens(build, device, fresh_dynamo):
     experts, twin = experts_of(build, device)
     run = compiled(experts, dynamic=True)
     with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
-        for tokens in (5, 40):
+        for tokens in (7, 41):
             call = routed(experts, tokens, device)
             assert_near(run(*call), exact(twin, *call))
 

@@ -8,7 +8,7 @@ from itertools import chain
 from .._base.messages import printable
 from .._base.paths import as_path
 from .._native import core
-from .checkpoint_layers import Layer, read_layers
+from .checkpoint_layers import EXPERTS_ADVICE, Layer, Layers, read_layers
 from .common import DTYPES, Commands, can_write_to, counted, parse_shape, require_kept
 
 
@@ -89,17 +89,17 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _build_layers(options: argparse.Namespace, target: core.Target) -> None:
-    layers, dtype = _layers(options)
-    problems = [
-        core.Problem(layer.format, dtype, layer.size_k, [(layer.size_n, layer.has_bias)])
-        for layer in dict.fromkeys(layers)
-    ]
-    sources = {source.text: source for p in problems for source in core.emit_all(p, target)}
+    layers, stored_dtype, has_experts = _layers(options)
+    dtype, distinct = options.dtype or stored_dtype or "float16", dict.fromkeys(layers)
+    problems = [layer.problem(dtype) for layer in distinct if layer.kind == "linear"]
+    sources = {each.text: each for layer in distinct for each in layer.kernels(dtype, target)}
     if options.checkpoint:
         print(f"{counted(len(layers), 'layer')} in {dtype}: {counted(len(sources), 'kernel')}")
     _build([*sources.values()])
     for obstacle in sorted({core.fused_obstacle(problem) for problem in problems} - {""}):
         print(f"These layers dequantize at every M: {obstacle}.")
+    if has_experts:
+        print(f"The experts were left out. {EXPERTS_ADVICE}.")
 
 
 def _parse_input(text: str) -> tuple[str, tuple[list[int], str | None]]:
@@ -110,12 +110,11 @@ def _parse_input(text: str) -> tuple[str, tuple[list[int], str | None]]:
     return name, ([*map(int, sizes.split(","))] if sizes else [], dtype)
 
 
-def _layers(options: argparse.Namespace) -> tuple[list[Layer], str]:
+def _layers(options: argparse.Namespace) -> Layers:
     if options.checkpoint is not None:
         if options.format is not None or options.shape:
             raise ValueError("--checkpoint gives the formats and shapes: omit --format and --shape")
-        layers, stored_dtype = read_layers(options.checkpoint)
-        return layers, options.dtype or stored_dtype or "float16"
+        return read_layers(options.checkpoint)
     if options.format is None or not options.shape:
         raise ValueError("give --format and --shape, or else --checkpoint, --model or --script")
     layers = [
@@ -123,7 +122,7 @@ def _layers(options: argparse.Namespace) -> tuple[list[Layer], str]:
         for shape in options.shape
         for has_bias in (False, True)
     ]
-    return layers, options.dtype or "float16"
+    return Layers(layers, None, False)
 
 
 def _build(sources: list[core.KernelSource]) -> None:

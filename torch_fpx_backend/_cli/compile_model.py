@@ -14,16 +14,16 @@ from .._base.json_objects import read_object
 from .._base.messages import blaming, printable, some
 from .._base.versions import is_ours
 from .._compile.ahead import Survey
-from .._compile.kernel_choice import linear_problem
 from .._formats.forms import empty_weight
 from .._formats.rounding import round_weight
 from .._kinds.recognize import forms_of, take_over
-from .._linear import FpxLinear
+from .._layer.holder import Holder
 from .._native import core, find_format
 from .._ops import dtype_name
 from .._quantize.include import DEFAULT_KINDS
 from .._quantize.layer_choice import choose_layers, quantized_layers
 from .._quantize.parents import update_parents
+from .checkpoint_layers import Layer, kind_of_op
 from .compile_script import tracing
 from .model_files import choose_weights, list_files
 from .quantize_job import model_class, usual_dtype
@@ -58,8 +58,7 @@ def survey_model(
             round_weight(
                 torch.ones(core.TILE_N, core.TILE_K).to(loaded_dtype), chosen_format, False
             )
-    packed = quantized_layers(everything).items()
-    if not (layers := {name: each for name, each in packed if isinstance(each, FpxLinear)}):
+    if not (layers := quantized_layers(everything)):
         advice = "" if chosen_format else ". For a dense model, give the --format that it will have"
         raise ValueError(f"{folder} has no quantized layer{advice}")
 
@@ -72,11 +71,11 @@ def survey_model(
         for arguments in calls:
             model(**arguments)
 
-    # For a part that the user does not compile.
-    for layer in {(repr(each), each.weight.dtype): each for each in layers.values()}.values():
-        weight = (layer.codes, layer.scales, layer.format, layer.in_features)
-        survey.add(linear_problem(layer.weight.dtype, *weight, layer.bias))
-    unseen = [name for name, layer in layers.items() if id(layer.codes) not in survey.weights]
+    # For a part that the user does not compile. Experts have the same kernels either way.
+    eager = (_eager_call(each) for each in layers.values() if "weight" in each._forms)
+    for layer, own_dtype in dict.fromkeys(eager):
+        survey.keep(layer.kernels(own_dtype, target))
+    unseen = [name for name, each in layers.items() if id(each._codes()) not in survey.weights]
     if len(unseen) == len(layers):
         raise RuntimeError(f"torch.compile put no quantized layer of {folder} in a graph")
     if unseen:
@@ -86,6 +85,13 @@ def survey_model(
             printable(some(unseen)),
         )
     return survey
+
+
+def _eager_call(layer: Holder) -> tuple[Layer, str]:
+    form, has_bias = layer._forms["weight"], getattr(layer, "bias", None) is not None
+    sizes = (form.out_features, form.in_features)
+    dtype = dtype_name(layer._logical_dtype())
+    return Layer(layer.format, *sizes, has_bias, kind_of_op(form)), dtype
 
 
 def _load(folder: Path, dtype: str | None) -> tuple[Any, list[str], torch.dtype]:

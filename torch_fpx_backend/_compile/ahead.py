@@ -18,9 +18,9 @@ from .._native import core
 from .fusion.eight_bits import FEWEST_TOKENS
 from .fusion.forecast import Forecast
 from .fusion.rewrite import rewrite
-from .graphs import all_nodes, dequantized_inputs, is_experts_linear, is_fpx_linear
-from .kernel_choice import assuming, linear_problem
-from .likely_kernels import calls_of, layouts_of, rounding_kernels
+from .graphs import all_nodes, decodes_weight, dequantized_inputs, is_experts_linear, is_fpx_linear
+from .kernel_choice import assuming
+from .likely_kernels import calls_of, decoding_kernels, rounding_kernels
 from .options import Options
 
 # M decides what is fused and which launches take 8 bits, and another call may have another.
@@ -54,7 +54,7 @@ class Survey:
     def take(
         self, module: GraphModule, inputs: Sequence[Any], settings: Options
     ) -> Callable[..., Any]:
-        tests = (is_fpx_linear, is_experts_linear, dequantized_inputs)
+        tests = (is_fpx_linear, is_experts_linear, dequantized_inputs, decodes_weight)
         if any(test(node) for node in all_nodes(module) for test in tests):
             # Inductor itself runs, as its passes decide what ours see. A cache hit would skip them.
             options = {**settings.inductor, "fx_graph_cache": False, "fx_graph_remote_cache": False}
@@ -80,11 +80,7 @@ class Survey:
             self.add(call.problem)
             if call.autotune:
                 self.keep(core.emit_likely(call.problem, target, None, True))
-        for node in graph.find_nodes(op="call_function", target=torch.ops.fpx.dequantize.default):
-            codes, scales, format, size_k, dtype, *grids = layouts_of(node)
-            weight = (codes, scales, format, size_k)
-            problem = linear_problem(getattr(torch, dtype), *weight, None, *grids)
-            self.keep([core.emit_dequantize(problem, self.target)])
+        self.keep(decoding_kernels(graph, lambda _: self.target))
 
     def add(self, problem: core.Problem) -> None:
         self.keep(core.emit_all(problem, self.target))

@@ -61,6 +61,12 @@ def is_experts_linear(node: Node) -> bool:
     return node.target is experts_linear_op
 
 
+def decodes_weight(node: Node) -> bool:
+    """Whether it gives a packed weight's values, or some rows of them."""
+    op = getattr(node.target, "overloadpacket", node.target)
+    return op in (torch.ops.fpx.dequantize, torch.ops.fpx.dequantize_for, torch.ops.fpx.embedding)
+
+
 def is_own_linear(node: Node) -> bool:
     """Whether it is an fpx linear with a weight in our layout. Only those are fused."""
     return is_fpx_linear(node) and core.WeightSpec(str(node.args[3])).is_own

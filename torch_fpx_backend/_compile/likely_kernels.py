@@ -14,8 +14,8 @@ from .._base.workers import Sources, compile_ahead
 from .._native import core
 from .._ops import dtype_name, fused_linear_op, requantize_op, round_tokens_op
 from .fusion.nodes import value
-from .graphs import is_experts_linear, is_fpx_linear
-from .kernel_choice import LinearCall, experts_m, target_of
+from .graphs import decodes_weight, is_experts_linear, is_fpx_linear
+from .kernel_choice import LinearCall, experts_m, linear_problem, target_of
 
 TargetOf = Callable[[torch.device], core.Target | None]
 
@@ -33,7 +33,7 @@ def likely_kernels(graph: Graph, target_of: TargetOf) -> tuple[Sources, Sources]
 
     The second list is only for the first use's timing, whose time is limited.
     """
-    needed = rounding_kernels(graph, target_of)
+    needed = rounding_kernels(graph, target_of) + decoding_kernels(graph, target_of)
     candidates: Sources = []
     allows_timing = not torch.are_deterministic_algorithms_enabled()
     for call, size_m, target in calls_of(graph, target_of):
@@ -58,6 +58,27 @@ def rounding_kernels(graph: Graph, target_of: TargetOf) -> Sources:
         if target := target_of(value(node)[0].device):
             _, _, format, size_k, rounded = layouts_of(node)
             sources.append(core.emit_requantize(format, size_k, rounded, target))
+    return sources
+
+
+def decoding_kernels(graph: Graph, target_of: TargetOf) -> Sources:
+    sources: Sources = []
+    seen = set()
+    for node in filter(decodes_weight, graph.nodes):
+        arguments, op = layouts_of(node), getattr(node.target, "overloadpacket", None)
+        # The other two ops take an input before the weight.
+        weight = arguments if op is torch.ops.fpx.dequantize else arguments[1:]
+        target = target_of(value(node).device)
+        if target is None or (key := (op, target.name, repr(weight))) in seen:
+            continue
+        seen.add(key)
+        codes, scales, format, size_k, dtype, *grids = weight
+        emit = core.emit_gather if op is torch.ops.fpx.embedding else core.emit_dequantize
+        with suppress(ValueError):
+            packed = (codes, scales, format, size_k)
+            sources.append(
+                emit(linear_problem(getattr(torch, dtype), *packed, None, *grids), target)
+            )
     return sources
 
 
