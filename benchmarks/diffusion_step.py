@@ -2,8 +2,9 @@
 
 Each variant compiles in its own process, and they then take turns on the GPU. A variant is `dense`,
 which is Inductor's 16 bits, `torchao`, which is its fp8 weights and activations with a scale a row,
-or a format with any of +fp8, +int8, +unfused, +autotune and +shared, which sets FPX_HOPPER=0. Each
-may have +lora, which puts PEFT's adapters of rank 32 on every attention and feed-forward layer.
+or a format with any of +fp8, +int8, +unfused, +autotune, +conv, which quantizes convolutions too,
+and +shared, which sets FPX_HOPPER=0. Each may have +lora, which puts PEFT's adapters of rank 32 on
+every attention and feed-forward layer.
 """
 
 import argparse
@@ -28,12 +29,14 @@ from torch import Tensor, nn
 
 import torch_fpx_backend as fpx
 from torch_fpx_backend._compile.backend import backend as fpx_backend
+from torch_fpx_backend._quantize.layer_choice import quantized_layers
 from torch_fpx_backend._torch_private import compile_with_inductor, tree_leaves, tree_map_only
 
 BASELINE, PEER = "dense", "torchao"
 SUFFIXES: dict[str, dict[str, Any]] = {
     "fp8": {"activations": "fp8"},
     "int8": {"activations": "int8"},
+    "conv": {},
     "lora": {},
     "shared": {},
     "unfused": {"fuse": False},
@@ -60,9 +63,8 @@ def quantize_with_torchao(model: nn.Module) -> None:
 def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
     """Gives `dense` the dequantized weights of `model`, and runs it."""
     dense.float()
-    for name, layer in model.named_modules():
-        if isinstance(layer, fpx.FpxLinear):
-            dense.get_parameter(f"{name}.weight").copy_(layer.dequantize(torch.float32))
+    for name, layer in quantized_layers(model).items():
+        dense.get_parameter(f"{name}.weight").copy_(layer._values("weight", torch.float32))
     inputs = tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, inputs)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         out: Tensor = tree_leaves(dense(**inputs))[0]
@@ -108,7 +110,7 @@ def prepare(subject: str, variant: str, depth: int) -> tuple[nn.Module, dict[str
     model, inputs = build(subject, depth)
     dense = copy.deepcopy(model)
     if format not in (BASELINE, PEER):
-        fpx.quantize_(model, format)
+        fpx.quantize_(model, format, include=["linear", *(["conv"] if "conv" in suffixes else [])])
     for each in (model, dense) if "lora" in suffixes else ():
         add_lora(each)
     if format == PEER:
