@@ -63,12 +63,6 @@ std::function<bool()> find_determinism_query() {
 
 }  // namespace
 
-int thread_count() {
-  std::uint32_t threads = 1;
-  check(torch_get_num_threads(&threads), "count its threads");
-  return static_cast<int>(threads);
-}
-
 TorchCaller::TorchCaller(Device device)
     : device_(device),
       gpu_(Gpu::get(torch_gpu().vendor, device.index)),

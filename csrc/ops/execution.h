@@ -3,19 +3,9 @@
 
 #include "csrc/dispatch/gpu.h"
 #include "csrc/ops/tensor.h"
+#include "csrc/ops/threads.h"
 
 namespace fpx::ops {
-
-int thread_count();
-
-// Calls body(first, end) on ranges that cover 0 to count, none smaller than the grain.
-template <class Body>
-void parallel_for(i64 count, i64 grain, Body body) {
-  const auto call = [](std::int64_t first, std::int64_t end, void* context) {
-    (*static_cast<Body*>(context))(first, end);
-  };
-  check(torch_parallel_for(0, count, grain, call, &body), "run a parallel loop");
-}
 
 // torch's current stream and its allocator, on one GPU.
 class TorchCaller : public Caller {
