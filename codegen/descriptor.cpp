@@ -93,7 +93,7 @@ WeightDescriptor describe_own(const Format& format, i64 size_k, const WeightShap
   require(std::ranges::equal(codes.sizes, expected),
           "the codes of a {} weight with N={} and K={} have shape {}, not {}", format.name, size_n,
           size_k, expected, codes.sizes);
-  return {&format, size_n, size_k};
+  return {&in_order(format), size_n, size_k};
 }
 
 void describe_rows(WeightDescriptor& weight, const TensorShape& codes) {
@@ -204,6 +204,9 @@ WeightSpec::WeightSpec(std::string_view text) {
   Fields fields(text);
   format = &find_format(fields.word());
   if (fields.at_end()) return;
+  const Element element = format->layout.element;
+  fields.check(format->in_order == nullptr &&
+               (element.is_float() || element.encoding == Encoding::integer));
   packing = static_cast<Packing>(1 + fields.choice(std::span(kPackings).subspan(1)));
   size_n = fields.number(' ', 0);
   scale_block_n = fields.number('x', 1);
@@ -229,7 +232,8 @@ WeightDescriptor describe_weight(const WeightSpec& spec, i64 size_k, const Weigh
 }
 
 std::array<std::int64_t, 3> packed_shape(const Format& format, i64 size_n, i64 size_k) {
-  return {ceil_div(size_n, kTileN), ceil_div(size_k, kTileK), format.layout.tile_bytes()};
+  return {ceil_div(size_n, kTileN) + (format.in_order != nullptr ? 1 : 0), ceil_div(size_k, kTileK),
+          format.layout.tile_bytes()};
 }
 
 Layout foreign_layout(Element element, const Storage& storage) {

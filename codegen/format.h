@@ -41,8 +41,23 @@ inline constexpr std::array kElements{
     NamedElement{"fp8_e5m2", {5, 2, Encoding::ieee}},
     NamedElement{"fp8_e4m3fnuz", {4, 3, Encoding::unsigned_zero}},
     NamedElement{"fp8_e5m2fnuz", {5, 2, Encoding::unsigned_zero}},
+    NamedElement{"int2", {0, 1, Encoding::integer}},
+    NamedElement{"int3", {0, 2, Encoding::integer}},
     NamedElement{"int4", {0, 3, Encoding::integer}},
+    NamedElement{"int5", {0, 4, Encoding::integer}},
+    NamedElement{"int6", {0, 5, Encoding::integer}},
+    NamedElement{"int7", {0, 6, Encoding::integer}},
     NamedElement{"int8", {0, 7, Encoding::integer}},
+    NamedElement{"uint2", {0, 1, Encoding::natural}},
+    NamedElement{"uint3", {0, 2, Encoding::natural}},
+    NamedElement{"uint4", {0, 3, Encoding::natural}},
+    NamedElement{"uint5", {0, 4, Encoding::natural}},
+    NamedElement{"uint6", {0, 5, Encoding::natural}},
+    NamedElement{"uint7", {0, 6, Encoding::natural}},
+    NamedElement{"uint8", {0, 7, Encoding::natural}},
+    NamedElement{"nf4", {0, 3, Encoding::table, Table::nf4}},
+    NamedElement{"fp4_bnb", {0, 3, Encoding::table, Table::fp4_bnb}},
+    NamedElement{"iq4", {0, 3, Encoding::table, Table::iq4}},
 };
 
 struct Format {
@@ -51,14 +66,26 @@ struct Format {
   std::size_t element_index;  // in kElements
   std::size_t index;          // in all_formats
   bool is_listed;             // whether lists of formats show it
+  // Set in a format whose name ends in _perm. Its columns are stored in another order, which one
+  // more row of tiles holds, and the rows before that are a weight in this format.
+  const Format* in_order = nullptr;
 };
 
 // Every element with one scale a row, the standard block formats, and every element in groups.
-// Those are named <element>_g<size>[_f32][_zp|_offset], where _f32 means float32 scales.
+// Those are named <element>_g<size>[_f32][_zp|_zp8|_offset], where _f32 means float32 scales. The
+// formats with a permutation are left out, as no kernel sees them.
 const std::vector<Format>& all_formats();
 
 // Takes any letter case and the short names. Allocates only to throw std::invalid_argument.
 const Format& find_format(std::string_view name);
+
+// The format that kernels see.
+inline const Format& in_order(const Format& format) {
+  return format.in_order != nullptr ? *format.in_order : format;
+}
+
+// Throws std::invalid_argument for a format with a permutation, which `user` cannot apply.
+void require_in_order(const Format& format, std::string_view user);
 
 std::string_view name_of(ScaleType type);
 std::string_view name_of(ZeroKind zero_kind);

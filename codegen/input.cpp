@@ -21,7 +21,7 @@ constexpr std::array kInputs{
 bool is_exact_in_e4m3(Element element, InputType input) {
   const bool has_wider_range =
       element.encoding == Encoding::unsigned_zero && input == InputType::e4m3;
-  return !element.is_integer() && element.exponent_bits <= 4 && element.mantissa_bits <= 3 &&
+  return element.is_float() && element.exponent_bits <= 4 && element.mantissa_bits <= 3 &&
          !has_wider_range;
 }
 

@@ -51,10 +51,12 @@ constexpr std::string_view kOutputMembers = R"(
 
 std::string spell(const Layout& layout) {
   const Element element = layout.element;
-  return fmt::format("{{{{{}, {}, Encoding{{{}}}}}, ScaleType::{}, {}, ZeroKind::{}}}",
-                     element.exponent_bits, element.mantissa_bits,
-                     static_cast<int>(element.encoding), name_of(layout.block_scale),
-                     layout.group_size, name_of(layout.zero_kind));
+  return fmt::format(
+      "{{{{{}, {}, Encoding{{{}}}, Table{{{}}}}}, ScaleType::{}, {}, ZeroKind::{},\n"
+      "            ScaleType::{}, {}}}",
+      element.exponent_bits, element.mantissa_bits, static_cast<int>(element.encoding),
+      static_cast<int>(element.table), name_of(layout.block_scale), layout.group_size,
+      name_of(layout.zero_kind), name_of(layout.zero_point_type), layout.field_bits);
 }
 
 std::string spell(const StridedScales& scales) {

@@ -110,7 +110,8 @@ enum class Kind : std::uint8_t {
   requantize,
   encode,
   decode,
-  pack
+  pack,
+  permute
 };
 
 std::string_view name_of(Kind kind);

@@ -208,13 +208,20 @@ KernelSource emit_conversion(Kind conversion, const Format& format, const Target
   }
 
   const int thread_items = 64 / info(dtype).bytes;
-  const Template kernel{conversion, "kernels/conversions.h", "CastArguments",
+  const bool permutes = conversion == Kind::permute;
+  const Template kernel{conversion, permutes ? "kernels/permute.h" : "kernels/conversions.h",
+                        permutes ? "PermuteArguments" : "CastArguments",
                         fmt::format(kCastMembers, arg("value", info(dtype).device_type),
                                     arg("thread_items", thread_items))};
   KernelSource source = instantiate(kernel, problem, target, kThreads);
-  source.launch.block_items = i64{kThreads} * thread_items;
+  source.launch.block_items = permutes ? 0 : i64{kThreads} * thread_items;
+  source.launch.uses_pdl = permutes && target.family->has_pdl;
   source.properties.emplace_back("dtype", info(dtype).name);
   return source;
+}
+
+KernelSource emit_permute(Dtype dtype, const Target& target) {
+  return emit_conversion(Kind::permute, any_format(), target, dtype);
 }
 
 }  // namespace fpx

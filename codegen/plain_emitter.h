@@ -29,4 +29,8 @@ float gemm_scale(const Problem& problem);
 KernelSource emit_conversion(Kind conversion, const Format& format, const Target& target,
                              Dtype dtype = Dtype::float32);
 
+// One kernel serves every format with a permutation, so its problem names `any_format`.
+KernelSource emit_permute(Dtype dtype, const Target& target);
+inline const Format& any_format() { return find_format("int8"); }
+
 }  // namespace fpx

@@ -23,6 +23,12 @@ class Format:
     exponent_bits: int
     mantissa_bits: int
     largest: float
+    lowest: float
+    table: list[float] | None
+    field_bits: int  # of the integers in two-level scales, or 0
+    record_bytes: int
+    is_permuted: bool
+    in_order: Format  # without the permutation
     is_integer: bool
     has_nan: bool
     scale_type: str | None
@@ -286,6 +292,7 @@ def format_with(
     scale_type: str | None = ...,
     group_size: int | None = ...,
     zero_kind: str | None = ...,
+    zero_type: str | None = ...,
 ) -> Format | None: ...
 def formats() -> list[Format]: ...
 def all_formats() -> list[Format]: ...
@@ -324,6 +331,7 @@ def emit_round_tokens(
     keeps_values: bool = ...,
 ) -> KernelSource: ...
 def emit_dequantize(problem: Problem, target: Target, /) -> KernelSource: ...
+def emit_permute(dtype: str, target: Target, /) -> KernelSource: ...
 def emit_gather(problem: Problem, target: Target, /) -> KernelSource: ...
 def emit_requantize(format: str, size_k: int, type: str, target: Target, /) -> KernelSource: ...
 def emit_plans(

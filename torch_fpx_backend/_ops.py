@@ -69,6 +69,8 @@ _STRIDED_SCHEMAS = (
     # as a gate does. Their unrounded result may be kept, as a third output.
     "round_tokens(Tensor[] parts, str dtype, str norm, float epsilon, Tensor[] operands, "
     "bool keep_values) -> Tensor[]",
+    # x with its columns in the order of a permuted weight, whose last row of tiles `order` is.
+    "permute_columns(Tensor x, Tensor order) -> Tensor",
     # Weights that such an x can multiply, with one scale a row: all their codes, then their scales.
     # For int8, this op and the rounding of x both rotate each 16 values, which the product undoes.
     "requantize(Tensor[] codes, Tensor[] scales, str format, int in_features, str dtype) "
@@ -88,6 +90,7 @@ linear_no_grad_op = torch.ops.fpx.linear_no_grad.default
 strided_linear_op = torch.ops.fpx.linear.strided
 strided_linear_no_grad_op = torch.ops.fpx.linear_no_grad.strided
 fused_linear_op = torch.ops.fpx.fused_linear.default
+permute_columns_op = torch.ops.fpx.permute_columns.default
 requantize_op = torch.ops.fpx.requantize.default
 round_tokens_op = torch.ops.fpx.round_tokens.default
 
@@ -99,10 +102,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def packed_shape(format: str, size_n: int, size_k: int) -> tuple[int, int, int]:
+    found = core.find_format(format)
     return (
-        (size_n + core.TILE_N - 1) // core.TILE_N,
+        (size_n + core.TILE_N - 1) // core.TILE_N + found.is_permuted,
         (size_k + core.TILE_K - 1) // core.TILE_K,
-        core.find_format(format).tile_bytes,
+        found.tile_bytes,
     )
 
 
@@ -294,6 +298,7 @@ _SHAPES: dict[str, Callable[..., Any]] = {
     "dequantize_for": lambda x, *weight: _dequantize_shape(*weight),
     "embedding": _embedding_shape,
     "fused_linear": _fused_linear_shapes,
+    "permute_columns": lambda x, order: x.new_empty(x.shape),
     "round_tokens": _round_tokens_shapes,
     "requantize": _requantize_shapes,
     "encode": _encode_shape,

@@ -56,19 +56,26 @@ std::optional<std::string_view> name_or_none(Enum value) {
 
 using MaybeName = std::optional<std::string_view>;
 
-// Null if there is none. Without a group size, the first of any size is taken.
+// Null if there is none. Without a group size or a zero's type, the first of any is taken.
 const Format* format_with(std::string_view element, MaybeName scale_type,
-                          std::optional<int> group_size, MaybeName zero_kind) {
+                          std::optional<int> group_size, MaybeName zero_kind, MaybeName zero_type) {
   for (const Format& format : all_formats()) {
     const Layout& layout = format.layout;
     if (kElements[format.element_index].name == element &&
         name_or_none(layout.block_scale) == scale_type &&
         group_size.value_or(layout.group_size) == layout.group_size &&
-        name_or_none(layout.zero_kind) == zero_kind) {
+        name_or_none(layout.zero_kind) == zero_kind &&
+        (!zero_type || name_of(layout.zero_type()) == zero_type)) {
       return &format;
     }
   }
   return nullptr;
+}
+
+std::optional<std::vector<float>> table_of(const Format& format) {
+  if (!format.layout.element.is_table()) return std::nullopt;
+  const TableValues values = values_of(format.layout.element.table);
+  return std::vector(values.of, values.of + kTableSize);
 }
 
 std::vector<const Format*> listed_formats() {
@@ -94,6 +101,12 @@ void bind_formats(py::module_& module) {
       .def_property_readonly("exponent_bits", [](F f) { return f.layout.element.exponent_bits; })
       .def_property_readonly("mantissa_bits", [](F f) { return f.layout.element.mantissa_bits; })
       .def_property_readonly("largest", [](F f) { return largest_value(f.layout.element); })
+      .def_property_readonly("lowest", [](F f) { return lowest_value(f.layout.element); })
+      .def_property_readonly("table", table_of)
+      .def_property_readonly("field_bits", [](F f) { return f.layout.field_bits; })
+      .def_property_readonly("record_bytes", [](F f) { return f.layout.record_bytes(); })
+      .def_property_readonly("is_permuted", [](F f) { return f.in_order != nullptr; })
+      .def_property_readonly("in_order", in_order, py::return_value_policy::reference)
       .def_property_readonly("is_integer", [](F f) { return f.layout.element.is_integer(); })
       .def_property_readonly("has_nan", [](F f) { return f.layout.element.has_nan(); })
       .def_property_readonly("tile_bytes", [](F f) { return f.layout.tile_bytes(); })
@@ -109,7 +122,7 @@ void bind_formats(py::module_& module) {
   module.def("find_format", find_format, kStatic);
   module.def("format_with", format_with, kStatic, py::arg("element"),
              py::arg("scale_type") = py::none(), py::arg("group_size") = py::none(),
-             py::arg("zero_kind") = py::none());
+             py::arg("zero_kind") = py::none(), py::arg("zero_type") = py::none());
   module.def("formats", listed_formats, kStatic);
   module.def("all_formats", all_formats, kStatic);
   module.def("code_bit_positions", code_bit_positions);

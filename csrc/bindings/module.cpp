@@ -33,7 +33,7 @@ Problem make_problem(std::string_view format, std::string_view dtype, i64 size_k
                      std::string_view input, bool has_gate, bool has_residual, bool concatenates,
                      std::string_view output, bool has_low_rank, i64 left_margin, i64 right_margin,
                      std::string_view norm) {
-  Problem problem{&find_format(format),
+  Problem problem{&in_order(find_format(format)),
                   find_dtype(dtype),
                   size_k,
                   {},
@@ -164,6 +164,9 @@ void bind_generator(py::module_& module) {
       "dtype"_a, "widths"_a, "type"_a, "target"_a, "norm"_a = "", "keeps_values"_a = false);
   module.def("emit_dequantize", emit_dequantize);
   module.def("emit_gather", emit_gather);
+  module.def("emit_permute", [](std::string_view dtype, const Target& target) {
+    return emit_permute(find_dtype(dtype), target);
+  });
   module.def("emit_requantize",
              [](std::string_view format, i64 size_k, std::string_view type, const Target& target) {
                return emit_requantize(

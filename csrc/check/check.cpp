@@ -96,6 +96,29 @@ std::string check_decode(const Format& format, Trial& trial, Random& random) {
   return check_cast<float>(random_codes(format, kCastCount, random), on_cpu, trial);
 }
 
+std::string check_permute(Dtype dtype, Trial& trial, Random& random) {
+  constexpr i64 kRows = kPermutedRows + 3;
+  constexpr u32 kK = 331;  // a prime, so that its multiples make a permutation
+  constexpr i64 kStride = kK + 5;
+  const int bytes = info(dtype).bytes;
+  const std::vector<u8> in = random_bytes(kRows * kStride * bytes, random);
+  std::vector<u32> order(ceil_div(kK, kTileK) * kTileK);
+  for (u32 k = 0; k < kK; ++k) order[k] = (37 * k + 11) % kK ^ k;
+  for (const i64 restores : {0, 1}) {
+    std::vector<u8> expected(kRows * kK * bytes);
+    cpu::permute(dtype, {in.data(), kStride, expected.data(), order.data(), kRows, kK, restores}, 0,
+                 kRows);
+    const PermuteArguments arguments{
+        trial.input(in), kStride, trial.output(expected.size()), trial.input(order), kRows, kK,
+        restores};
+    if (!trial.launch(arguments.items(), &arguments)) return kOverrun;
+    if (std::string fault = compare_bytes(trial, arguments.out, expected); !fault.empty()) {
+      return fault;
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, const Driver& driver,
@@ -130,6 +153,8 @@ std::string find_fault(const KernelSource& source, const LoadedKernel& kernel, c
       return check_decode(format, trial, random);
     case Kind::pack:
       return check_pack(format, trial, random);
+    case Kind::permute:
+      return check_permute(source.problem.dtype, trial, random);
     case Kind::vendor_gemm:
     case Kind::expert_by_expert:
       break;

@@ -105,8 +105,9 @@ class SegmentReference {
     const double sum_error = has_short_sums ? 0x1p-10 * std::max(1.0, std::sqrt(size_k / 4096))
                                             : 0x1p-19 * std::max(1.0, size_k / 1024);
     // Roundings of weights, or of a norm's results, are independent, so they add as squares.
-    const double weight_error =
-        source.rounds_weights || problem.norm ? 6 * rounding_error(problem.dtype, 1) : 0;
+    const int roundings = (source.rounds_weights || problem.norm ? 1 : 0) +
+                          (is_exact_in_16_bits(problem.layout().element.table) ? 0 : 1);
+    const double weight_error = 6 * std::sqrt(roundings) * rounding_error(problem.dtype, 1);
     for (i64 token = 0; token < kTokenPeriod; ++token) {
       for (i64 row = 0; row < weight_.samples(); ++row) {
         const float* const weights = weight_.sample(row);

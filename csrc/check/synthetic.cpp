@@ -55,6 +55,17 @@ void fill_tile(const Layout& layout, std::span<u8> tile, Random& random) {
   const int scales = layout.scales_offset(0);
   const int zeros = layout.zeros_offset(0);
   std::ranges::generate(part(0, scales), [&] { return random_code_byte(layout.element, random); });
+  if (layout.has_two_levels()) {
+    std::ranges::generate(part(scales, layout.tile_bytes()),
+                          [&] { return static_cast<u8>(random()); });
+    for (int row = 0; row < kTileN; ++row) {
+      fill_scale_bytes(
+          tile.subspan(layout.scales_offset(row), std::size_t{2} * layout.record_terms()),
+          ScaleType::float16,
+          [&](std::size_t) { return random_scale(ScaleType::float16, random); });
+    }
+    return;
+  }
   fill_scale_bytes(part(scales, zeros), layout.block_scale, [&](std::size_t i) -> u32 {
     if (layout.block_scale != ScaleType::e4m3) return random_scale(layout.block_scale, random);
     // Some rows have only the smallest.

@@ -17,15 +17,24 @@ namespace {
 // As many as the registers hold.
 constexpr int kTokensAtOnce = std::min(kLanes / 2 + 2, 8);
 
+// TileScaling holds what sets an unsigned integer or a table apart from the others of its width.
+constexpr Element shared_by(Element element) {
+  if (element.is_float()) return element;
+  return {0, element.mantissa_bits, element.is_table() ? Encoding::table : Encoding::integer};
+}
+
 template <Element kElement>
 constexpr ElementKernels kernels_of() {
   ElementKernels kernels{&TileDecoder<kElement>::decode, nullptr, nullptr};
 #ifdef FPX_WIDENS_FLOAT16
-  // Any other fifth exponent bit would reach float16's inf and NaN.
-  if constexpr (kElement.exponent_bits <= 4 || kElement.encoding == Encoding::ieee) {
+  if constexpr (kElement.is_table()) {
+    kernels.one_group_dot = kernels.grouped_dot = &TileDecoder<kElement>::table_dot;
+  } else if constexpr (kElement.exponent_bits <= 4 || kElement.encoding == Encoding::ieee) {
+    // Any other fifth exponent bit would reach float16's inf and NaN.
     kernels.one_group_dot = &PackedDot<kElement, false>::run;
     // The standard block formats, and few others, to keep the build short.
-    if constexpr (kElement.bits() % 2 == 0 && kElement.exponent_bits != 1) {
+    if constexpr (kElement.is_integer() ||
+                  (kElement.bits() % 2 == 0 && kElement.exponent_bits != 1)) {
       kernels.grouped_dot = &PackedDot<kElement, true>::run;
     }
   }
@@ -37,7 +46,7 @@ constexpr auto kElementKernels = []<std::size_t... kIndex>(std::index_sequence<k
   struct Table {
     ElementKernels of[kElements.size()];
   };
-  return Table{{kernels_of<kElements[kIndex].element>()...}};
+  return Table{{kernels_of<shared_by(kElements[kIndex].element)>()...}};
 }(std::make_index_sequence<kElements.size()>{});
 
 // Two vectors of rows by kTokens tokens, in registers.

@@ -13,6 +13,7 @@ constexpr int kBlockN = 2 * kTileN;
 struct TileScaling {
   int groups;
   ZeroKind zero_kind;  // only integers have one
+  TableValues table;
   float row_scales[kTileN];
   float block_scales[kSteps][kTileN];
   float zero_points[kSteps][kTileN];

@@ -17,6 +17,18 @@ void encode_values(Element element, const CastArguments& arguments, i64 first, i
       [=](Value value) { return static_cast<u8>(encode_value(element, to_float(value))); });
 }
 
+template <class Bits>
+void permute_rows(const PermuteArguments& arguments, i64 first_row, i64 end_row) {
+  for (i64 row = first_row; row < end_row; ++row) {
+    const Bits* const in = static_cast<const Bits*>(arguments.in) + row * arguments.in_stride;
+    Bits* const out = static_cast<Bits*>(arguments.out) + row * arguments.size_k;
+    for (i64 k = 0; k < arguments.size_k; ++k) {
+      const auto [from, to] = arguments.columns(static_cast<u32>(k));
+      out[to] = in[from];
+    }
+  }
+}
+
 }  // namespace
 
 void encode(const Format& format, Dtype dtype, const CastArguments& arguments, i64 first, i64 end) {
@@ -40,6 +52,10 @@ void pack(const Format& format, const PackArguments& arguments, i64 first_tile, 
       pack_chunk(format.layout, bit_fields_of, arguments, tile, chunk);
     }
   }
+}
+
+void permute(Dtype dtype, const PermuteArguments& arguments, i64 first_row, i64 end_row) {
+  (dtype == Dtype::float32 ? permute_rows<u32> : permute_rows<u16>)(arguments, first_row, end_row);
 }
 
 }  // namespace fpx::cpu

@@ -6,6 +6,10 @@
 
 #include <utility>
 
+#if defined(FPX_AVX512) || defined(FPX_AVX2)
+#include <immintrin.h>
+#endif
+
 #include "csrc/cpu/block_kernels.h"
 
 namespace fpx::cpu {
@@ -100,6 +104,23 @@ Floats decode_float(Bits quads) {
   }
 }
 
+// By the low four bits of each lane.
+inline Floats look_up(const TableValues& table, Bits codes) {
+#ifdef FPX_AVX512
+  return _mm512_maskz_permutexvar_ps(0xFFFF, __builtin_bit_cast(__m512i, codes),
+                                     load<Floats>(table.of));
+#elif defined(FPX_AVX2)
+  const auto indices = __builtin_bit_cast(__m256i, codes);
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<Floats>(table.of), indices),
+                          _mm256_permutevar8x32_ps(load<Floats>(table.of + kLanes), indices),
+                          __builtin_bit_cast(Floats, codes << 28));
+#else
+  Floats values{};
+  for (int i = 0; i < kLanes; ++i) values[i] = table.of[codes[i] % kTableSize];
+  return values;
+#endif
+}
+
 template <Element kElement>
 struct TileDecoder {
   static constexpr Layout kLayout{kElement};
@@ -134,13 +155,15 @@ struct TileDecoder {
     if constexpr (kElement.is_integer()) {
       constexpr u32 kMask = byte_mask(kElement);
       constexpr float kZero = __builtin_bit_cast(float, kMagicBits + kElement.sign_bit());
-      const Floats value =
-          __builtin_bit_cast(Floats, (quads >> 8 * kByte & kMask) + kMagicBits) - kZero;
+      const Floats value = __builtin_bit_cast(Floats, (quads >> 8 * kByte & kMask) + kMagicBits) -
+                           kZero - load<Floats>(scaling.zero_points[group] + row);
       if (scaling.zero_kind == ZeroKind::offset) {
         return multiply_add(value, block_scale, load<Floats>(scaling.offsets[group] + row)) *
                row_scale;
       }
-      return (value - load<Floats>(scaling.zero_points[group] + row)) * (block_scale * row_scale);
+      return value * (block_scale * row_scale);
+    } else if constexpr (kElement.is_table()) {
+      return look_up(scaling.table, quads >> 8 * kByte) * (block_scale * row_scale);
     } else {
       return decode_float<kElement, kByte>(quads) * (block_scale * row_scale);
     }
@@ -165,6 +188,31 @@ struct TileDecoder {
           });
         });
       }
+    }
+  }
+
+  // ElementKernels::Dot. A table's values need float32, which PackedDot does not decode to.
+  __attribute__((flatten)) static void table_dot(const u8* tile, const TileScaling& scaling,
+                                                 const float* x, float* sums) {
+    for (int row = 0; row < kTileN; row += kLanes) {
+      Floats steps[kSteps] = {};
+      for (int quarter = 0; quarter < kQuarters; ++quarter) {
+        Bits words[kBits];
+        load_chunks(tile, kTileN * quarter + row, words);
+        static_for<4 * kSteps>([&](auto index) {
+          constexpr int kStep = decltype(index)::value / 4;
+          constexpr int kByte = decltype(index)::value % 4;
+          constexpr int kK = kStep * kStepK + k_in_step(0, kByte);
+          steps[kStep] +=
+              look_up(scaling.table, gather_quads<kStep>(words) >> 8 * kByte) * x[kK + 2 * quarter];
+        });
+      }
+      Floats total{};
+      for (int step = 0; step < kSteps; ++step) {
+        const int group = step * scaling.groups / kSteps;
+        total += steps[step] * load<Floats>(scaling.block_scales[group] + row);
+      }
+      store(sums + row, load<Floats>(sums + row) + total * load<Floats>(scaling.row_scales + row));
     }
   }
 };

@@ -10,6 +10,7 @@ namespace fpx::cpu {
 namespace {
 
 constexpr int kCacheLine = 64;
+constexpr int kMaxRecordBytes = 24;  // two float16, and two bytes for each step
 
 const BlockKernels& choose_kernels() {
 #ifdef __x86_64__
@@ -57,8 +58,40 @@ void read_scales(const u8* from, int groups, float (&to)[kSteps][kTileN]) {
 void read_scales(ScaleType type, const u8* from, int groups, float (&to)[kSteps][kTileN]) {
   if (type == ScaleType::e4m3) read_scales<ScaleType::e4m3>(from, groups, to);
   if (type == ScaleType::e8m0) read_scales<ScaleType::e8m0>(from, groups, to);
+  if (type == ScaleType::int8) read_scales<ScaleType::int8>(from, groups, to);
   if (type == ScaleType::float16) read_scales<ScaleType::float16>(from, groups, to);
   if (type == ScaleType::float32) read_scales<ScaleType::float32>(from, groups, to);
+}
+
+void read_records(const Layout& layout, const u8* tile, TileScaling& scaling) {
+  // [16 bits of a record][row], so that the loops over rows become vector code.
+  u32 halves[kMaxRecordBytes / 2 + 1][kTileN] = {};
+  const int head = layout.row_scale_bytes() / 2;
+  for (int i = 0; i < layout.record_bytes() / 2; ++i) {
+    const u8* const first = i < head ? tile + layout.scales_offset(0) + i64{2} * i
+                                     : tile + layout.zeros_offset(0) + i64{2} * (i - head);
+    const i64 stride = i < head ? head : layout.row_zero_bytes() / 2;
+    for (int row = 0; row < kTileN; ++row) {
+      halves[i][row] = load_scale(ScaleType::float16, first, row * stride);
+    }
+  }
+  const u32 mask = (1U << layout.field_bits) - 1;
+  const int bias = layout.field_bias();
+  for (int term = 0; term < layout.record_terms(); ++term) {
+    float factors[kTileN];
+    for (int row = 0; row < kTileN; ++row) {
+      factors[row] = (term == 0 ? 1.0F : -1.0F) * value_of(ScaleType::float16, halves[term][row]);
+    }
+    for (int group = 0; group < scaling.groups; ++group) {
+      const int start = layout.field_start(term, group);
+      float* const to = (term == 0 ? scaling.block_scales : scaling.offsets)[group];
+      for (int row = 0; row < kTileN; ++row) {
+        const u32 window = halves[start / 16][row] | halves[start / 16 + 1][row] << 16;
+        const int field = static_cast<int>(window >> start % 16 & mask) - bias;
+        to[row] = factors[row] * static_cast<float>(field);
+      }
+    }
+  }
 }
 
 // Calls visit(tile, scaling, first row in the block) on each tile of a block.
@@ -71,8 +104,13 @@ void for_each_tile(const Weight& weight, i64 first_row, i64 k, Visit visit) {
   scaling.groups = layout.groups();
   scaling.zero_kind = layout.zero_kind;
   std::ranges::fill(scaling.block_scales[0], 1.0F);
-  for (int group = 0; layout.element.is_integer() && group < scaling.groups; ++group) {
-    std::ranges::fill(scaling.zero_points[group], 0.0F);
+  const Element element = layout.element;
+  if (element.is_table()) scaling.table = values_of(element.table);
+  // The kernels take every integer for signed.
+  const float zero_point =
+      static_cast<float>(element.integer_bias()) - static_cast<float>(element.sign_bit());
+  for (int group = 0; element.is_integer() && group < scaling.groups; ++group) {
+    std::ranges::fill(scaling.zero_points[group], zero_point);
     std::ranges::fill(scaling.offsets[group], 0.0F);
   }
   for (i64 row = first_row; row < std::min(first_row + kBlockN, weight.size_n); row += kTileN) {
@@ -87,7 +125,9 @@ void for_each_tile(const Weight& weight, i64 first_row, i64 k, Visit visit) {
       std::ranges::fill(scaling.row_scales, 0.0F);
       std::copy_n(scales, weight.size_n - row, scaling.row_scales);
     }
-    if (layout.has_groups()) {
+    if (layout.has_two_levels()) {
+      read_records(layout, tile, scaling);
+    } else if (layout.has_groups()) {
       read_scales(layout.block_scale, tile + layout.scales_offset(0), scaling.groups,
                   scaling.block_scales);
       read_scales(layout.zero_type(), tile + layout.zeros_offset(0), scaling.groups,

@@ -53,11 +53,14 @@ void prepare_scales(std::optional<Tensor>& scales, std::string_view name, ScaleT
         fmt::format("{} {} {}", format.name, scales ? "has no" : "needs", name));
   }
   if (!scales) return;
-  const bool are_bytes = bytes_of(type) == 1;
+  const Layout& layout = format.layout;
+  const i64 size_k = codes.sizes()[1];
+  const bool are_bytes = bytes_of(type) <= 1;
   const std::int32_t dtype =
       are_bytes ? aoti_torch_dtype_uint8() : torch_dtype(find_dtype(name_of(type)));
-  const auto expected =
-      dims(codes.sizes()[0], ceil_div(codes.sizes()[1], format.layout.group_size));
+  const auto expected = dims(
+      codes.sizes()[0], layout.has_two_levels() ? ceil_div(size_k, kTileK) * layout.record_bytes()
+                                                : ceil_div(size_k, layout.group_size));
   if (scales->dtype() != dtype || !std::ranges::equal(scales->sizes(), expected)) {
     throw std::invalid_argument(fmt::format("{} must be {} of shape {}", name,
                                             are_bytes ? "uint8" : name_of(type), expected));
@@ -89,8 +92,11 @@ Tensor pack(Tensor codes, std::optional<Tensor> block_scales, std::optional<Tens
   if (codes.dtype() != aoti_torch_dtype_uint8() || codes.sizes().size() != 2) {
     throw std::invalid_argument("the codes to pack must be a uint8 matrix");
   }
-  prepare_scales(block_scales, "block scales", format.layout.block_scale, codes, format);
-  prepare_scales(zeros, "zeros", format.layout.zero_type(), codes, format);
+  require_in_order(format, "pack");
+  const Layout& layout = format.layout;
+  prepare_scales(block_scales, "block scales", layout.block_scale, codes, format);
+  prepare_scales(zeros, "zeros", layout.has_two_levels() ? ScaleType::none : layout.zero_type(),
+                 codes, format);
   codes.make_dense();
 
   const i64 size_n = codes.sizes()[0];

@@ -14,6 +14,7 @@
 #include "csrc/ops/embedding.h"
 #include "csrc/ops/experts.h"
 #include "csrc/ops/linear.h"
+#include "csrc/ops/permute.h"
 #include "csrc/ops/requantize.h"
 #include "csrc/ops/round_tokens.h"
 
@@ -86,6 +87,12 @@ StableIValue give(std::vector<Tensor> tensors) {
 
 float to_epsilon(StableIValue value) { return static_cast<float>(std::bit_cast<double>(value)); }
 
+Tensor in_true_order(Tensor rows, const Weight& weight) {
+  const std::optional<Tensor>& order = weight.order();
+  if (!order) return rows;
+  return permute_columns(std::move(rows), *order, Direction::from_stored_order);
+}
+
 void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor x = take_tensor(stack[0]);
   std::vector<Tensor> codes = take_tensors(stack[1]);
@@ -117,6 +124,7 @@ void boxed_fused_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
 
   const WeightSpec spec(format);
   if (spec.packing != Packing::own) throw std::invalid_argument("fusion needs our own layout");
+  require_in_order(*spec.format, "fusion");
   std::vector<Weight> weights;
   std::vector<std::optional<Tensor>> biases(codes.size());
   auto next_bias = given_biases.begin();
@@ -152,6 +160,7 @@ void boxed_requantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
   if (spec.packing != Packing::own || codes.size() != scales.size()) {
     throw std::invalid_argument("requantizing needs our own layout, and scales for all codes");
   }
+  require_in_order(*spec.format, "requantizing");
   std::vector<Weight> weights;
   weights.reserve(codes.size());
   for (std::size_t i = 0; i < codes.size(); ++i) {
@@ -174,7 +183,17 @@ void boxed_round_tokens(StableIValue* stack, std::uint64_t, std::uint64_t) {
 void boxed_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor x = take_tensor(stack[0]);
   std::optional<Tensor> bias = take_optional_tensor(stack[5]);
-  stack[0] = give(linear(std::move(x), take_weight(stack + 1), std::move(bias)));
+  const Weight weight = take_weight(stack + 1);
+  if (const std::optional<Tensor>& order = weight.order()) {
+    x = permute_columns(std::move(x), *order, Direction::to_stored_order);
+  }
+  stack[0] = give(linear(std::move(x), weight, std::move(bias)));
+}
+
+void boxed_permute_columns(StableIValue* stack, std::uint64_t, std::uint64_t) {
+  Tensor x = take_tensor(stack[0]);
+  const Tensor order = take_tensor(stack[1]);
+  stack[0] = give(permute_columns(std::move(x), order, Direction::to_stored_order));
 }
 
 void boxed_experts_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
@@ -188,6 +207,7 @@ void boxed_experts_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
   std::optional<Tensor> routing_weights = take_optional_tensor(stack[9]);
   const WeightSpec spec(format);
   if (spec.packing != Packing::own) throw std::invalid_argument("experts need our own layout");
+  require_in_order(*spec.format, "experts");
   const Weight weight(spec, static_cast<i64>(stack[5]), std::move(codes), std::move(scales));
   stack[0] = give(experts_linear({x, index, weight, static_cast<i64>(stack[6]), bias,
                                   find_epilogue(epilogue), routing_weights}));
@@ -196,20 +216,21 @@ void boxed_experts_linear(StableIValue* stack, std::uint64_t, std::uint64_t) {
 void boxed_dequantize(StableIValue* stack, std::uint64_t, std::uint64_t) {
   const String dtype(stack[4]);
   const Weight weight = take_weight(stack);
-  stack[0] = give(weight.dequantize(find_dtype(dtype)));
+  stack[0] = give(in_true_order(weight.dequantize(find_dtype(dtype)), weight));
 }
 
 void boxed_dequantize_for(StableIValue* stack, std::uint64_t, std::uint64_t) {
   const Tensor x = take_tensor(stack[0]);
   const String dtype(stack[5]);
-  stack[0] = give(take_weight(stack + 1).dequantize(find_dtype(dtype)));
+  const Weight weight = take_weight(stack + 1);
+  stack[0] = give(in_true_order(weight.dequantize(find_dtype(dtype)), weight));
 }
 
 void boxed_embedding(StableIValue* stack, std::uint64_t, std::uint64_t) {
   Tensor indices = take_tensor(stack[0]);
   const String dtype(stack[5]);
   const Weight weight = take_weight(stack + 1);
-  stack[0] = give(embedding(std::move(indices), weight, find_dtype(dtype)));
+  stack[0] = give(in_true_order(embedding(std::move(indices), weight, find_dtype(dtype)), weight));
 }
 
 template <Tensor (*kCast)(Tensor, const Format&)>
@@ -242,6 +263,7 @@ constexpr std::array kKernels{
     Kernel{"experts_linear", boxed_experts_linear},
     Kernel{"requantize", boxed_requantize},
     Kernel{"round_tokens", boxed_round_tokens},
+    Kernel{"permute_columns", boxed_permute_columns},
     Kernel{"dequantize", boxed_dequantize},
     Kernel{"dequantize_for", boxed_dequantize_for},
     Kernel{"embedding", boxed_embedding},

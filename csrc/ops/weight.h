@@ -21,6 +21,10 @@ class Weight {
   const WeightData& data() const { return view_.data; }
   const cpu::Weight& on_cpu() const { return view_; }
 
+  // The last row of tiles, of a format with a permutation. All else here leaves that out, and
+  // works on the columns as they are stored.
+  const std::optional<Tensor>& order() const { return order_; }
+
   Problem problem(Dtype dtype, bool has_bias) const {
     return plain_problem(view_, dtype, has_bias);
   }
@@ -44,6 +48,7 @@ class Weight {
   std::optional<Tensor> scales_;
   std::optional<Tensor> block_scales_;
   std::optional<Tensor> zeros_;
+  std::optional<Tensor> order_;
   cpu::Weight view_{};
 };
 

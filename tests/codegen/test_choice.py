@@ -68,7 +68,7 @@ def test_many_tokens_round_only_weights_whose_groups_have_wide_scales():
         problem = core.Problem(format.name, "float16", 4096, [(4096, False)])
         sources = core.emit_likely(problem, core.Target("sm_90"), 2048, autotune=True)
         fused = [source for source in sources if "config" in dict(source.properties)]
-        if "mx" not in format.name and "_g" not in format.name:
+        if format.group_size is None or format.name == "nvfp4":
             assert not any(source.rounds_weights for source in fused), format.name
         elif format.name == "mxfp4":
             assert fused[0].rounds_weights

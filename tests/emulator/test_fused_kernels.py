@@ -8,7 +8,7 @@ from emulator.fused_cases import DTYPES, FAMILIES, KINDS, verify
 from support.configs import config_sizes
 from support.in_place import FUSED_KINDS, shape_for
 from support.linear_case import LinearCase
-from support.reference import MAIN_FORMATS, OTHER_FORMATS, SPLITS
+from support.reference import HUB_FORMATS, MAIN_FORMATS, OTHER_FORMATS, SPLITS
 from support.sampling import sampled
 
 from torch_fpx_backend._native import core
@@ -87,7 +87,11 @@ def test_other_splits(emulator, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "target", "kind", "dtype"), sampled(OTHER_FORMATS, FAMILIES, KINDS, DTYPES, turns=1)
+    ("format", "target", "kind", "dtype"),
+    [
+        *sampled(OTHER_FORMATS, FAMILIES, KINDS, DTYPES, turns=1),
+        *sampled(HUB_FORMATS, FAMILIES, KINDS, DTYPES, turns=1),
+    ],
 )
 def test_other_formats(emulator, format, target, kind, dtype):
     pick = random.Random(f"{format} {target} {kind} {dtype}")

@@ -7,7 +7,7 @@ from torch_fpx_backend._native import core
 def test_the_fields_of_a_format_find_it_and_no_other():
     for format in core.all_formats():
         fields = format.element, format.scale_type, format.group_size, format.zero_kind
-        assert core.format_with(*fields).name == format.name
+        assert core.format_with(*fields, format.zero_type).name == format.name
 
 
 def test_fields_that_no_format_has():

@@ -10,7 +10,26 @@ import numpy as np
 
 DTYPES = {"U8": "u1", "I32": "<i4", "F16": "<f2", "BF16": "<u2", "F32": "<f4"}
 BLOCK_FORMATS = {"nvfp4": ("fp4_e2m1", 16, "e4m3"), "mxfp4": ("fp4_e2m1", 32, "e8m0")}
-NUMBER_BYTES = {None: 0, "e4m3": 1, "e8m0": 1, "float16": 2, "float32": 4}
+NUMBER_BYTES = {None: 0, "e4m3": 1, "e8m0": 1, "int8": 1, "float16": 2, "float32": 4}
+# The element, the size of a group, the bits of an integer, and the record's two parts in bytes.
+TWO_LEVELS = {
+    "q2_k": ("uint2", 16, 4, 8, 4),
+    "q3_k": ("int3", 16, 6, 8, 0),
+    "q4_k": ("uint4", 32, 6, 8, 2),
+    "q5_k": ("uint5", 32, 6, 8, 2),
+    "q6_k": ("int6", 16, 8, 8, 2),
+    "iq4_xs": ("iq4", 32, 6, 4, 2),
+}
+TABLES = {
+    "nf4": np.float32(
+        [
+            *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+            *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+        ]
+    ),
+    "fp4_bnb": np.float32(np.outer([1, -1], [0, 1 / 16, 8, 12, 4, 6, 2, 3]).flatten() / 12),
+    "iq4": np.float32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
+}
 
 
 def read_safetensors(file):
@@ -93,13 +112,50 @@ def parse_format(format):
     if format.startswith(("nv", "mx")):
         return *BLOCK_FORMATS.get(format, (format[2:], 32, "e8m0")), None
     element, size, wide, shift = re.fullmatch(
-        r"(.+?)(?:_g(\d+)(_f32)?(_zp|_offset)?)?", format
+        r"(.+?)(?:_g(\d+)(_f32)?(_zp|_zp8|_offset)?)?", format
     ).groups()
     scale = size and ("float32" if wide else "float16")
-    return element, int(size or 128), scale, {None: None, "_zp": "float16", "_offset": scale}[shift]
+    shift_types = {None: None, "_zp": "float16", "_zp8": "int8", "_offset": scale}
+    return element, int(size or 128), scale, shift_types[shift]
+
+
+def read_two_levels(codes, scales, format, depth):
+    element, size, width, head, tail = TWO_LEVELS[format]
+    start, groups = 256 * int(re.search(r"\d", element)[0]), 128 // size
+    assert codes.shape == (-(-len(scales) // 16), -(-depth // 128), start + 16 * (head + tail))
+    n, k = np.indices((len(scales), depth))
+
+    def tile_byte(offset):
+        return codes[n // 16, k // 128, offset].astype(np.int64)
+
+    def field(first, count):
+        total = 0
+        for i in range(count):
+            byte, bit = divmod(first + i, 8)
+            place = np.where(byte < head, n % 16 * head, 16 * head + n % 16 * tail - head) + byte
+            total |= (tile_byte(start + place) >> bit & 1) << i
+        return total
+
+    values = code_value(read_codes(tile_byte, n % 16, k % 128, element), element)
+    d, group = number_value(field(0, 16), "float16"), k % 128 // size
+    if element.startswith("uint"):
+        values = values * d * field(32 + group * width, width)
+        values -= number_value(field(16, 16), "float16") * field(
+            32 + (groups + group) * width, width
+        )
+    else:
+        values = values * d * (field(16 + group * width, width) - 2 ** (width - 1))
+    return values * scales.view("<f4")[:, None]
 
 
 def read_weight(codes, scales, format, depth):
+    if format in TWO_LEVELS:
+        return read_two_levels(codes, scales, format, depth)
+    if format.endswith("_perm"):
+        stored = read_weight(codes[:-1], scales, format.removesuffix("_perm"), depth)
+        weight = np.empty_like(stored)
+        weight[:, codes[-1].flatten()[: 4 * depth].view("<i4") ^ np.arange(depth)] = stored
+        return weight
     element, size, scale_type, shift_type = parse_format(format)
     bits, groups = int(re.search(r"\d", element)[0]), 128 // size
     shifts_start = 256 * bits + 16 * groups * NUMBER_BYTES[scale_type]
@@ -116,7 +172,7 @@ def read_weight(codes, scales, format, depth):
         return number_value(stored, kind)
 
     values = code_value(read_codes(tile_byte, n % 16, k % 128, element), element)
-    if format.endswith("_zp"):
+    if "_zp" in format:
         values -= number(shifts_start, shift_type)
     if scale_type:
         values *= number(256 * bits, scale_type)
@@ -130,7 +186,7 @@ def split_of(element):
 
 
 def read_codes(tile_byte, row, k, element):
-    bits, is_integer = int(re.search(r"\d", element)[0]), element.startswith("int")
+    bits, is_integer = int(re.search(r"\d", element)[0]), not re.match(r"fp\d_e", element)
     low = 0 if is_integer else min(max(2 - split_of(element)[1], 0), 8 - bits)
     home = [*range(bits)] if is_integer else [*range(low, low + bits - 1), 7]
     spare = [position for position in range(8) if position not in home]
@@ -160,6 +216,10 @@ def read_codes(tile_byte, row, k, element):
 
 def code_value(code, element):
     """Of a code that is a number."""
+    if element in TABLES:
+        return TABLES[element][code].astype(np.float64)
+    if element.startswith("uint"):
+        return code.astype(np.float64)
     if element.startswith("int"):
         return code - 2.0 ** (int(element[3]) - 1)
     e, m = split_of(element)

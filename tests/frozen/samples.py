@@ -13,7 +13,13 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from support.reference import packed_layer, value_table
+from support.reference import (
+    TWO_LEVEL_FORMATS,
+    packed_layer,
+    stored_zero_points,
+    two_level_terms,
+    value_table,
+)
 from torch import nn
 
 import torch_fpx_backend as fpx
@@ -47,24 +53,42 @@ class Weight:
         self.row_scales = floats(f"{name} rows", (rows,), torch.float32)
         self.block_scales = self.shifts = None
         products, offsets = table[self.codes.long()], torch.zeros(shape, dtype=torch.float64)
-        if found := re.search(r"^nv|^mx|_g(\d+)", format):
+        if format in TWO_LEVEL_FORMATS:
+            self.block_scales, factors, offsets = two_level_terms(
+                format,
+                *shape,
+                lambda term, *others: pick(f"{name} integers {term}", *others),
+                lambda term, size: floats(f"{name} halves {term}", size, torch.float16),
+            )
+            products *= factors
+        elif found := re.search(r"^nv|^mx|_g(\d+)", format):
             size = int(found[1] or {"nv": 16, "mx": 32}[found[0]])
             groups, group = (rows, -(-depth // size)), torch.arange(depth) // size
             self.block_scales, factors = _block_scales(f"{name} blocks", format, groups)
-            if format.endswith("_zp"):
-                self.shifts = table[pick(f"{name} zero points", groups, len(table))].half()
-                products -= self.shifts[:, group]
+            if "_zp" in format:
+                points = table[pick(f"{name} zero points", groups, len(table))]
+                self.shifts = stored_zero_points(format.removesuffix("_perm"), points)
+                products -= points[:, group]
             products *= factors[:, group]
             if format.endswith("_offset"):
                 self.shifts = floats(f"{name} offsets", groups, self.block_scales.dtype)
                 offsets += self.shifts[:, group]
-        self.format = format
+        self.format, self.order = format, None
+        if format.endswith("_perm"):
+            self.order = pick(f"{name} order", (depth,), 2**31).argsort(stable=True)
+            products, offsets = (each[:, self.order.argsort()] for each in (products, offsets))
         self.values = (products + offsets) * self.row_scales[:, None]
         self._magnitudes = (products.abs() + offsets.abs()) * self.row_scales[:, None].abs()
 
     def layer(self, dtype):
         parts = self.codes, self.row_scales, dtype, self.block_scales, self.shifts
-        return packed_layer(self.format, *parts)
+        layer = packed_layer(self.format.removesuffix("_perm"), *parts)
+        if self.order is not None:
+            last = torch.zeros_like(layer.codes.data[:1])
+            stored = (self.order ^ torch.arange(len(self.order))).int().view(torch.uint8)
+            last.view(-1)[: len(stored)] = stored
+            layer.codes.data, layer.format = torch.cat([layer.codes.data, last]), self.format
+        return layer
 
     def check(self, found):
         """Allows three roundings in the dtype of `found`."""
@@ -144,6 +168,20 @@ def _formats():
     )
 
 
+_HUB_FORMATS = [
+    *TWO_LEVEL_FORMATS,
+    *("nf4_g64", "fp4_bnb_g64_f32", "int2_g64_zp8", "int5_g32", "int7_g128_f32_zp8"),
+    *("uint3_g32_offset", "uint6_g64_f32_offset", "uint7_g128_offset", "uint8_g128_offset"),
+    "int4_g32_zp8_perm",
+]
+
+
+def _hub_formats():
+    is_ragged = ("q4_k", "int4_g32_zp8_perm").__contains__
+    shapes = {name: (150, 19) if is_ragged(name) else (128, 16) for name in _HUB_FORMATS}
+    return nn.ModuleDict({name: nn.Linear(*shape, False) for name, shape in shapes.items()})
+
+
 def _mlp():
     layers = nn.Linear(131, 9), nn.ReLU(), nn.Linear(9, 17, False), nn.Linear(17, 3)
     return nn.Sequential(*layers).bfloat16()
@@ -199,6 +237,7 @@ def _flux():
 _MLP = {"0": "fp6_e3m2", "2": "int4_g32_zp"}
 SAMPLES = {
     "formats.safetensors": Sample(_formats, {name: name for name in _FORMATS}, fpx.save),
+    "hub_formats.safetensors": Sample(_hub_formats, {n: n for n in _HUB_FORMATS}, fpx.save),
     "shared.safetensors": Sample(_shared, {"first": "fp6_e2m3"}, fpx.save),
     "state_dict.safetensors": Sample(_mlp, _MLP, lambda m, path: save_file(m.state_dict(), path)),
     "state_dict.pt": Sample(_mlp, _MLP, lambda model, path: torch.save(model.state_dict(), path)),

@@ -13,7 +13,9 @@ import torch_fpx_backend as fpx
 BITS = json.loads((FOLDER / "bits.json").read_text())
 
 
-@pytest.mark.parametrize("name", [name for name in samples.SAMPLES if not name.endswith(".pt")])
+@pytest.mark.parametrize(
+    "name", [name for name in samples.SAMPLES if name in BITS and not name.endswith(".pt")]
+)
 def test_files_and_folders(name):
     fpx.load_(model := samples.SAMPLES[name].build(), samples.FOLDER / name)
     assert bits(model) == BITS[name]

@@ -61,7 +61,10 @@ def test_each_kind_of_format_has_a_sample():
     def kinds(formats):
         return (
             {format.element for format in formats},
-            {(format.scale_type, format.zero_kind) for format in formats},
+            {
+                (format.scale_type, format.zero_kind, format.zero_type == "int8")
+                for format in formats
+            },
             {format.group_size for format in formats},
         )
 

@@ -79,7 +79,7 @@ class ExpertsCase:
             bias = 0 if self.bias is None else self.bias[expert].double()
             pairs = self.index == expert
             exact[pairs] = own.expected(x[pairs]) + bias
-            rounding = x.dtype if rounds_weights else None
+            rounding = x.dtype if rounds_weights or self.all.rounds_table else None
             allowed[pairs] = own.sum_allowance(x[pairs], rounding) + 2.0**-20 * abs(bias)
         return exact, allowed
 

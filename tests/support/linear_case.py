@@ -244,6 +244,7 @@ class LinearCase:
         segment = self.segments[index]
         x, info = self.values(), torch.finfo(self.dtype)
         expected = segment.expected(x)
+        rounds_weights = rounds_weights or segment.rounds_table
         allowed = segment.sum_allowance(x, self.dtype if rounds_weights else None)
         magnitudes = x.abs() @ segment.weight.abs().T
         if short_sums:  # Hopper adds products of 8-bit floats with 14 bits

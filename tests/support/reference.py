@@ -30,8 +30,36 @@ GROUPED_FORMATS = [
     "fp6_e3m2_g16_f32",
     "fp5_e2m2_g32",
 ]
+# The element, the size of a group, the bits of its integers, and whether it has a minimum.
+TWO_LEVEL_FORMATS = {
+    "q2_k": ("uint2", 16, 4, True),
+    "q3_k": ("int3", 16, 6, False),
+    "q4_k": ("uint4", 32, 6, True),
+    "q5_k": ("uint5", 32, 6, True),
+    "q6_k": ("int6", 16, 8, False),
+    "iq4_xs": ("iq4", 32, 6, False),
+}
+# What other tools' files need. Between them, every width, table and size of a row's zero points.
+HUB_FORMATS = [
+    *TWO_LEVEL_FORMATS,
+    *("nf4_g64_f32", "fp4_bnb_g64", "int4_g128_zp8", "int2_g64_zp8", "int7_g32_zp8"),
+    *("int8_g16_zp8", "int5_g32", "uint8_g32_offset"),
+]
+_FP4_BNB = torch.tensor([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
+TABLES = {
+    "nf4": torch.tensor(
+        [
+            *(-1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+            *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0),
+            *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+            *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1),
+        ]
+    ),
+    "fp4_bnb": torch.cat([_FP4_BNB, 0 - _FP4_BNB]),
+    "iq4": torch.tensor([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
+}
 OTHER_FORMATS = [*BYTE_FLOATS, "int8", *MX_FORMATS, *GROUPED_FORMATS]
-ALL_FORMATS = [*SPLITS, "nvfp4", *OTHER_FORMATS]
+ALL_FORMATS = [*SPLITS, "nvfp4", *OTHER_FORMATS, *HUB_FORMATS]
 HALF_DTYPES = [torch.float16, torch.bfloat16]
 DTYPES = [*HALF_DTYPES, torch.float32]
 
@@ -39,6 +67,11 @@ DTYPES = [*HALF_DTYPES, torch.float32]
 def value_table(format):
     """The value of each code."""
     element = format.removeprefix("mx").partition("_g")[0]
+    element, *_ = TWO_LEVEL_FORMATS.get(format, [element])
+    if element in TABLES:
+        return TABLES[element].double()
+    if element.startswith("uint"):
+        return torch.arange(2 ** int(element[4]), dtype=torch.float64)
     if element in BYTE_FLOATS:
         return torch.arange(256, dtype=torch.uint8).view(BYTE_FLOATS[element]).double()
     if element.startswith("int"):
@@ -78,6 +111,7 @@ class Case:
     layer: FpxLinear
     weight: torch.Tensor  # float64
     is_fused: bool = True  # on a GPU, for few tokens
+    rounds_table: bool = False  # to the dtype, in a fused GPU kernel
 
     def expected(self, x):
         out = x.double() @ self.weight.T
@@ -114,7 +148,7 @@ class Case:
         assert (out.shape, out.dtype) == (expected.shape, x.dtype)
         # On a GPU, many tokens or no fused kernel mean a weight rounded to the dtype of x.
         few_tokens = x.shape[:-1].numel() <= 32
-        exact = not x.is_cuda or (few_tokens and self.is_fused)
+        exact = not x.is_cuda or (few_tokens and self.is_fused and not self.rounds_table)
         wrong = ~((out.double() - expected).abs() <= self.allowance(x, exact))
         assert not wrong.any(), (
             f"{wrong.sum()} of {wrong.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}: "
@@ -150,18 +184,52 @@ def _random_groups(format, rows, depth, device):
     return size, stored, stored.double()
 
 
+def two_level_terms(format, rows, depth, draw_integers, draw_halves):
+    """The records, and each weight's scale and offset. A draw takes a term's number and shape."""
+    _, size, bits, has_minimums = TWO_LEVEL_FORMATS[format]
+    tiles, groups, terms = -(-depth // 128), 128 // size, range(1 + has_minimums)
+    fields = [draw_integers(term, (rows, tiles, groups), 2**bits) for term in terms]
+    halves = [draw_halves(term, (rows, tiles, 1)) for term in terms]
+    parts = [(half.view(torch.int16).long(), 16) for half in halves] + [(f, bits) for f in fields]
+    stream = torch.cat([(n[..., None] >> torch.arange(w) & 1).flatten(2) for n, w in parts], 2)
+    stream = nn.functional.pad(stream, (0, -stream.shape[2] % 16))
+    records = (stream.unflatten(2, (-1, 8)) << torch.arange(8)).sum(3).byte().flatten(1)
+    bias = 0 if has_minimums else 2 ** (bits - 1)
+    scales, *minimums = (
+        ((field - bias) * half.double()).flatten(1).repeat_interleave(size, 1)[:, :depth]
+        for field, half in zip(fields, halves, strict=True)
+    )
+    return records, scales, -minimums[0] if minimums else torch.zeros_like(scales)
+
+
+def stored_zero_points(format, values):
+    return values.char().view(torch.uint8) if format.endswith("_zp8") else values.half()
+
+
 def random_case(format, rows, depth, dtype, device, bias=True):
     table = value_table(format).to(device)
     codes = random_codes(format, (rows, depth), device)
     weight = table[codes.long()]
     largest = table[table.isfinite()].max().item()
     block_scales = shifts = None
-    if format.startswith(("nv", "mx")) or "_g" in format:
+    if format in TWO_LEVEL_FORMATS:
+        terms = two_level_terms(
+            format,
+            rows,
+            depth,
+            lambda _, shape, count: torch.randint(count, shape, device="cpu"),
+            lambda _, shape: torch.randn(shape, device="cpu").half(),
+        )
+        block_scales, factors, offsets = (term.to(device) for term in terms)
+        weight = weight * factors + offsets
+        largest *= 2 ** (TWO_LEVEL_FORMATS[format][2] + 2)
+    elif format.startswith(("nv", "mx")) or "_g" in format:
         size, block_scales, factors = _random_groups(format, rows, depth, device)
         group = torch.arange(depth, device=device) // size
-        if format.endswith("_zp"):
-            shifts = table[random_codes(format, factors.shape, device).long()].half()
+        if "_zp" in format:
+            shifts = table[random_codes(format, factors.shape, device).long()]
             weight -= shifts[:, group]
+            shifts = stored_zero_points(format, shifts)
         weight *= factors[:, group]
         if format.endswith("_offset"):
             shifts = torch.randn_like(block_scales)
@@ -171,7 +239,8 @@ def random_case(format, rows, depth, dtype, device, bias=True):
     layer = packed_layer(format, codes, scales, dtype, block_scales, shifts)
     if bias:
         layer.bias = nn.Parameter(torch.randn(rows, device=device, dtype=dtype))
-    return Case(layer, weight * scales.double()[:, None], not re.search("fp[67]_e[56]", format))
+    is_fused, rounds_table = not re.search("fp[67]_e[56]", format), format[:5] in ("nf4_g", "fp4_b")
+    return Case(layer, weight * scales.double()[:, None], is_fused, rounds_table)
 
 
 def dequantized_twin(model):

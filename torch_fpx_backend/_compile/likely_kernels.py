@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from .. import _torch_private
 from .._base.workers import Sources, compile_ahead
 from .._native import core
-from .._ops import dtype_name, fused_linear_op, requantize_op, round_tokens_op
+from .._ops import dtype_name, fused_linear_op, permute_columns_op, requantize_op, round_tokens_op
 from .fusion.nodes import value
 from .graphs import decodes_weight, is_experts_linear, is_fpx_linear
 from .kernel_choice import LinearCall, experts_m, linear_problem, target_of
@@ -58,6 +58,9 @@ def rounding_kernels(graph: Graph, target_of: TargetOf) -> Sources:
         if target := target_of(value(node)[0].device):
             _, _, format, size_k, rounded = layouts_of(node)
             sources.append(core.emit_requantize(format, size_k, rounded, target))
+    for node in graph.find_nodes(op="call_function", target=permute_columns_op):
+        if target := target_of(value(node).device):
+            sources.append(core.emit_permute(dtype_name(value(node).dtype), target))
     return sources
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.form import part_name, part_names
-from .._layout import group_terms
+from .._layout import group_terms, group_values, stored_order
 from .._native import find_format
 from .._ops import packed_shape
 from .casts import describe
@@ -27,9 +27,15 @@ class PackedWeight(NamedTuple):
         if not self.scales.view(torch.float32).isfinite().all():
             raise ValueError("its scales hold NaN or Inf")
         format = find_format(self.format)
+        tiles = self.codes
+        if format.is_permuted:
+            columns = torch.arange(self.size_k, device=tiles.device)
+            if not torch.equal(stored_order(tiles, self.size_k).sort().values, columns):
+                raise ValueError("its order of columns is no permutation")
+            tiles = tiles[:-1]
         # MX gives its NaN scale a meaning.
-        terms = [] if format.scale_type == "e8m0" else group_terms(self.codes, format)
-        if not all(term.float().isfinite().all() for term in terms):
+        terms = [] if format.scale_type == "e8m0" else group_terms(tiles, format)
+        if not all(term.isfinite().all() for term in group_values(terms, format)):
             raise ValueError("its block scales hold NaN or Inf")
 
 

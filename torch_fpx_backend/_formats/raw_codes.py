@@ -16,7 +16,7 @@ from .groups import (
     GROUP_SIZES,
     grouped_format,
     named_group_size,
-    power_of_two_at_most,
+    narrow_if_exact,
 )
 from .packed_weight import PackedWeight
 from .raw_packings import RawWeight, is_pair, to_bytes
@@ -67,6 +67,11 @@ def unswizzle(scales: Tensor, size_n: int, columns: int) -> Tensor:
 
 
 def _check_arguments(raw: RawWeight, format: core.Format) -> None:
+    if format.field_bits or format.is_permuted or format.lowest == 0:
+        raise ValueError(
+            f"from_codes cannot make {format.name}. Name a signed integer, whose uint8 codes are "
+            "unsigned, with one scale for each group"
+        )
     zeros = {"zero_points": raw.zero_points, "offsets": raw.offsets}
     given = {name: tensor for name, tensor in zeros.items() if tensor is not None}
     for name, tensor in {"codes": raw.codes, "scales": raw.scales, **given}.items():
@@ -77,7 +82,7 @@ def _check_arguments(raw: RawWeight, format: core.Format) -> None:
             )
     check_device("the codes are", raw.codes.device)
     if given and (has_byte_scales(format) or not format.is_integer):
-        raise ValueError(f"{format.name} has no {' or '.join(given)}; only int4 and int8 do")
+        raise ValueError(f"{format.name} has no {' or '.join(given)}; only integers do")
     if raw.global_scale is not None and format.scale_type != "e4m3":
         raise ValueError(f"{format.name} has no global scale")
     if not isinstance(raw.global_scale, Tensor | Real | None):
@@ -131,10 +136,10 @@ def _float_scales(raw: RawWeight, format: core.Format) -> _Scales:
     if is_one_group and zero_kind != "offset":
         row_scales, scales = scales, torch.ones_like(scales, dtype=torch.float16)
     elif zeros is not None and zero_kind == "offset":
-        row_scales, both = _narrow_if_exact(torch.cat([scales, zeros], 1))
+        row_scales, both = narrow_if_exact(torch.cat([scales, zeros], 1))
         scales, zeros = both.tensor_split(2, 1)
     else:
-        row_scales, scales = _narrow_if_exact(scales)
+        row_scales, scales = narrow_if_exact(scales)
     scale_type = "float16" if scales.dtype == torch.float16 else "float32"
     return _Scales(
         grouped_format(format.element, scale_type, size, zero_kind),
@@ -196,15 +201,3 @@ def _zeros(
             return ("zero_point", points.half()) if points.any() else (None, None)
         offsets = (0 if offsets is None else offsets) - points * scales
     return (None, None) if offsets is None else ("offset", _finite("offsets", offsets.float()))
-
-
-def _narrow_if_exact(values: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, 1] powers of two and float16 multiples of them, or else ones and the float32 values."""
-    ones = values.new_ones(len(values), 1)
-    if values.numel() == 0:
-        return ones, values.half()
-    # A row's largest goes to float16's top octave, which leaves the most room below.
-    powers = power_of_two_at_most(values.abs().amax(1, keepdim=True)) * 2.0**-15
-    powers = powers.clamp(min=torch.finfo(torch.float32).tiny)
-    narrow = (values / powers).half()
-    return (powers, narrow) if torch.equal(narrow * powers, values) else (ones, values)

@@ -14,7 +14,7 @@ from .elements import BYTE_ELEMENTS
 
 _NIBBLES = ("nibbles", "nibbles_high_first")
 _ONNX = ("onnx_matmulnbits", "onnx_int4", "onnx_uint4")
-_OWN_DTYPES = {element: dtype for dtype, element in BYTE_ELEMENTS.items()} | {"int4": torch.int8}
+_OWN_DTYPES = {element: dtype for dtype, element in BYTE_ELEMENTS.items()}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ def _check_packing(codes: Tensor, format: core.Format, packing: str | None) -> N
         if format.bits != 4 or (packing in _ONNX and not format.is_integer):
             holds = "int4" if packing in _ONNX else "4-bit"
             raise ValueError(f"packing={packing!r} holds {holds} codes, not {format.name}")
-    own = None if packing in _ONNX else _OWN_DTYPES.get(format.element)
+    own = torch.int8 if format.is_integer else _OWN_DTYPES.get(format.element)
+    own = None if packing in _ONNX else own
     if packing is not None and format.element == "fp4_e2m1":
         own = torch.float4_e2m1fn_x2
     if codes.dtype not in (torch.uint8, own):
@@ -81,11 +82,14 @@ def _checked_bytes(codes: Tensor, format: core.Format, shape: tuple[int, int] | 
         raise ValueError(f"codes must have shape [N, K], not {[*codes.shape]}")
     if shape not in (None, tuple(codes.shape)):
         raise ValueError(f"shape is {shape}, but the codes are {describe(codes)}")
-    if codes.dtype == torch.int8 and format.bits == 4:
+    if codes.dtype == torch.int8 and format.bits < 8:
+        lowest, highest = int(format.lowest), int(format.largest)
         for extreme in map(int, codes.aminmax() if codes.numel() > 0 else ()):
-            if not -8 <= extreme <= 7:
-                raise ValueError(f"{extreme} is no code of int4, which holds -8 to 7")
-        return codes.view(torch.uint8) & 0xF
+            if not lowest <= extreme <= highest:
+                raise ValueError(
+                    f"{extreme} is no code of {format.element}, which holds {lowest} to {highest}"
+                )
+        return codes.view(torch.uint8) & (1 << format.bits) - 1
     check_codes(codes.view(torch.uint8), format.name)
     return codes.view(torch.uint8)
 

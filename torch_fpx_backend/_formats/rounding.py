@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._layout import order_tiles
 from .._native import core
 from .._ops import packed_shape
+from .fitting import fit, is_fitted
 from .scale_rules import SMALLEST_SCALE, ScaleRule, Scaling
 
 # Rows are taken a batch at a time, so that the float32 temporaries stay small.
@@ -47,19 +49,45 @@ def round_weight(
     # Errors are summed in this unit, so that their squares neither overflow nor vanish.
     unit = largest_magnitude(weight).clamp(min=SMALLEST_SCALE)
 
+    order = _by_magnitude(weight, unit, batch_elements) if format.is_permuted else None
+    format = format.in_order
+
     for batch in row_batches(weight, batch_elements):
-        groups = _split_into_groups(weight[batch].float(), format.group_size or size_k)
-        rule = ScaleRule(groups, format, unit)
-        rounder = _Rounder(groups, size_k, weight.dtype, rule, unit)
-        scaling = rounder.search() if search else rule.scaling()
-        codes, values = rounder.round_within_dtype(scaling)
-        scales[batch], block_scales, zeros = rule.stored(scaling)
-        tiles = torch.ops.fpx.pack(codes.flatten(1)[:, :size_k], block_scales, format.name, zeros)
-        packed[batch.start // core.TILE_N : batch.stop // core.TILE_N] = tiles
-        sums += torch.stack([rounder.errors(values).sum(), (groups / unit).square().sum()])
+        rows = weight[batch] if order is None else weight[batch][:, order]
+        groups = _split_into_groups(rows.float(), format.group_size or size_k)
+        if is_fitted(format):
+            codes, values, scales[batch], block_scales = fit(groups, size_k, format, weight.dtype)
+            terms: tuple[Tensor | None, ...] = (block_scales, None)
+        else:
+            rule = ScaleRule(groups, format, unit)
+            rounder = _Rounder(groups, size_k, weight.dtype, rule, unit)
+            scaling = rounder.search() if search else rule.scaling()
+            codes, values = rounder.round_within_dtype(scaling)
+            scales[batch], terms = (stored := rule.stored(scaling))[0], stored[1:]
+        tiles = torch.ops.fpx.pack(codes.flatten(1)[:, :size_k], terms[0], format.name, terms[1])
+        packed[batch.start // core.TILE_N :][: len(tiles)] = tiles
+        errors = _errors(values, groups, size_k, unit)
+        sums += torch.stack([errors.sum(), (groups / unit).square().sum()])
+    if order is not None:
+        packed[-1:] = order_tiles(order, format)
 
     squared_error, squared_norm = (sums * unit.double().square()).tolist()
     return RoundedWeight(packed, scales, squared_error, squared_norm)
+
+
+def _by_magnitude(weight: Tensor, unit: Tensor, batch_elements: int | None) -> Tensor:
+    """An order of the columns in which large ones share their groups."""
+    squares = weight.new_zeros(weight.shape[1], dtype=torch.float64)
+    for batch in row_batches(weight, batch_elements):
+        squares += (weight[batch].float() / unit).square().sum(0, dtype=torch.float64)
+    return squares.argsort(stable=True)
+
+
+def _errors(values: Tensor, groups: Tensor, size_k: int, unit: Tensor) -> Tensor:
+    """Each group's squared error."""
+    changes = (values - groups).contiguous()
+    changes.flatten(1)[:, size_k:] = 0  # With an offset, 0 may have no code.
+    return changes.div_(unit).square_().sum(-1, keepdim=True)
 
 
 def _split_into_groups(rows: Tensor, size: int) -> Tensor:
@@ -119,10 +147,7 @@ class _Rounder:
         return codes, self.values(codes, scaling)
 
     def errors(self, values: Tensor) -> Tensor:
-        """Each group's squared error."""
-        changes = (values - self.groups).contiguous()
-        changes.flatten(1)[:, self.size_k :] = 0  # With an offset, 0 may have no code.
-        return changes.div_(self.unit).square_().sum(-1, keepdim=True)
+        return _errors(values, self.groups, self.size_k, self.unit)
 
     def search(self) -> Scaling:
         """The best scaling that rounds no weight up past the largest of the layer's dtype."""

@@ -47,7 +47,7 @@ class ScaleRule:
             return self._with_zeros(factor)
         if self.format.scale_type == "e8m0":
             scales = self._powers_of_two(factor)
-        elif self.format.element == "int4":
+        elif self.format.is_integer and self.format.bits < 8:
             scales = self._signed(factor)
         else:
             scales = self._storable(_scale_down(self._magnitudes, self.format.largest / factor))
@@ -64,6 +64,8 @@ class ScaleRule:
             scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
         elif self.format.scale_type == "float16":
             scales = scales.half()
+        if self.format.zero_type == "int8":
+            return self.row_scales.flatten(), scales, zeros.to(torch.int8).view(torch.uint8)
         zeros = zeros.to(scales.dtype if self.format.zero_kind == "offset" else torch.float16)
         return self.row_scales.flatten(), scales, zeros if self.format.zero_kind else None
 
@@ -98,15 +100,17 @@ class ScaleRule:
     def _signed(self, factor: float) -> Tensor:
         """int4 has a -8 and no 8, so the scale's sign puts the largest weight on that side."""
         other_side = torch.minimum(self._below, self._above)
+        reach = -self.format.lowest
         sizes = torch.maximum(
-            _scale_down(self._magnitudes, 8 / factor), _scale_down(other_side, 7.5 / factor)
+            _scale_down(self._magnitudes, reach / factor),
+            _scale_down(other_side, (reach - 0.5) / factor),
         )
         scales = self._storable(sizes)
         return torch.where(self._above > self._below, -scales, scales)
 
     def _with_zeros(self, factor: float) -> Scaling:
         """The codes span the group, from its lowest weight to its highest."""
-        lowest_code, highest_code = -self.format.largest - 1, self.format.largest
+        lowest_code, highest_code = self.format.lowest, self.format.largest
         # Halves, since the span itself could overflow.
         half_span = self._below / 2 + self._above / 2
         scales = self._storable(_scale_down(half_span, (highest_code - lowest_code) / 2 / factor))

@@ -112,6 +112,8 @@ def _partition(
 ) -> None:
     if not isinstance(layer, FpxLinear | PackedEmbedding):
         return partition(style, name, layer, mesh)
+    if find_format(layer.format).is_permuted:
+        raise ValueError(f"a {layer.format} layer cannot be split, as its columns are permuted")
     shape = layer._forms["weight"].shape
     ranks, total = mesh.size(), shape[dim]
     size = -(-total // ranks)
@@ -144,7 +146,8 @@ def _partition(
 
 
 def _check_size_k(format: str, size_k: int, ranks: int) -> None:
-    group = find_format(format).group_size
+    found = find_format(format)
+    group = core.TILE_K if found.field_bits else found.group_size
     if size_k % (ranks * (group or 1)):
         whole = f"equal numbers of {format}'s groups of {group}" if group else "equal parts"
         raise ValueError(f"K={size_k} does not split into {whole} for {ranks} ranks")

@@ -81,6 +81,9 @@ def choose_layers(
         layer: veto(layer, name) or claims.get(layer) or _obstacle(layer)
         for layer, name in layers.items()
     }
+    if "experts" in formats and formats["experts"].is_permuted:
+        for layer in (layer for layer in layers if kind_of(layer) == "experts"):
+            reasons[layer] = reasons[layer] or "experts take no format with a permutation"
     shared: dict[nn.Module, Choice] = {}
     for group in groups:
         if any(group is table for table in tables) and not any(reasons[o.module] for o in group):

@@ -179,7 +179,7 @@ struct CastArguments {
 
 struct PackArguments {
   const u8* codes;         // [N, K], one code a byte
-  const u8* block_scales;  // [N, groups], if the format has them
+  const u8* block_scales;  // [N, groups] if the format has them, or each row's two-level records
   const u8* zeros;         // the same
   u8* tiles;
   i64 size_n;

@@ -1,7 +1,7 @@
 // One low-bit number: its code and its value. Shared by the host and the kernels.
 #pragma once
 
-#include "codegen/device/common/prelude.h"
+#include "codegen/device/common/tables.h"
 
 namespace fpx {
 
@@ -11,6 +11,8 @@ enum class Encoding : u8 {
   ieee,           // the largest exponent is inf and NaN
   unsigned_zero,  // "fnuz": -0 is NaN, and the bias is one more
   integer,        // two's complement, with no exponent bits
+  natural,        // an unsigned integer
+  table,          // an index
 };
 
 // A code is sign, exponent and mantissa, right-aligned. A float has subnormals.
@@ -18,11 +20,14 @@ struct Element {
   int exponent_bits;
   int mantissa_bits;
   Encoding encoding = Encoding::finite;
+  Table table = Table::none;
 
-  FPX_INLINE constexpr bool is_integer() const { return encoding == Encoding::integer; }
-  FPX_INLINE constexpr bool has_nan() const {
-    return encoding != Encoding::finite && !is_integer();
+  FPX_INLINE constexpr bool is_integer() const {
+    return encoding == Encoding::integer || encoding == Encoding::natural;
   }
+  FPX_INLINE constexpr bool is_table() const { return encoding == Encoding::table; }
+  FPX_INLINE constexpr bool is_float() const { return !is_integer() && !is_table(); }
+  FPX_INLINE constexpr bool has_nan() const { return encoding != Encoding::finite && is_float(); }
   FPX_INLINE constexpr int magnitude_bits() const { return exponent_bits + mantissa_bits; }
   FPX_INLINE constexpr int bits() const { return 1 + magnitude_bits(); }
   FPX_INLINE constexpr int bias() const {
@@ -31,12 +36,19 @@ struct Element {
   FPX_INLINE constexpr u32 sign_bit() const { return 1U << magnitude_bits(); }
   FPX_INLINE constexpr u32 magnitude_mask() const { return sign_bit() - 1; }
 
+  // What an integer's value is raised by, for the lowest to be 0.
+  FPX_INLINE constexpr u32 integer_bias() const {
+    return encoding == Encoding::integer ? sign_bit() : 0;
+  }
+
   FPX_INLINE constexpr u32 largest_code() const {
+    if (encoding == Encoding::natural) return 2 * sign_bit() - 1;
     if (encoding == Encoding::ieee) return magnitude_mask() - (1U << mantissa_bits);
     return magnitude_mask() - (encoding == Encoding::top_is_nan ? 1 : 0);
   }
 
   FPX_INLINE constexpr bool is_finite(u32 code) const {
+    if (!is_float()) return true;
     if (encoding == Encoding::unsigned_zero) return code != sign_bit();
     return (code & magnitude_mask()) <= largest_code();
   }
@@ -59,9 +71,10 @@ FPX_INLINE float with_specials(Element element, u32 code, float value) {
 }
 
 FPX_INLINE float decode_code(Element element, u32 code) {
+  if (element.is_table()) return table_value(element.table, code);
   if (element.is_integer()) {
-    return as_float(kMagicBits + (code ^ element.sign_bit())) -
-           as_float(kMagicBits + element.sign_bit());
+    return as_float(kMagicBits + (code ^ element.integer_bias())) -
+           as_float(kMagicBits + element.integer_bias());
   }
   const u32 magnitude = code & element.magnitude_mask();
   const float normal = as_float((magnitude << (23 - element.mantissa_bits)) +
@@ -73,12 +86,18 @@ FPX_INLINE float decode_code(Element element, u32 code) {
 }
 
 FPX_INLINE float largest_value(Element element) {
+  if (element.is_table()) return highest_value(element.table);
   return decode_code(element, element.largest_code());
 }
 
+FPX_INLINE float lowest_value(Element element) {
+  if (element.is_table()) return -highest_value(element.table, -1);
+  return element.is_integer() ? decode_code(element, element.integer_bias())
+                              : -largest_value(element);
+}
+
 FPX_INLINE u32 encode_integer(Element element, float value) {
-  const float largest = largest_value(element);
-  const float inside = larger(smaller(value, largest), -largest - 1);
+  const float inside = larger(smaller(value, largest_value(element)), lowest_value(element));
   return as_bits(inside + as_float(kMagicBits)) & (2 * element.sign_bit() - 1);
 }
 
@@ -98,6 +117,7 @@ FPX_INLINE u32 encode_magnitude(Element element, u32 unsigned_bits) {
 
 // Rounds to nearest, ties to the even code. Overflow saturates, and so does a NaN that has no code.
 FPX_INLINE u32 encode_value(Element element, float value) {
+  if (element.is_table()) return nearest_code(element.table, value);
   if (element.is_integer()) return encode_integer(element, value);
   const u32 unsigned_bits = as_bits(value) & 0x7FFFFFFFU;
   const u32 sign = as_bits(value) >> 31 << element.magnitude_bits();

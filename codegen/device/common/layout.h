@@ -33,6 +33,8 @@ struct Layout {
   ScaleType block_scale = ScaleType::none;
   int group_size = kTileK;
   ZeroKind zero_kind = ZeroKind::none;
+  ScaleType zero_point_type = ScaleType::float16;
+  int field_bits = 0;  // of the integers in two-level scales
 
   FPX_INLINE constexpr bool has_groups() const {
     return block_scale != ScaleType::none || zero_kind != ZeroKind::none;
@@ -40,7 +42,32 @@ struct Layout {
   FPX_INLINE constexpr int groups() const { return kTileK / group_size; }
   FPX_INLINE constexpr ScaleType zero_type() const {
     if (zero_kind == ZeroKind::none) return ScaleType::none;
-    return zero_kind == ZeroKind::offset ? block_scale : ScaleType::float16;
+    return zero_kind == ZeroKind::offset ? block_scale : zero_point_type;
+  }
+
+  // With two levels, each row of a tile has a record of bit fields: a float16 for its scales, one
+  // for any minimums, and then the integers that each of those multiplies, one a group. An offset
+  // is minus its minimum.
+  FPX_INLINE constexpr bool has_two_levels() const { return block_scale == ScaleType::two_level; }
+  FPX_INLINE constexpr int record_terms() const { return zero_kind == ZeroKind::none ? 1 : 2; }
+  FPX_INLINE constexpr int field_start(int term, int group) const {
+    return 16 * record_terms() + (term * groups() + group) * field_bits;
+  }
+  FPX_INLINE constexpr int record_bytes() const {
+    return has_two_levels() ? (field_start(record_terms(), 0) + 15) / 16 * 2 : 0;
+  }
+  // Without minimums the integers are signed, and are stored plus this.
+  FPX_INLINE constexpr int field_bias() const {
+    return zero_kind == ZeroKind::none ? 1 << field_bits >> 1 : 0;
+  }
+
+  // A record is cut in two, where the scales and the zeros would be, so that each is one load.
+  FPX_INLINE constexpr int row_scale_bytes() const {
+    if (has_two_levels()) return record_bytes() >= 8 ? 8 : 4;
+    return groups() * bytes_of(block_scale);
+  }
+  FPX_INLINE constexpr int row_zero_bytes() const {
+    return has_two_levels() ? record_bytes() - row_scale_bytes() : groups() * bytes_of(zero_type());
   }
 
   // NVFP4's code times its scale is exact in 16 bits, so the scale is applied before the MMA. Any
@@ -54,10 +81,10 @@ struct Layout {
 
   // Where a row's block scales and zeros start in its tile.
   FPX_INLINE constexpr int scales_offset(int row) const {
-    return kChunks * 4 * element.bits() + row * groups() * bytes_of(block_scale);
+    return kChunks * 4 * element.bits() + row * row_scale_bytes();
   }
   FPX_INLINE constexpr int zeros_offset(int row) const {
-    return scales_offset(kTileN) + row * groups() * bytes_of(zero_type());
+    return scales_offset(kTileN) + row * row_zero_bytes();
   }
   FPX_INLINE constexpr int tile_bytes() const { return zeros_offset(kTileN); }
 
@@ -85,9 +112,10 @@ FPX_INLINE constexpr int magnitude_shift(Element element) {
   return smaller(larger(2 - element.mantissa_bits, 0), 7 - element.magnitude_bits());
 }
 
-// An integer is stored in the low bits, biased so that its most negative value is 0.
+// An integer is stored in the low bits, biased so that its most negative value is 0. A table's
+// index is stored like an unsigned integer.
 FPX_INLINE constexpr u32 code_to_byte(Element element, u32 code) {
-  if (element.is_integer()) return code ^ element.sign_bit();
+  if (!element.is_float()) return code ^ element.integer_bias();
   return (code >> element.magnitude_bits() << 7) |
          ((code & element.magnitude_mask()) << magnitude_shift(element));
 }
@@ -133,7 +161,7 @@ FPX_INLINE constexpr QuadFields quad_fields(Element element, int step) {
   for (int bit = 0; bit < bits; ++bit) {
     const int spare = (step - bits) * bits + bit;
     const int word = spare / (8 - bits);
-    const int position = nth_set_bit(used, element.is_integer() ? bit : (bit + bits - 1) % bits);
+    const int position = nth_set_bit(used, element.is_float() ? (bit + bits - 1) % bits : bit);
     const int shift = position - nth_set_bit(~used, spare % (8 - bits));
     const bool wraps =
         bit == 1 && word == fields.field[0].word && shift + 8 == fields.field[0].shift;

@@ -45,6 +45,15 @@ FPX_INLINE void pack_chunk(Layout layout, BitFieldsOf bit_fields_of, const PackA
   }
 
   if (quarter != 0) return;
+  if (layout.has_two_levels()) {
+    const int head = layout.row_scale_bytes();
+    const i64 record = (row * k_tiles + tile % k_tiles) * layout.record_bytes();
+    for (int i = 0; i < layout.record_bytes(); ++i) {
+      out[i < head ? layout.scales_offset(chunk) + i : layout.zeros_offset(chunk) + i - head] =
+          row < args.size_n ? args.block_scales[record + i] : 0;
+    }
+    return;
+  }
   const i64 groups = ceil_div(args.size_k, layout.group_size);
   const i64 first_group = tile_start / layout.group_size;
   const auto copy_scales = [&](const u8* scales, ScaleType type, u8* to) {

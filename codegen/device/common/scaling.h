@@ -6,14 +6,14 @@
 
 namespace fpx {
 
-// The dtype of a scale or a zero.
-enum class ScaleType : u8 { none, e4m3, e8m0, int8, float16, bfloat16, float32 };
+// The dtype of a scale or a zero. A two-level scale is a small integer times a float16.
+enum class ScaleType : u8 { none, e4m3, e8m0, int8, float16, bfloat16, float32, two_level };
 
 // A group's zero is subtracted before its scale (a zero point), or added after it (an offset).
 enum class ZeroKind : u8 { none, zero_point, offset };
 
 FPX_INLINE constexpr int bytes_of(ScaleType type) {
-  if (type == ScaleType::none) return 0;
+  if (type == ScaleType::none || type == ScaleType::two_level) return 0;
   if (type == ScaleType::float32) return 4;
   return type == ScaleType::float16 || type == ScaleType::bfloat16 ? 2 : 1;
 }

@@ -37,8 +37,8 @@ struct Dequantize {
       static_for<2>([&](auto half) {
         constexpr int kHalf = decltype(half)::value;
         out[(kStep * kStepK + k_in_step(quarter, kHalf)) / 2] = {
-            round_to<Value>(scaling.weight(decode_byte<kHalf>(Spec::layout().element, quad))),
-            round_to<Value>(scaling.weight(decode_byte<kHalf + 2>(Spec::layout().element, quad)))};
+            round_to<Value>(scaling.weight(decode_byte<Spec, kHalf>(quad))),
+            round_to<Value>(scaling.weight(decode_byte<Spec, kHalf + 2>(quad)))};
       });
     });
   }

@@ -43,8 +43,7 @@ struct TileRow {
       const u32 quad = quarters[quarter].template quad<kStep>(0);
       static_for<4>([&](auto byte) {
         constexpr int kByte = decltype(byte)::value;
-        values[k_in_step(quarter, kByte)] =
-            scaling.weight(decode_byte<kByte>(Spec::layout().element, quad));
+        values[k_in_step(quarter, kByte)] = scaling.weight(decode_byte<Spec, kByte>(quad));
       });
     }
     if constexpr (is_rotated(Spec::rounded())) rotate(values);
@@ -78,14 +77,14 @@ struct TileRow {
       }
     });
     const u32 byte = larger_shorts(pair, pair >> 16) ^ kFlips;
-    const float value = decode_byte<0>(Spec::layout().element, byte);
+    const float value = decode_byte<Spec, 0>(byte);
     return magnitude_bits(scaling_of<kFirstStep>(params, row_scale).weight(value));
   }
 
   // The bits of the largest magnitude, which are a NaN's if there is one.
   FPX_INLINE u32 peak() const {
-    // A "fnuz" NaN has the magnitude of 0.
-    if constexpr (is_rotated(Spec::rounded()) ||
+    // A "fnuz" NaN has the magnitude of 0, and a table need not be in order.
+    if constexpr (is_rotated(Spec::rounded()) || Spec::layout().element.is_table() ||
                   Spec::layout().element.encoding == Encoding::unsigned_zero) {
       return peak_of_values();
     } else {

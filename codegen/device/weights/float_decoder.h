@@ -1,21 +1,24 @@
 // Decodes the codes of any format to float32, for the kernels that multiply no matrices.
 #pragma once
 
+#include "codegen/device/weights/table_decoder.h"
 #include "codegen/device/weights/unpack.h"
 
 namespace fpx {
 
 // Byte kByte of a quad. GPUs multiply float32 subnormals at full speed.
-template <int kByte>
-FPX_INLINE float decode_byte(Element element, u32 quad) {
-  const u32 byte = quad >> (8 * kByte) & byte_mask(element);
-  if (element.is_integer()) return decode_code(element, byte ^ element.sign_bit());
-  const int position = 23 - element.mantissa_bits;
+template <class Spec, int kByte>
+FPX_INLINE float decode_byte(u32 quad) {
+  constexpr Element kElement = Spec::layout().element;
+  if constexpr (kElement.is_table()) return table_float<kElement.table, kByte>(quad);
+  const u32 byte = quad >> (8 * kByte) & byte_mask(kElement);
+  if (kElement.is_integer()) return decode_code(kElement, byte ^ kElement.integer_bias());
+  const int position = 23 - kElement.mantissa_bits;
   const int on_top = static_cast<int>(quad << (24 - 8 * kByte));
-  const u32 placed = static_cast<u32>(on_top >> (24 + magnitude_shift(element) - position)) &
-                     (0x80000000U | element.magnitude_mask() << position);
-  const float value = as_float(placed) * power_of_two(127 - element.bias());
-  return element.has_nan() ? with_specials(element, byte, value) : value;
+  const u32 placed = static_cast<u32>(on_top >> (24 + magnitude_shift(kElement) - position)) &
+                     (0x80000000U | kElement.magnitude_mask() << position);
+  const float value = as_float(placed) * power_of_two(127 - kElement.bias());
+  return kElement.has_nan() ? with_specials(kElement, byte, value) : value;
 }
 
 template <int kStep, class Spec>

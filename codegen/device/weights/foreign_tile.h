@@ -53,6 +53,11 @@ struct ForeignParams {
   FPX_INLINE float zero(int row) const {
     return value_of(Spec::storage().zeros.type, zeros[row][kStep * kStepK / kGroupSize]);
   }
+
+  template <int kStep>
+  FPX_INLINE int zero_point(int row) const {
+    return static_cast<int>(zero<kStep>(row));
+  }
 };
 
 template <class Spec>

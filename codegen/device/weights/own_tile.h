@@ -11,12 +11,21 @@ template <class Spec>
 struct PackedTile {
   static constexpr int kRunK = 0;
   static constexpr bool kSharesBytes =
-      Spec::layout().element.is_integer() && Spec::layout().element.bits() == 4;
+      !Spec::layout().element.is_float() && Spec::layout().element.bits() == 4;
   // Narrower codes are bound by instructions, so the shuffles would cost more than coalescing
   // saves.
   static constexpr bool kCoalescesLoads = Spec::layout().element.bits() > 4;
 
   struct Params : GroupParams<Spec, Mma::kLaneRows> {
+    template <int kStep>
+    FPX_INLINE int zero_point(int row) const {
+      if constexpr (Spec::layout().zero_type() == ScaleType::int8) {
+        return static_cast<signed char>(this->zeros.bits(row, kStep));
+      } else {
+        return static_cast<int>(this->template zero<kStep>(row));
+      }
+    }
+
     template <int kStep>
     FPX_INLINE u32 factor(int row, int) const {
       return PairDecoder<Spec>::template block_factor<kStep % 4>(this->scales.word(row, kStep));

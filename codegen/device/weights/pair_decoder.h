@@ -3,9 +3,10 @@
 // A code's sign, exponent and mantissa are placed in their fields of the wider float. Where that is
 // safe, the exponent bias is not corrected, so a decoded value is the code's value times
 // 2^kExponent, subnormals included. Every step is exact, and the epilogue divides that power out.
+// Only a table's values may have to be rounded.
 #pragma once
 
-#include "codegen/device/common/layout.h"
+#include "codegen/device/weights/table_decoder.h"
 
 namespace fpx {
 
@@ -67,6 +68,7 @@ struct PairDecoder {
   static constexpr int kMantissaBits = Spec::layout().element.mantissa_bits;
   static constexpr Encoding kEncoding = Spec::layout().element.encoding;
   static constexpr bool kIsInteger = Spec::layout().element.is_integer();
+  static constexpr bool kIsFloat = Spec::layout().element.is_float();
   static constexpr bool kHasByteCodes = Spec::layout().element.bits() == 8;
   static constexpr bool kScalesWeights = Spec::layout().scales_weights();
   static_assert(kExponentBits <= 4 || kHasByteCodes, "a fifth would reach float16's inf and NaN");
@@ -78,7 +80,7 @@ struct PairDecoder {
   static constexpr u32 kOnes = (kWantsBFloat16 ? 0x3F80U : 0x3C00U) * kEachHalf;
 
   static constexpr int kPlacedExponent =
-      kIsInteger || kExponentBits == 5 ? 0 : Spec::layout().element.bias() - Working::kBias;
+      !kIsFloat || kExponentBits == 5 ? 0 : Spec::layout().element.bias() - Working::kBias;
   // The exponent that is added before the MMA. An NVFP4 block scale, which is under 2^9, is made as
   // large as possible, so that its product with the smallest code is exact. bfloat16 gets its true
   // bias, or its products with the activations would underflow float32.
@@ -91,7 +93,7 @@ struct PairDecoder {
   // Hardware may take a code's byte as an E5M2 or an E4M3, if they agree on what is finite.
   static constexpr int kByteMantissaBits = kMantissaBits + magnitude_shift(Spec::layout().element);
   static constexpr bool kFitsE4m3 = kEncoding == Encoding::top_is_nan ||
-                                    (kByteMantissaBits == 3 && kExponentBits < 4 && !kIsInteger);
+                                    (kByteMantissaBits == 3 && kExponentBits < 4 && kIsFloat);
   static constexpr bool kFitsE5m2 =
       kByteMantissaBits == 2 && (kEncoding == Encoding::finite || kEncoding == Encoding::ieee);
   // That saves shifts, except where the byte is the high half of a float16 already.
@@ -125,7 +127,7 @@ struct PairDecoder {
   // `decode`'s addend, for integers: minus the magic number, the codes' bias and the zero point.
   template <int kLowBit>
   FPX_INLINE static u32 integer_addend(int zero_point) {
-    const u32 zero = Spec::layout().element.sign_bit() + zero_point;
+    const u32 zero = Spec::layout().element.integer_bias() + zero_point;
     return (0x8000U + magic_number(kLowBit) + (zero << kLowBit)) * kEachHalf;
   }
 
@@ -152,6 +154,13 @@ struct PairDecoder {
     if constexpr (!kSwapsX)
       quad = swap_middle_bytes < Spec::kIsBoundByDecoding && kStep % 2 == 0 > (quad);
     return Mma::template widen_bytes<Value, kByteMantissaBits, kHalf>(quad);
+  }
+
+  // In place of `decode`, for a table.
+  template <int kHalf, int kLowBit>
+  FPX_INLINE static u32 look_up(u32 quad) {
+    using Weight = typename WorkingType<kWantsBFloat16>::Type;
+    return table_pair<Weight, Spec::layout().element.table, kHalf, kLowBit>(quad);
   }
 
   // Half 0 of a quad is its bytes 0 and 2, and half 1 is the others. Integers start at kLowBit.

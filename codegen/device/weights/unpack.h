@@ -51,9 +51,9 @@ struct Chunks {
 };
 
 // The block scales, or the zeros, of kRows adjacent rows of a tile.
-template <ScaleType kType, int kGroups, int kRows>
+template <ScaleType kType, int kGroups, int kBytes, int kRows>
 struct GroupScales {
-  static constexpr int kRowBytes = kGroups * bytes_of(kType);
+  static constexpr int kRowBytes = kBytes;
   static constexpr int kWords = larger(kRows * kRowBytes / 4, 1);
   static constexpr int kLoadWords = smaller(kWords, 4);
   u32 words[kWords];
@@ -61,7 +61,9 @@ struct GroupScales {
   template <Reuse kReuse>
   FPX_INLINE void load(TileAddress tile, int first_row, int start) {
     const u8* const from = tile.plus(kRowBytes * first_row) + start;
-    if constexpr (kRows * kRowBytes == 2) {
+    if constexpr (kRows * kRowBytes == 1) {
+      words[0] = *from;
+    } else if constexpr (kRows * kRowBytes == 2) {
       words[0] = *reinterpret_cast<const u16*>(from);
     } else if constexpr (kRowBytes != 0) {
       FPX_UNROLL
@@ -77,15 +79,23 @@ struct GroupScales {
     return row * kRowBytes + step * kGroups / kSteps * bytes_of(kType);
   }
   FPX_INLINE u32 word(int row, int step) const { return words[byte(row, step) / 4]; }
-  FPX_INLINE float value(int row, int step) const {
-    return value_of(kType, word(row, step) >> (byte(row, step) % 4 * 8));
+  FPX_INLINE u32 bits(int row, int step) const {
+    return word(row, step) >> (byte(row, step) % 4 * 8);
+  }
+  FPX_INLINE float value(int row, int step) const { return value_of(kType, bits(row, step)); }
+
+  // The 16 bits that start at this byte of a row.
+  FPX_INLINE u32 half(int row, int start) const {
+    const int place = row * kRowBytes + start;
+    return words[place / 4] >> (place % 4 * 8) & 0xFFFF;
   }
 };
 
 template <class Spec, int kRows>
 struct GroupParams {
-  GroupScales<Spec::layout().block_scale, Spec::layout().groups(), kRows> scales;
-  GroupScales<Spec::layout().zero_type(), Spec::layout().groups(), kRows> zeros;
+  static constexpr int kGroups = Spec::layout().groups();
+  GroupScales<Spec::layout().block_scale, kGroups, Spec::layout().row_scale_bytes(), kRows> scales;
+  GroupScales<Spec::layout().zero_type(), kGroups, Spec::layout().row_zero_bytes(), kRows> zeros;
 
   template <Reuse kReuse>
   FPX_INLINE void load(TileAddress tile, int first_row) {
@@ -93,14 +103,48 @@ struct GroupParams {
     zeros.template load<kReuse>(tile, first_row, Spec::layout().zeros_offset(0));
   }
 
+  template <int kStart>
+  FPX_INLINE u32 record_half(int row) const {
+    constexpr int kHead = Spec::layout().row_scale_bytes();
+    if constexpr (kStart < kHead) {
+      return scales.half(row, kStart);
+    } else {
+      return zeros.half(row, kStart - kHead);
+    }
+  }
+
+  // A two-level scale, or with kTerm 1 a minimum. It is exact. The field is masked where it lies
+  // and read as a float32 subnormal, which takes no shift and no conversion.
+  template <int kTerm, int kStep>
+  FPX_INLINE float two_level(int row) const {
+    constexpr int kBits = Spec::layout().field_bits;
+    constexpr int kStart = Spec::layout().field_start(kTerm, kStep * kGroups / kSteps);
+    constexpr int kLowBit = kStart % 16;
+    u32 window = record_half<kStart / 16 * 2>(row);
+    if constexpr (kLowBit + kBits > 16) window |= record_half<kStart / 16 * 2 + 2>(row) << 16;
+    float field = as_float(window & ((1U << kBits) - 1) << kLowBit) * power_of_two(126 - kLowBit);
+    if constexpr (constexpr int kBias = Spec::layout().field_bias(); kBias != 0) {
+      field -= kBias * power_of_two(-23);
+    }
+    return field * (value_of(ScaleType::float16, record_half<2 * kTerm>(row)) * power_of_two(23));
+  }
+
   template <int kStep>
   FPX_INLINE float scale(int row) const {
-    return scales.value(row, kStep);
+    if constexpr (Spec::layout().has_two_levels()) {
+      return two_level<0, kStep>(row);
+    } else {
+      return scales.value(row, kStep);
+    }
   }
 
   template <int kStep>
   FPX_INLINE float zero(int row) const {
-    return zeros.value(row, kStep);
+    if constexpr (Spec::layout().has_two_levels()) {
+      return -two_level<1, kStep>(row);
+    } else {
+      return zeros.value(row, kStep);
+    }
   }
 };
 

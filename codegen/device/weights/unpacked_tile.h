@@ -6,8 +6,9 @@
 //   prefetch(coord)            prefetches the tile to L2
 //   shuffled()                 the tile with each lane holding its own codes. All lanes call it
 //   quad<kStep>(row, quarter)  four codes, of the lane's own rows and quarters
-//   params                     the groups' scale<kStep>(row) and zero<kStep>(row), and NVFP4's
-//                              factor<kStep>(row, quarter), which is its scale as a pair
+//   params                     the groups' scale<kStep>(row), and zero<kStep>(row) or as an integer
+//                              zero_point<kStep>(row). NVFP4's factor<kStep>(row, quarter) is its
+//                              scale as a pair
 //   row_scale(weight, row)
 //   weight_row(row)            the tile's row that the MMA sees as this row
 //   kRunK                      0 for our order of k, or else how many adjacent k a quarter has
@@ -60,14 +61,19 @@ struct UnpackedTile {
 
   template <int kStep>
   FPX_INLINE int zero_point(int row) const {
-    if constexpr (Spec::layout().zero_kind != ZeroKind::zero_point) return 0;
-    return static_cast<int>(params.template zero<kStep>(row));
+    if constexpr (Spec::layout().zero_kind == ZeroKind::zero_point) {
+      return params.template zero_point<kStep>(row);
+    } else {
+      return 0;
+    }
   }
 
   template <int kStep, int kHalf, bool kSwapsX>
   FPX_INLINE u32 decode_half(int row, int quarter) const {
     if constexpr (kIsByte<typename Spec::Input>) {
       return ByteDecoder<Spec>::decode(quads[2 * kStep + kHalf][row][quarter]);
+    } else if constexpr (Spec::layout().element.is_table()) {
+      return Decoder::template look_up<kHalf, kStep / 4 * 4>(quads[kStep % 4][row][quarter]);
     } else if constexpr (Decoder::kWidensBytes) {
       return Decoder::template widen<kStep, kHalf, kSwapsX>(quads[kStep][row][quarter]);
     } else if constexpr (Decoder::kScalesWeights) {

@@ -18,6 +18,7 @@ from .joined_inputs import write_in_place
 from .launch import Launch, find_launches
 from .low_rank import fuse_low_rank
 from .nodes import Order
+from .permuted_inputs import split_off_permutations
 from .recognize_norm import recognize_norm
 from .rejoin_slices import rejoin_slices
 from .shared_inputs import SharedInputs
@@ -29,6 +30,7 @@ def rewrite(
     graph: Graph, options: Options, forecast: Forecast | None = None
 ) -> dict[Launch, Node | None]:
     """Returns each launch with its new op, or with None if its fpx.linear stays as it was."""
+    split_off_permutations(graph)
     if options.fuse:
         rejoin_slices(graph)
     if not (launches := find_launches(graph, options.activations)):

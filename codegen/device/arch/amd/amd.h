@@ -180,6 +180,20 @@ FPX_INLINE u32 alternate_halves(u32 first, u32 second, bool odd) {
   return __builtin_amdgcn_perm(second, first, odd ? 0x07060302U : 0x05040100U);
 }
 
+// The nibbles from kLowBit of bytes kHalf and kHalf + 2 index 16 values, which are given as their
+// low and their high bytes. v_perm_b32 picks among eight. Both halves share all but the last one.
+template <int kHalf, int kLowBit>
+FPX_INLINE u32 look_up_pair(const Words<4>& low, const Words<4>& high, u32 quad) {
+  const u32 indices = quad >> kLowBit & 0x07070707U;
+  const u32 sides = select_bits<0x04040404U>(quad >> (kLowBit + 1), 0x03020100U);
+  const auto look_up = [&](const Words<4>& bytes) FPX_LAMBDA {
+    return __builtin_amdgcn_perm(__builtin_amdgcn_perm(bytes.word[3], bytes.word[2], indices),
+                                 __builtin_amdgcn_perm(bytes.word[1], bytes.word[0], indices),
+                                 sides);
+  };
+  return alternate_bytes(look_up(low), look_up(high), kHalf == 1);
+}
+
 template <bool>
 FPX_INLINE u32 swap_middle_bytes(u32 quad) {
   return __builtin_amdgcn_perm(0, quad, 0x03010200U);

@@ -174,6 +174,31 @@ FPX_INLINE u32 alternate_bytes(u32 first, u32 second, bool odd) {
   return __byte_perm(first, second, odd ? 0x7351 : 0x6240);
 }
 
+// __byte_perm would spend an instruction on clearing the top bit of each selector.
+FPX_INLINE u32 permute_bytes(u32 first, u32 second, u32 selectors) {
+  u32 picked;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(first), "r"(second), "r"(selectors));
+  return picked;
+}
+
+// The ALU pipe is the limit here, so the FMA pipe gathers the selectors, as bytes 0, 2, 1 and 3.
+template <int kHalf, int kLowBit>
+FPX_INLINE u32 look_up_pair(const Words<4>& low, const Words<4>& high, u32 quad) {
+  u32 indices;
+  asm("dp2a.lo.u32.u32 %0, %1, 0x1001, 0;" : "=r"(indices) : "r"(quad >> kLowBit & 0x07070707U));
+  // All ones in each byte whose code is 8 or more.
+  const u32 is_upper = permute_bytes(quad << (4 - kLowBit), 0, 0xB9A8);
+  const auto look_up = [&](const Words<4>& bytes) {
+    u32 picked;
+    asm("lop3.b32 %0, %1, %2, %3, 0xE4;"
+        : "=r"(picked)
+        : "r"(permute_bytes(bytes.word[2], bytes.word[3], indices)),
+          "r"(permute_bytes(bytes.word[0], bytes.word[1], indices)), "r"(is_upper));
+    return picked;
+  };
+  return __byte_perm(look_up(low), look_up(high), kHalf == 0 ? 0x5140 : 0x7362);
+}
+
 // Where decoding fills the ALU pipe, the FMA pipe can help: it adds 0xFF00 times the difference of
 // the two bytes.
 template <bool kSparesAlu>

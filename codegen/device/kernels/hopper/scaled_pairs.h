@@ -15,7 +15,8 @@ struct ScaledPairs {
   // Wider codes have scales that float16 holds badly, and infinity times 0 would be NaN.
   static constexpr bool kStaysPacked =
       !kHasOffset && Spec::layout().element.encoding != Encoding::ieee &&
-      (kSame<Value, BFloat16> || Spec::layout().element.bits() <= 4);
+      (kSame<Value, BFloat16> ||
+       (Spec::layout().element.bits() <= 4 && !Spec::layout().element.is_table()));
   static constexpr bool kHasPowers = Spec::layout().block_scale == ScaleType::e8m0;
   // Whether the dtype holds a group's scale times a power of two.
   static constexpr bool kHoldsScales =
