@@ -118,8 +118,8 @@ std::vector<Kind> paths(const Problem& problem, const Target& target, i64 size_m
 std::vector<SmallMConfig> small_m_configs(const Problem& problem, const Target& target,
                                           i64 size_m) {
   const Family& family = *target.family;
-  // A wave's load of activations covers a token with each 16 lanes. With a norm it has one load.
-  if (problem.norm) size_m = 1;
+  if (problem.norm) size_m = 1;  // of a block
+  // A wave's load of activations covers a token with each 16 lanes.
   const auto block_m = static_cast<int>(
       std::clamp<i64>(m_bucket(size_m), family.hardware.lanes / 16, max_block_m(problem, target)));
   // With fewer tokens, the next kernel's waiting blocks would take places that this one can use.
@@ -214,7 +214,7 @@ std::vector<SmallMConfig> small_m_short_list(const Problem& problem, const Targe
                                              i64 size_m) {
   const SmallMConfig usual = choose_small_m_config(problem, target, size_m);
   // Hopper splits K in its warpgroup kernel, with no second launch.
-  if (target.family->has_warpgroups) return {usual};
+  if (target.family->has_warpgroups || problem.norm) return {usual};
   SmallMConfig split = usual;
   const i64 blocks = n_blocks(problem, usual.n_tiles) * ceil_div(fewest_m(size_m), usual.block_m);
   while (!fills(target, blocks * split.split_k)) ++split.split_k;

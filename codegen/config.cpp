@@ -105,8 +105,7 @@ void validate(const SmallMConfig& config, const Problem& problem, const Target& 
   }
   validate_block(config, problem, target, unit_for(target, config.block_m), [&](int lanes) {
     return config.stages >= 1 && is_power_of_two(config.block_m) &&
-           load_evenly(lanes, config.block_m, kSteps) &&
-           (!problem.norm || config.block_m == lanes * kVectorK / kTileK) &&
+           load_evenly(lanes, config.block_m, kSteps) && (!problem.norm || config.split_k == 1) &&
            config.waves * lanes >= config.n_tiles * kTileN;
   });
 }
@@ -167,7 +166,8 @@ int wave_bytes(const Problem& problem, const SmallMConfig& config, const MatrixU
 }
 
 int shared_bytes(const Problem& problem, const SmallMConfig& config, const MatrixUnit& unit) {
-  return config.waves * wave_bytes(problem, config, unit);
+  const int normalized_token = problem.norm ? 2 * static_cast<int>(problem.size_k) : 0;
+  return config.waves * wave_bytes(problem, config, unit) + normalized_token;
 }
 
 int tail_m(const TiledConfig& config, const Problem& problem, const Target& target) {

@@ -117,7 +117,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   source.launch.blocks_y = is_tiled ? 1 : blocks_y * source.launch.split_k;
   source.launch.partial_bytes = is_tiled ? partial_bytes : blocks * partial_bytes;
   source.launch.round_tiles = is_tiled ? target.family->hardware.compute_units : 0;
-  source.launch.block_m = config.block_m;
+  source.launch.block_m = problem.norm ? 1 : config.block_m;
   source.launch.uses_pdl = target.family->has_pdl;
   source.properties.emplace_back("dtype", info(problem.dtype).name);
   source.properties.emplace_back("n", row_list);

@@ -45,11 +45,11 @@ void validate_margins(const Problem& problem) {
 void validate_norm(const Problem& problem) {
   if (problem.norm.step_count() > kMaxInputNormSteps || problem.input != InputType::same ||
       problem.storage.is_foreign() || problem.experts != Experts::none ||
-      problem.size_k % kStepK != 0 || problem.size_k > kMaxRoundedN) {
+      problem.size_k % kStepK != 0 || problem.size_k > kMaxNormalizedK) {
     throw std::invalid_argument(fmt::format(
         "a linear's norm has up to {} steps, and needs our own layout, unrounded activations, and "
         "a K that is a multiple of 16 up to {}",
-        kMaxInputNormSteps, kMaxRoundedN));
+        kMaxInputNormSteps, kMaxNormalizedK));
   }
 }
 

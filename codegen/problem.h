@@ -62,6 +62,8 @@ class SegmentShapes {
 
 // One block holds a token while it is rounded.
 constexpr i64 kMaxRoundedN = 32768;
+// Shared memory holds a token that a linear normalizes.
+constexpr i64 kMaxNormalizedK = 16384;
 
 // Columns on each side of an output, which no kernel writes.
 struct Margins {

@@ -78,6 +78,7 @@ void bind_generator(py::module_& module) {
       .def_property_readonly("lanes", [](const Target& t) { return t.family->hardware.lanes; })
       .def_property_readonly("vendor", [](const Target& target) { return target.family->vendor; });
   module.attr("MAX_INPUT_NORM_STEPS") = kMaxInputNormSteps;
+  module.attr("MAX_NORMALIZED_K") = kMaxNormalizedK;
   module.attr("RANK_STEP") = kRankStep;
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "format"_a, "dtype"_a, "size_k"_a, "segments"_a,

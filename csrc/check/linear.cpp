@@ -116,7 +116,7 @@ class OutputReference {
 
 std::string check_linear(const KernelSource& source, Trial& trial, Random& random) {
   const Problem& problem = source.problem;
-  const i64 tokens = source.launch.block_m + std::min(source.launch.block_m - 1, 5);
+  const i64 tokens = source.launch.block_m + std::clamp(source.launch.block_m - 1, 1, 5);
   LinearArguments<kMaxSegments> arguments{nullptr, 0, tokens, {}, {}, {}};
   const Activations x(problem, random);
   x.upload(trial, problem, arguments);

@@ -347,9 +347,9 @@ def test_fpx_doctor_describes_the_machine_and_what_it_lacks(stand_in, tmp_path):
         assert re.search(f"^{line}", result.stdout, re.MULTILINE), line
 
 
-def test_the_check_sees_a_norm_with_another_tokens_factor(stand_in):
+def test_the_check_sees_a_norm_of_the_wrong_token(stand_in):
     fused = ("identity", "", False, False, False, "", False, 0, 0, "layer multiply add")
     problem = ("fp6_e2m3", "bfloat16", 1040, [(24, False)], *fused)
     assert stand_in.connect().find_fault(problem, "small_m") == ""
-    stand_in.mutate("if (token > lane / kTokenLanes) continue;", "", kernel="small_m")
+    stand_in.mutate("own.first_token = m_block;", "own.first_token = 0;", kernel="small_m")
     assert "outputs are wrong" in stand_in.connect().find_fault(problem, "small_m")

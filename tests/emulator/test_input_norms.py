@@ -2,10 +2,8 @@
 
 import pytest
 from emulator.fused_cases import FAMILIES, run, verify
+from emulator.launch import KernelFault
 from support.input_norms import NORMS, norm_case
-from support.linear_case import WrongResult
-
-from torch_fpx_backend._native import core
 
 
 @pytest.mark.parametrize("target", FAMILIES[:6])
@@ -14,9 +12,8 @@ def test_a_norm_comes_first(emulator, target):
     verify(emulator, norm_case([*NORMS][seed % 4], [2, 1, 5][seed % 3]), "small_m", target)
 
 
-def test_each_split_of_k_finds_the_whole_moments_of_each_token(emulator):
-    case, config = norm_case("rms multiply", 2), core.SmallMConfig(4, 1, 2, 2, split_k=3)
-    verify(emulator, case, "small_m", "gfx942", config)
-    mutation = ("if (token > lane / kTokenLanes) continue;", "")
-    with pytest.raises(WrongResult):
-        case.check(run(emulator, case, case.emit("small_m", "gfx942", config), mutation)[0])
+def test_the_token_is_whole_before_any_wave_reads_it(emulator):
+    case = norm_case("layer multiply add", 1)
+    mutation = ("= vector;\n    });\n    sync_block();", "= vector;\n    });")
+    with pytest.raises(KernelFault, match=r"race|uninitialized"):
+        run(emulator, case, case.emit("small_m", "gfx942"), mutation)

@@ -35,7 +35,9 @@ struct SmallM {
   static constexpr int kIterationTiles = Spec::kSplitK * Spec::kWaves;
   static constexpr int kIterations = ceil_div(Block::kKTiles, kIterationTiles);
   static constexpr int kStages = smaller(Spec::kStages, kIterations);
-  static constexpr int kPrefetchedIterations = 2;  // more would compete with the previous kernel
+  static constexpr bool kNormalizes = Spec::kNorm != NormKind::none;  // one token a block
+  // More would compete with the previous kernel. A norm gives them longer to arrive.
+  static constexpr int kPrefetchedIterations = kNormalizes ? 2 : 1;
   // Slow iterations, or a single stage, leave too few loads in flight. So the weights are also
   // prefetched to L2, which only sm_90 and later can do.
   static constexpr bool kPrefetchesAhead =
@@ -44,7 +46,6 @@ struct SmallM {
   // Short of registers, it would otherwise sink them to the iteration's end, and expose their
   // latency.
   static constexpr bool kPinsXLoads = kBarrierKeepsLoadsInFlight && Spec::kBlockM <= 2;
-  static constexpr bool kNormalizes = Spec::kNorm != NormKind::none;
   static constexpr int kWaveBytes = Spec::kWaveBytes;
   // Whether every wave's every tile lies inside K.
   static constexpr bool kEven = Spec::kK % (kTileK * kIterationTiles) == 0;
@@ -59,24 +60,39 @@ struct SmallM {
   const SplitK<Spec, kBlockN> split;
   const Block block;
   XLoader<Spec, SharedX, kLanes, kEven> x_loader;
-  XNormalizer<Spec> normalizer;
-  const i64 x_stride;
+  const InputNorm& norm;
   PackedTile<Spec> weights[kStages][kTiles];
   Accumulator acc;
 
   FPX_INLINE SmallM(const LinearArguments<Spec::kSegments>& args, float* partials)
       : split(partials),
-        block(args, split.n_block, split.m_block),
+        block(block_of(args, split.n_block, split.m_block)),
         x_loader(args, block, lane),
-        normalizer(args.norm),
-        x_stride(args.x_stride) {}
+        norm(args.norm) {}
 
   FPX_INLINE SmallM(const LinearArguments<Spec::kSegments>& args, const Block& own)
-      : split(nullptr),
-        block(own),
-        x_loader(args, block, lane),
-        normalizer(args.norm),
-        x_stride(args.x_stride) {}
+      : split(nullptr), block(own), x_loader(args, block, lane), norm(args.norm) {}
+
+  FPX_INLINE static Block block_of(const LinearArguments<Spec::kSegments>& args, int n_block,
+                                   int m_block) {
+    Block own(args, n_block, m_block);
+    if constexpr (kNormalizes) {
+      own.first_token = m_block;
+      own.last_token = 0;
+    }
+    return own;
+  }
+
+  FPX_INLINE XNormalizer<Spec> normalizer() const {
+    return {norm, reinterpret_cast<const typename XNormalizer<Spec>::Vector*>(x_loader.x)};
+  }
+
+  // The main loop then takes its activations from shared memory.
+  FPX_INLINE void normalize() {
+    u8* const token = shared_memory() + Spec::kWaves * kWaveBytes;
+    normalizer().write(token);
+    x_loader.x = token;
+  }
 
   FPX_INLINE int k_tile(int iteration) const {
     return block.staggered(iteration * kIterationTiles + split.index * Spec::kWaves + wave);
@@ -103,11 +119,6 @@ struct SmallM {
       PackedTile<Spec>::prefetch(tile_coord(tile, iteration));
   }
 
-  FPX_INLINE void load_x(int iteration) {
-    x_loader.load(k_tile(iteration));
-    if constexpr (kNormalizes) normalizer.load(x_loader.first_k(k_tile(iteration)));
-  }
-
   FPX_INLINE void multiply(int stage) {
     UnpackedTile<Spec> unpacked[kTiles];
     FPX_UNROLL
@@ -121,13 +132,9 @@ struct SmallM {
   // later.
   template <int kAfter>
   FPX_INLINE void run_iteration(int stage, int iteration) {
-    if constexpr (kNormalizes) {
-      static_assert(decltype(x_loader)::kLoads == 1);
-      normalizer.apply(x_loader.held[0]);
-    }
     x_loader.template store<(kEven || kAfter > 0)>(wave_shared, k_tile(iteration));
     if constexpr (!kPinsXLoads) sync_wave();
-    if constexpr (kAfter >= 1) load_x(iteration + 1);
+    if constexpr (kAfter >= 1) x_loader.load(k_tile(iteration + 1));
     if constexpr (kPinsXLoads) sync_wave();
     schedule_barrier();
     if (kPrefetchesAhead && kAfter >= kStages && lane == 0) prefetch_weights(iteration + kStages);
@@ -202,19 +209,21 @@ struct SmallM {
   FPX_INLINE void run() {
     // Under PDL the previous kernel may still be running, and only prefetches are safe.
     if (lane < smaller(+kPrefetchedIterations, +kIterations)) prefetch_weights(lane);
+    if (kNormalizes && split.n_block == 0 && thread_index() == 0) normalizer().prefetch_operands();
     pdl_wait();
     if constexpr (Spec::kEarlyPdl) pdl_trigger();
     if (block.is_past_n()) return;
     // The row's scale and bias are loaded now, so that the epilogue does not wait for them.
     const int row = thread_index() % kBlockN;
     const auto params = block.load_params(row);
+    // The first weights are on their way during a norm: to L2, or without a prefetch to registers.
+    if constexpr (kNormalizes && FPX_HAS_PDL) normalize();
     load_weights(0, 0);
-    load_x(0);
+    if constexpr (kNormalizes && !FPX_HAS_PDL) normalize();
+    x_loader.load(k_tile(0));
     schedule_barrier();
     FPX_UNROLL
     for (int stage = 1; stage < kStages; ++stage) load_weights(stage, stage);
-    if constexpr (kNormalizes)
-      normalizer.find_moments(x_loader.x, x_stride, block.last_token, lane);
     main_loop();
     if constexpr (!Spec::kEarlyPdl) pdl_trigger();
     if constexpr (Spec::kHasLowRank)

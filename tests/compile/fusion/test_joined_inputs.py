@@ -61,7 +61,9 @@ KEPT = {
 
 
 @pytest.fixture(autouse=True)
-def default_mode():
+def default_mode(request):
+    if "device" in request.fixturenames:  # which may turn deterministic mode on
+        request.getfixturevalue("device")
     torch.use_deterministic_algorithms(False)
 
 

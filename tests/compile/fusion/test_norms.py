@@ -119,19 +119,18 @@ def norms_of_linears(function, device, graphs, *leading):
 @pytest.mark.parametrize("name", FUSED)
 def test_a_decoding_linear_takes_a_norm_that_nothing_else_reads(name, device, graphs):
     function, words, is_read = FUSED[name]
-    assert norms_of_linears(function, device, graphs, 1, 2) == {"" if is_read else words}
+    assert norms_of_linears(function, device, graphs, 1, 1) == {"" if is_read else words}
     assert ("aten.rsqrt" in ops(graphs[0])) == is_read
 
 
 @pytest.mark.parametrize(
     ("function", "leading"),
     [
-        (FUSED["plain"][0], (1, 3)),
-        (FUSED["adaLN"][0], (2, 1)),
-        (lambda m, x, y, g: m.a(norm(x, m.a.bias, m.b.bias) * g), (1, 2)),
+        (FUSED["plain"][0], (1, 2)),
+        (lambda m, x, y, g: m.a(norm(x, m.a.bias, m.b.bias) * g), (1, 1)),
     ],
 )
-def test_it_leaves_one_of_more_tokens_rows_or_steps(function, leading, device, graphs):
+def test_it_leaves_one_of_more_tokens_or_steps(function, leading, device, graphs):
     assert norms_of_linears(function, device, graphs, *leading) == {""}
 
 

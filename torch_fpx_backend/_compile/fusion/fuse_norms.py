@@ -1,4 +1,4 @@
-"""For a token or two, a linear's kernel also computes the norm before it."""
+"""For one token, a linear's kernel also computes the norm before it."""
 
 from ..._native import core
 from ..kernel_choice import target_of
@@ -8,15 +8,12 @@ from .launch import Launch, Norm
 from .nodes import Order, row_readers, value
 from .recognize_norm import recognize_norm
 
-# Every block of the kernel repeats the norm's work for each token.
-_MOST_TOKENS = 2
-
 
 def fuse_norms(launches: list[Launch], order: Order, forecast: Forecast) -> None:
     norms = {
         launch: norm
         for launch in launches
-        if _has_few_tokens(launch, forecast)
+        if _has_one_token(launch, forecast)
         and (norm := recognize_norm(launch, order))
         and _fits_kernel(norm, launch.size_k)
     }
@@ -27,12 +24,13 @@ def fuse_norms(launches: list[Launch], order: Order, forecast: Forecast) -> None
             launch.norm = norm
 
 
-def _has_few_tokens(launch: Launch, forecast: Forecast) -> bool:
+def _has_one_token(launch: Launch, forecast: Forecast) -> bool:
     is_on_gpu = target_of(value(launch.x).device) is not None
-    return is_on_gpu and not launch.activations and forecast.has_under(_MOST_TOKENS + 1, launch)
+    return is_on_gpu and not launch.activations and forecast.has_under(2, launch)
 
 
 def _fits_kernel(norm: Norm, size_k: int) -> bool:
     counts = [value(operand).numel() for operand in norm.reads[1:]]
     have_one_row = all(isinstance(count, int) and count == size_k for count in counts)
-    return have_one_row and len(counts) <= core.MAX_INPUT_NORM_STEPS and not k_obstacle(size_k)
+    is_held = size_k <= core.MAX_NORMALIZED_K and not k_obstacle(size_k)
+    return have_one_row and is_held and len(counts) <= core.MAX_INPUT_NORM_STEPS

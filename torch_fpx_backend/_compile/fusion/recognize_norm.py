@@ -9,7 +9,17 @@ from torch.fx import Node
 
 from ..._native import core
 from .launch import Launch, Norm
-from .nodes import CASTS, Order, aten, have_one_shape, is_contiguous, row_source, serves_runs, value
+from .nodes import (
+    CASTS,
+    Order,
+    are_equal,
+    aten,
+    have_one_shape,
+    is_contiguous,
+    row_source,
+    serves_runs,
+    value,
+)
 
 _SUMS = (aten.add.Tensor, aten.add.Scalar)
 
@@ -78,17 +88,16 @@ class _Matcher:
             name, operand = "add" if _is(node, aten.add.Tensor) else "multiply", self._uncast(other)
             if name == "multiply" and _is(operand, aten.add.Tensor) and operand.args[1] == 1:
                 name, operand = "modulate", self._uncast(operand.args[0])
-            is_whole = have_one_shape(value(whole), value(node))
-            if (
-                isinstance(whole, Node)
-                and is_whole
-                and self._is_operand(value(operand), value(node))
-            ):
+            is_whole = isinstance(whole, Node) and have_one_shape(value(whole), value(node))
+            if is_whole and self._is_operand(value(operand), value(node)):
                 return whole, name, operand
         return None
 
     def _is_operand(self, operand: Any, whole: Tensor) -> bool:
-        if not isinstance(operand, Tensor) or have_one_shape(operand, whole):
+        if not isinstance(operand, Tensor):
+            return False
+        # One that differs for each token is better left to Inductor, with what computes it.
+        if have_one_shape(operand, whole) and not are_equal(whole.numel(), whole.shape[-1]):
             return False
         is_alike = (operand.dtype, operand.device) == (self._dtype, whole.device)
         return is_alike and serves_runs(operand, whole)
