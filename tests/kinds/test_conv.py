@@ -2,6 +2,7 @@
 
 import re
 
+import peft
 import pytest
 import torch
 from support.kinds import assert_near, quantize_beside_twin
@@ -106,6 +107,22 @@ def test_a_write_makes_it_dense():
         each.weight.data[:, 3] = 1
     assert type(layer) is Causal
     assert torch.equal(layer.weight, twin.weight)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize("name", ["1d", "2d", "pointwise"])
+def test_peft_adapts_it_and_it_stays_packed(name, use_dora):
+    model = nn.Sequential(LAYERS[name]())
+    twin = quantize_beside_twin(model)
+    x = torch.randn(2, 32, *[5, 6][: len(model[0].kernel_size)])
+    for each in (model, twin):
+        torch.manual_seed(0)
+        options = {"init_lora_weights": False, "use_dora": use_dora}
+        peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["0"], **options), each)
+        each(x).square().sum().backward()
+    assert model[0].base_layer.format == "fp6_e2m3"
+    assert_near(model(x), twin(x))
+    assert_near(*(each[0].lora_A.default.weight.grad for each in (model, twin)))
 
 
 def test_layers_that_would_not_shrink_are_left():

@@ -19,6 +19,10 @@ class Derived(Holder):
     _dense: ClassVar[type[nn.Module]]
     _replaced: ClassVar[type[nn.Module]]  # the class whose forward ours takes the place of
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(layer)(...)` builds a dense layer, as PEFT expects for a convolution's adapter."""
+        return cls._dense(*args, **kwargs) if args or kwargs else object.__new__(cls)
+
     @staticmethod
     def _class_to_replace(dense: type[nn.Module]) -> type[nn.Module]:
         raise NotImplementedError
