@@ -69,7 +69,8 @@ def test_gradients_reach_the_tokens_and_the_router(build):
 @pytest.mark.parametrize("build", [mixtral, pytest.param(gpt_oss, marks=pytest.mark.slow)])
 def test_one_graph_serves_any_number_of_tokens(build, device, fresh_dynamo):
     experts, twin = experts_of(build, device)
-    run = compiled(experts, dynamic=True)
+    # On a GPU, float32 takes the scalar kernel, which `strict` refuses.
+    run = compiled(experts, dynamic=True, strict=device.type == "cpu")
     with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):
         for tokens in (7, 41):
             call = routed(experts, tokens, device)
