@@ -46,7 +46,7 @@ def kl_divergence(logits: Tensor, reference: Tensor) -> Tensor:
 
 
 def vit(photos: list[Path]) -> Subject:
-    model: Any = transformers.ViTForImageClassification.from_pretrained(
+    model: Any = transformers.AutoModelForImageClassification.from_pretrained(
         "google/vit-base-patch16-224"
     )
     resized = (
@@ -69,7 +69,7 @@ def read_speech(path: Path) -> Tensor:
 def whisper(recordings: list[Path]) -> Subject:
     name = "openai/whisper-tiny"
     clips = [read_speech(path).numpy() for path in recordings]
-    extractor: Any = transformers.WhisperFeatureExtractor.from_pretrained(name)
+    extractor: Any = transformers.AutoFeatureExtractor.from_pretrained(name)
     features = extractor(clips, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
 
     def run(model: nn.Module) -> list[Tensor]:
@@ -77,7 +77,7 @@ def whisper(recordings: list[Path]) -> Subject:
         outputs = zip(model(features).last_hidden_state, clips, strict=True)
         return [frames[: len(clip) // SAMPLES_A_FRAME] for frames, clip in outputs]
 
-    model: Any = transformers.WhisperModel.from_pretrained(name)
+    model: Any = transformers.AutoModel.from_pretrained(name)
     return Subject("Whisper's encoder", model.encoder, run, relative_error)
 
 

@@ -20,6 +20,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -48,16 +49,16 @@ SHORTEST_TIMING_MS = 200
 
 
 def quantize_with_torchao(model: nn.Module) -> None:
-    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+    ao = import_module("torchao.quantization")
 
     def is_in_block(layer: nn.Module, name: str) -> bool:
         return isinstance(layer, nn.Linear) and "blocks." in name and "lora" not in name
 
     # It would turn on Inductor's tuning, which takes minutes, and which no other variant has.
-    config = Float8DynamicActivationFloat8WeightConfig(
-        granularity=PerRow(), set_inductor_config=False
+    config = ao.Float8DynamicActivationFloat8WeightConfig(
+        granularity=ao.PerRow(), set_inductor_config=False
     )
-    quantize_(model, config, is_in_block)
+    ao.quantize_(model, config, is_in_block)
 
 
 def run_in_float32(dense: nn.Module, model: nn.Module, inputs: dict[str, Any]) -> Tensor:

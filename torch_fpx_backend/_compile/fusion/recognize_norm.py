@@ -84,7 +84,8 @@ class _Matcher:
         """What it is applied to, its name and its operand."""
         if not _is(node, aten.mul.Tensor, aten.add.Tensor):
             return None
-        for whole, other in (node.args, node.args[::-1]):
+        pair: Any = node.args
+        for whole, other in (pair, pair[::-1]):
             name, operand = "add" if _is(node, aten.add.Tensor) else "multiply", self._uncast(other)
             if name == "multiply" and _is(operand, aten.add.Tensor) and operand.args[1] == 1:
                 name, operand = "modulate", self._uncast(operand.args[0])

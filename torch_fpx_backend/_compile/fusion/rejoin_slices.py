@@ -27,7 +27,8 @@ def _sliced(joined: Node) -> Node | None:
     rank = value(whole).dim()
     along: Any = joined.args[1] if len(joined.args) > 1 else joined.kwargs.get("dim", 0)
     for part in parts:
-        source, dim, start, _, step = (*part.args, *(0, None, None, 1)[len(part.args) - 1 :])
+        defaults: list[Any] = [None, 0, None, None, 1]
+        source, dim, start, _, step = [*part.args, *defaults[len(part.args) :]]
         if source is not whole or (dim % rank, step) != (along % rank, 1):
             return None
         if not are_equal(0 if start is None else value(start), end):
