@@ -17,7 +17,7 @@ from .._formats.casts import check_device
 from .._formats.elements import FLOATS, FP8_ELEMENTS, has_byte_scales
 from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over
 from .._layer.conv1d import is_conv1d
-from .._layer.holder import Holder, check_one_format
+from .._layer.holder import Holder
 from .._native import find_format
 from .._ops import DTYPE_NAMES
 from .._quantize.layer_choice import check_is_module, is_plain_linear
@@ -158,7 +158,6 @@ def _plan_own_weights(
     layers = {*map(owner_of, packed)}
     for name in sorted(layers):
         found = changes.weights_for(places.modules[name])
-        check_one_format(name, found.values())
         if dense := forms_of(places.modules[name]).keys() - found.keys():
             raise ValueError(f"the file has {name} quantized, but not its {some(dense)}")
 

@@ -1,7 +1,7 @@
 """Quantizes a model on the meta device a layer at a time, as its weights are read."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 import torch
@@ -156,7 +156,7 @@ class Arrivals:
         return Report(self._format.name, layers, tuple(self._skipped))
 
 
-def make_empty(layers: Iterable[nn.Module], format: str) -> None:
+def make_empty(layers: Iterable[nn.Module], format: str | Mapping[str, str]) -> None:
     """Makes the layers quantized ones that share codes and scales on the meta device."""
     weights: dict[str, PackedWeight] = {}
     for layer in layers:

@@ -19,7 +19,7 @@ from .._checkpoint.contents import attribute_of, join, owner_of, packed_weights,
 from .._checkpoint.headers import MOST_TENSORS, read_headers
 from .._formats.packed_weight import PackedWeight
 from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over
-from .._layer.holder import Holder, check_one_format
+from .._layer.holder import Holder
 from .._layer.state_dict import decode, encode
 from .._quantize.layer_choice import quantized_layers, quantized_weights
 from .config import FpxConfig
@@ -120,11 +120,10 @@ class StoredLayers:
                 weight = own_format.read_weight(stored, self._tensors, key, form)
             found[owner_of(own)][attribute_of(own)] = weight
         for name, weights in found.items():
-            check_one_format(name, weights.values())
             if lacking := forms_of(modules[name]).keys() - weights.keys():
                 raise ValueError(f"the checkpoint lacks {some([join(name, k) for k in lacking])}")
             if not isinstance(modules[name], Holder):
-                make_empty([modules[name]], next(iter(weights.values())).format)
+                make_empty([modules[name]], {k: each.format for k, each in weights.items()})
         self._tensors = {}
         return quantized_weights(model)
 

@@ -60,9 +60,12 @@ def take_over(
     _DERIVED.get(str(kind_of(layer)), FpxLinear)._take_weights(layer, weights, dtype)
 
 
-def empty_weights(layer: nn.Module, format: str) -> dict[str, PackedWeight]:
-    """On the meta device."""
-    return {name: empty_weight(form, format) for name, form in forms_of(layer).items()}
+def empty_weights(layer: nn.Module, format: str | Mapping[str, str]) -> dict[str, PackedWeight]:
+    """On the meta device. The format may be given for each attribute."""
+    return {
+        name: empty_weight(form, format if isinstance(format, str) else format[name])
+        for name, form in forms_of(layer).items()
+    }
 
 
 def obstacle_to_take_over(layer: nn.Module) -> str | None:

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -26,7 +27,7 @@ _log = logging.getLogger("torch_fpx_backend.weight")
 
 
 class Holder(nn.Module):
-    """A module whose weights are packed, all in one format.
+    """A module whose weights are packed.
 
     Each weight is replaced by two integer parameters (see `part_names`): accelerate leaves buffers
     on the GPU, and .half() would round floats. Its own name then gives an FpxWeight.
@@ -34,7 +35,8 @@ class Holder(nn.Module):
 
     _attributes: ClassVar[tuple[str, ...]] = ("weight",)
     _forms: Mapping[str, Form]  # by attribute
-    format: str
+    format: str  # of the first weight
+    _other_formats: Mapping[str, str] = MappingProxyType({})  # by attribute, where they differ
     _dtype: torch.dtype
     _was_conv1d = False
     _is_weight_initialized = True
@@ -59,13 +61,18 @@ class Holder(nn.Module):
         }
         for name, weight in weights.items():
             parameters |= zip(part_names(name), as_parameters(weight)[:2], strict=True)
+        formats = layer._formats() if isinstance(layer, Holder) else {}
+        formats |= {name: weight.format for name, weight in weights.items()}
+        format = formats[kind._attributes[0]]
+        if others := {name: each for name, each in formats.items() if each != format}:
+            attributes["_other_formats"] = others
         become(
             layer,
             type(layer) if isinstance(layer, Holder) else kind,
             parameters,
             _is_weight_initialized=getattr(old, "_is_hf_initialized", False),
             _was_trained=layer._wants_grad() if isinstance(layer, Holder) else old.requires_grad,
-            format=weight.format,
+            format=format,
             _dtype=dtype or old.dtype,
             _layout_version=core.LAYOUT_VERSION,
             **attributes,
@@ -111,9 +118,16 @@ class Holder(nn.Module):
         codes: Tensor = getattr(self, part_name(attribute or self._attributes[0], "codes"))
         return codes
 
+    def _format_of(self, attribute: str) -> str:
+        return self._other_formats.get(attribute, self.format)
+
+    def _formats(self) -> dict[str, str]:
+        return {name: self._format_of(name) for name in self._attributes}
+
     def _packed(self, attribute: str) -> PackedWeight:
         codes, scales = (getattr(self, part) for part in part_names(attribute))
-        return PackedWeight(codes, scales, self.format, self._forms[attribute].in_features)
+        size_k = self._forms[attribute].in_features
+        return PackedWeight(codes, scales, self._format_of(attribute), size_k)
 
     def _weight(self, attribute: str) -> FpxWeight:
         """It has the dense weight's shape and dtype, and no memory of its own."""
@@ -235,8 +249,7 @@ class Holder(nn.Module):
     def _can_take(self, attribute: str, packed: FpxWeight) -> bool:
         own = self._weight(attribute)
         fits = (packed.shape, packed.form) == (own.shape, own.form)
-        has_one_format = len(self._attributes) == 1 or packed.format == self.format
-        return fits and has_one_format and packed._successor() is None
+        return fits and packed._successor() is None
 
     def _holds(self, attribute: str, values: Tensor) -> bool:
         if values.is_meta or values.dtype not in _ops.DTYPE_NAMES:
@@ -258,7 +271,7 @@ class Holder(nn.Module):
             "the weight of a %s %s layer was written to, so the layer is no longer quantized. "
             "Call quantize_ again to round the new values",
             "x".join(map(str, self._forms[attribute].shape)),
-            self.format,
+            self._format_of(attribute),
         )
         for layer in layers:
             layer._give_up({attribute: weight})
@@ -270,13 +283,14 @@ class Holder(nn.Module):
     def _guard_packed_bytes(self) -> None:
         for name in self._attributes:
             # Integer codes have their sign bits inverted, and only int8 has no scales among them.
-            clearing = Clearing(0x80 if self.format == "int8" else 0)
+            clearing = Clearing(0x80 if self._format_of(name) == "int8" else 0)
             for parameter in map(self._parameters.get, part_names(name)):
                 if parameter is not None and isinstance(packed := guarded(parameter), PackedBytes):
                     packed._clearing = clearing
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.format}".removeprefix(", ")
+        formats = "/".join(dict.fromkeys(self._formats().values()))
+        return f"{super().extra_repr()}, format={formats}".removeprefix(", ")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         probe = fn(self._codes().new_empty(0, dtype=self._dtype))
@@ -298,7 +312,7 @@ class Holder(nn.Module):
         return self
 
     def _description(self, attribute: str) -> Description:
-        return Description.of(self.format, self._forms[attribute])
+        return Description.of(self._format_of(attribute), self._forms[attribute])
 
     def get_extra_state(self) -> Tensor:
         descriptions = {name: self._description(name) for name in self._attributes}
@@ -348,13 +362,12 @@ class Holder(nn.Module):
             format = _state_dict.check_weight(
                 state_dict, key, stored.get(key), own, form.packed_rows
             )
-            if format != self.format and not can_change:
+            if format != own.format and not can_change:
                 name = shown_name(layer_name(key))
                 raise ValueError(f"{name} is '{own}', but the state dict has '{stored[key]}'")
             stored_codes, scales = (state_dict[part] for part in part_names(key))
             weights[attribute] = PackedWeight(stored_codes, scales, format, form.in_features)
-        check_one_format(prefix.rstrip("."), weights.values())
-        if format != self.format:
+        if {name: each.format for name, each in weights.items()} != self._formats():
             with torch.inference_mode(False):
                 copies = {name: each.copied_to(codes.device) for name, each in weights.items()}
             self._set_weights(copies, self._dtype)
@@ -381,13 +394,6 @@ class Holder(nn.Module):
         self._guard_packed_bytes()
         if self._tie is not None:
             self._tie.add(self)
-
-
-def check_one_format(name: str, weights: Iterable[PackedWeight]) -> None:
-    if len(formats := sorted({weight.format for weight in weights})) > 1:
-        raise ValueError(
-            f"the weights of {shown_name(name)} must have one format, not {' and '.join(formats)}"
-        )
 
 
 def note_ties(modules: Iterable[nn.Module]) -> None:
