@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ._formats.casts import decode, encode
     from ._integrations.config import FpxConfig
     from ._linear import FpxLinear
+    from ._load.load import load
     from ._quantize.convert import convert_
     from ._quantize.quantize import quantize_
 
@@ -27,6 +28,7 @@ __all__ = [
     "dequantize_nvfp4",
     "encode",
     "explain",
+    "load",
     "load_",
     "quantize_",
     "save",
@@ -42,6 +44,7 @@ _MODULES = {
     "dequantize_nvfp4": "._foreign.transformer_engine",
     "encode": "._formats.casts",
     "explain": "._compile.explain",
+    "load": "._load.load",
     "load_": "._checkpoint.loading",
     "quantize_": "._quantize.quantize",
     "save": "._checkpoint.saving",

@@ -117,7 +117,7 @@ def test_group_indices(tmp_path):
     for name in ("weight_g_idx", "g_idx"):
         with_parts(stored, **{name: in_order}).check(tmp_path)
         with_parts(stored, **{name: torch.full_like(in_order, -1)}).check(tmp_path)
-        with_parts(stored, **{name: in_order.roll(1)}).check_refused(tmp_path, f"{name} reorders")
+        with_parts(stored, **{name: in_order + 1}).check_refused(tmp_path, f"{name} must lie")
     stored.config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
     stored.check_refused(tmp_path, "no weight_g_idx")
 
@@ -147,7 +147,8 @@ def transform(location):
         (integers, transform("k_cache"), "transform 'R' at run time"),
         (integers, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
         (integers, {"format": "marlin-24"}, "marlin-24"),
-        (integers, {"quant_method": "gptq"}, "quant_method 'gptq'"),
+        (integers, {"quant_method": "hqq"}, "quant_method 'hqq'"),
+(integers, {"quant_method": "gptq"}, "the producer is gptq"),
         (integers, {"config_groups": ["Linear"]}, "'config_groups' must be of type dict"),
         (integers, {"config_groups": {"a": {"targets": ["re:("]}}}, "no pattern"),
         (mx, {"algo_config": [{"name": "rotation", "r4": True}]}, "rotation at run time"),
@@ -211,18 +212,6 @@ def test_an_unknown_packing_is_not_mistaken_for_a_missing_layer(tmp_path):
     model = nn.ModuleDict({"layer": nn.Linear(96, 40)})
     with refused(model, "has layer.qweight but no layer.weight"):
         fpx.load_(model, stored.write(tmp_path), strict=False)
-
-
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-@pytest.mark.parametrize("make", [lambda: Doubled(288, 136, False), lambda: nn.Embedding(136, 288)])
-def test_a_quantized_tensor_outside_a_plain_linear(make, tmp_path):
-    model = nn.ModuleDict({"layer": make()})
-    with refused(model, f"layer: .*{type(model.layer).__name__}, not a plain nn.Linear"):
-        fpx.load_(model, fp8().write(tmp_path), strict=False)
 
 
 def test_scaled_experts_are_not_simply_cast(tmp_path):

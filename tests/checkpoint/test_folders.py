@@ -96,12 +96,9 @@ def test_a_download_that_is_not_whole_is_not_replaced_by_an_older_save(tmp_path)
         fpx.load_(model, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("start", "kind"), [(b"GGUF\3\0\0\0", "GGUF"), (b"version 1\noid sha256:", "a Git LFS pointer")]
-)
-def test_another_kind_of_file_is_named(start, kind, tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(start + bytes(99))
-    with refused(model := make(), f"is {kind}, not safetensors"):
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(b"version 1\noid sha256:" + bytes(99))
+    with refused(model := make(), "is a Git LFS pointer, not safetensors"):
         fpx.load_(model, tmp_path)
 
 

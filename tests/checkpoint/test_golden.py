@@ -14,7 +14,7 @@ FORMATS = {
     "ct_fp8_block": "fp8_e4m3_g128",
     "ct_fp8_channel": "fp8_e4m3",
     "ct_fp8_tensor": "fp8_e4m3",
-    "ct_int4_asym": "int4_g128_zp",
+    "ct_int4_asym": "int4_g128_zp8",
     "ct_int4_sym": "int4_g128",
     "ct_mxfp4": "mxfp4",
     "ct_nvfp4": "nvfp4",

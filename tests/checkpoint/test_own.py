@@ -21,6 +21,7 @@ from support.checkpoint_files import (
 from torch import nn
 
 import torch_fpx_backend as fpx
+from torch_fpx_backend._native import find_format
 
 
 class Net(nn.Module):
@@ -224,7 +225,8 @@ def test_nan_inside_the_tiles(make, path):
     stored = make()
     layer, model = stored.check(path.parent), stored.model().layer
     fpx.save(layer, path := path.with_name("ours.safetensors"))
-    layer.codes[0, 0, -4:] = torch.tensor(255, dtype=torch.uint8)
+    start = find_format(layer.format).scales_offset
+    layer.codes[0, 0, start : start + 4] = torch.tensor(255, dtype=torch.uint8)
     rewrite(path, change_tensor("codes", lambda _: layer.codes))
     with refused(model, "block scales hold NaN", path):
         fpx.load_(model, path)

@@ -27,6 +27,7 @@ PYTHON_ORDER = [
     "_checkpoint",
     "_compile",
     "_integrations",
+    "_load",
     "_cli",
     "__init__",
     "__main__",

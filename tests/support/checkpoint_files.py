@@ -243,3 +243,20 @@ def integers(bits=4, group=32, symmetric=True, packed=True, rows=44, depth=256):
     strategy = {"strategy": "group", "group_size": group} if group else {"strategy": "channel"}
     config = compressed_tensors_config(type="int", num_bits=bits, symmetric=symmetric, **strategy)
     return Stored(parts, weight, config)
+
+
+def with_layers(shapes):
+    """A linear layer for each matrix, and a convolution for each other shape, by dotted names."""
+    model = nn.Module()
+    for name, shape in shapes.items():
+        module, (*owners, last) = model, name.split(".")
+        for owner in owners:
+            if not hasattr(module, owner):
+                module.add_module(owner, nn.Module())
+            module = getattr(module, owner)
+        rows, depth, *kernel = shape
+        layer = (
+            nn.Conv2d(depth, rows, kernel, bias=False) if kernel else nn.Linear(depth, rows, False)
+        )
+        module.add_module(last, layer)
+    return model

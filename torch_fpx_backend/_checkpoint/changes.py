@@ -7,13 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from .._base.interrupts import run_to_the_end
-from .._formats.casts import describe
+from .._formats.casts import check_device, describe
 from .._formats.packed_weight import PackedWeight
-from .._kinds.recognize import take_over
+from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over, take_over
 from .._layer.holder import Holder, as_parameters
+from .._ops import DTYPE_NAMES
+from .._quantize.layer_choice import is_plain_linear
 from .._quantize.parents import update_parents
+from .contents import attribute_of, owner_of
 from .module_state import ModuleState
-from .places import Place, check_plain, identity, overwrite
+from .places import Place, Places, check_plain, identity, overwrite
 
 
 class Changes:
@@ -83,6 +86,10 @@ class Changes:
         else:
             self._copies.append((old, values))
 
+    def adopt(self, values: Tensor) -> None:
+        """These are no view of the file, so set_tensor need not copy them."""
+        self._made[identity(values), values.dtype, values.device] = values, values
+
     def _copy(self, values: Tensor, dtype: torch.dtype, place: Place) -> Tensor:
         """One copy however often it is asked for, so that what the file ties stays tied."""
         key = (identity(values), dtype, self.device_of(place))
@@ -114,6 +121,34 @@ class Changes:
             if not begun:
                 self.module_state.undo()
             raise
+
+
+def _misplaced(module: nn.Module, wanted: str) -> ValueError:
+    return ValueError(
+        f"the file has it quantized, but it is a {type(module).__name__}, not {wanted}"
+    )
+
+
+def weight_place(key: str, places: Places, changes: Changes) -> Place:
+    module, place = places.modules[owner_of(key)], places.tensors.get(key)
+    form = forms_of(module).get(attribute_of(key))
+    if (
+        place is None
+        or form is None
+        or (kind_of(module) == "linear" and not is_plain_linear(module))
+    ):
+        raise _misplaced(module, "a plain nn.Linear, an embedding, a convolution or experts")
+    check_plain(place.attribute, place.tensor)
+    shape = place.tensor.shape
+    if place.tensor.dtype not in DTYPE_NAMES or len(shape) != len(form.axes) or 0 in shape:
+        raise ValueError(
+            "the model's weight must be a matrix of float16, bfloat16 or float32, "
+            f"not {place.tensor.dtype} of shape {[*shape]}"
+        )
+    check_device("it is", changes.device_of(place))
+    if not isinstance(module, Holder) and (obstacle := obstacle_to_take_over(module)):
+        raise ValueError(obstacle)
+    return place
 
 
 def _make_dense(layer: nn.Module, weights: dict[str, Tensor]) -> None:

@@ -5,27 +5,32 @@ from dataclasses import dataclass
 from .._base.json_objects import Json, field, read_object
 from . import schemes
 from .files import Checkpoint
-from .other_tensors import has_scales, marks_in_header, take_marks
+from .other_tensors import has_scales, marks_in_header, refusal_of, take_marks
 from .schemes import Scheme, SchemeOf
 
-PRODUCERS = ("fpx", "comfyui", "compressed-tensors", "deepseek", "modelopt", "quark")
-NIBBLE_ORDERS = ("low_first", "high_first")
-
 _READERS = {
+    "awq": schemes.awq,
+    "bitsandbytes": schemes.self_describing,
     "compressed-tensors": schemes.compressed_tensors,
     "deepseek": schemes.deepseek,
+    "gpt-oss": schemes.self_describing,
+    "gptq": schemes.gptq,
     "modelopt": schemes.modelopt,
     "quark": schemes.quark,
 }
+PRODUCERS = ("fpx", *sorted([*_READERS, "comfyui", "gguf"]))
+NIBBLE_ORDERS = ("low_first", "high_first")
+_METHODS = {"fp8": "deepseek", "mxfp4": "gpt-oss"}
+_REFUSED = {"sdnq": "SDNQ", "nunchaku": "Nunchaku", "svdquant": "Nunchaku"}
 
 
 @dataclass(frozen=True)
 class Request:
     """What the caller says about the file."""
 
-    producer: str | None
-    nibble_order: str | None
-    swizzled: bool | None
+    producer: str | None = None
+    nibble_order: str | None = None
+    swizzled: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("producer", PRODUCERS), ("nibble_order", NIBBLE_ORDERS)):
@@ -80,29 +85,38 @@ class Conventions:
 
 def _find_configs(checkpoint: Checkpoint) -> list[tuple[str, Json]]:
     configs = checkpoint.headers.objects("quantization_config")
-    if (path := checkpoint.headers.folder / "config.json").is_file():
-        model = read_object(path)
+    path = checkpoint.headers.folder / "config.json"
+    for model in (checkpoint.config or {}, read_object(path) if path.is_file() else {}):
         for source in (model, field(model, "text_config", dict, {})):
             configs.append(field(source, "quantization_config", dict, {}))
             configs.append(field(source, "compression_config", dict, {}))
     if (path := checkpoint.headers.folder / "hf_quant_config.json").is_file():
         configs.append({"quant_method": "modelopt", **read_object(path)})
-    return [(_producer_of(config), config) for config in configs if config]
+    # The older tools wrote only these.
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (path := checkpoint.headers.folder / name).is_file():
+            own = {"quant_method": method} | read_object(path)
+            same = [c for c in configs if c.get("quant_method") == own["quant_method"]]
+            configs = [c for c in configs if c not in same] + [own | c for c in same or [{}]]
+    configs = [schemes.without_auto_round(config) for config in configs if config]
+    return [(_producer_of(config), config) for config in configs]
 
 
 def _producer_of(config: Json) -> str:
     method = field(config, "quant_method", str, "").lower().replace("_", "-")
+    if tool := _REFUSED.get(method or str(config.get("method"))):
+        raise refusal_of(tool)
     if method.startswith("modelopt") or "quant_algo" in config or "quantization" in config:
         return "modelopt"
     if not method and "config_groups" in config:
         return "compressed-tensors"
+    if not method and config.keys() & {"load_in_4bit", "load_in_8bit"}:
+        return "bitsandbytes"
     if method == "fpx":
         raise ValueError("the config is of a model that fpx has quantized, but the file is not")
-    if method == "fp8":
-        return "deepseek"
-    if method not in ("compressed-tensors", "quark"):
+    if method in ("deepseek", "gpt-oss") or _METHODS.get(method, method) not in _READERS:
         raise ValueError(f"the config's quant_method {method!r} is not supported")
-    return method
+    return _METHODS.get(method, method)
 
 
 def _settle(claims: set[str], asked: str | None) -> str | None:

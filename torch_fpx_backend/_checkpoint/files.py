@@ -1,4 +1,4 @@
-"""Opens a safetensors file or a sharded folder. Tensors are mapped, not read."""
+"""Opens a safetensors or GGUF file, or a folder of shards. Tensors are mapped, not read."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from .._base.json_objects import Json
 from .contents import Contents, read_contents
-from .folders import find_checkpoint
+from .folders import find_checkpoint, is_gguf
 from .headers import DAMAGED, Headers, read_headers, stamp
+from .readers.gguf import GgufFile, open_gguf
 
 
 @dataclass
@@ -17,11 +19,14 @@ class Checkpoint:
     headers: Headers
     tensors: dict[str, Tensor]  # views of the files: a model must get copies
     contents: Contents | None  # None for a file of another tool
+    config: Json | None = None  # the caller's, in addition to the folder's config.json
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def open_checkpoint(path: Path) -> Checkpoint | GgufFile:
     try:
-        headers = read_headers(find_checkpoint(path))
+        if is_gguf(path := find_checkpoint(path)):
+            return open_gguf(path)
+        headers = read_headers(path)
         names = defaultdict(list)
         for name, entry in headers.entries.items():
             names[entry.file].append(name)

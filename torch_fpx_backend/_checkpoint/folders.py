@@ -1,6 +1,7 @@
 """Finds the checkpoints in a folder, among what copies and earlier saves have left there."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from .contents import is_from_save, packed_weights
 from .headers import read_headers, read_index
 
 SHARD = re.compile(r"-\d+-of-\d+")
+GGUF_SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 # Such as model.fp16-00001-of-00002.safetensors. The variant's place has varied.
 _SAVED_NAME = re.compile(
     r"(?P<stem>model|pytorch_model|diffusion_pytorch_model)(?:\.(?P<v1>.+?))??"
@@ -52,11 +54,28 @@ def find_checkpoint(path: Path) -> Path:
         return path
     found = {each.name for each in find_checkpoints(path)}
     found = {n for n in found if (saved := SavedName.parse(n)) and not saved.variant} or found
+    found = found or gguf_models(each.name for each in path.glob("[!.]*.gguf"))
     if not found:
-        raise ValueError("the folder has no safetensors file")
+        raise ValueError("the folder has no safetensors file and no GGUF file")
     if len(found) > 1:
         raise ValueError(f"the folder has {some(found)}; pass the path of one file or index")
     return path / found.pop()
+
+
+def gguf_models(names: Iterable[str]) -> set[str]:
+    """One file for each model. A projector for images is a model's part, in a file of its own."""
+    models = (name for name in names if name.endswith(".gguf") and "mmproj" not in name)
+    return {GGUF_SHARD.sub(r"-00001-of-\2.gguf", name) for name in models}
+
+
+def is_gguf(file: Path) -> bool:
+    try:
+        if not file.is_file():
+            return file.suffix == ".gguf"
+        with file.open("rb") as opened:
+            return opened.read(4) == b"GGUF"
+    except OSError:
+        return file.suffix == ".gguf"
 
 
 def find_checkpoints(folder: Path) -> list[Path]:

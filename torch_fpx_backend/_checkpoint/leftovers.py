@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.messages import some
+from .._foreign.lazy import LazyWeight
 from .contents import ACTIVATION_SCALE, attribute_of, join, owner_of
 from .other_tensors import CHANGES_RESULT
 from .places import Places
@@ -43,7 +44,8 @@ def check_leftovers(
             )
     if unknown and strict:
         raise ValueError(
-            f"the model has no place for {some(unknown)}; strict=False ignores such tensors"
+            f"the model has no place for {some(unknown)}; "
+            "load_ with strict=False ignores such tensors"
         )
     if unknown:
         _log.info("ignoring %s, which the model has no place for", some(unknown))
@@ -79,8 +81,10 @@ class _Gaps:
         if tensor.dim() == 2 and (index := next(filter(stacks.__contains__, parts), None)):
             return stacks[index]
         is_stack = is_list and tensor.dim() > 2 and len(parts) == 1
-        is_packed = tensor.dtype == torch.int32 or (
-            tensor.itemsize == 1 and tensor.dtype != torch.bool
+        is_packed = (
+            isinstance(tensor, LazyWeight)
+            or tensor.dtype == torch.int32
+            or (tensor.itemsize == 1 and tensor.dtype != torch.bool)
         )
         # At the top, it is more likely the head for another task.
         return self._matrices.get(owner) if is_stack or (is_packed and owner) else None

@@ -13,25 +13,25 @@ from .._base.description import Description
 from .._base.form import layer_name, part_names
 from .._base.messages import blaming, check_flag, some
 from .._base.paths import as_path
-from .._formats.casts import check_device
-from .._formats.elements import FLOATS, FP8_ELEMENTS, has_byte_scales
-from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over
-from .._layer.conv1d import is_conv1d
-from .._layer.holder import Holder
+from .._formats.elements import FP8_ELEMENTS, has_byte_scales
+from .._formats.packed_weight import PackedWeight
+from .._kinds.recognize import forms_of, kind_of
 from .._native import find_format
-from .._ops import DTYPE_NAMES
-from .._quantize.layer_choice import check_is_module, is_plain_linear
+from .._quantize.layer_choice import check_is_module
+from .._quantize.report import ConversionReport, ConvertedLayer
 from . import own_format
-from .changes import Changes
-from .choose_reader import has_quantized_parts, read_foreign_weight
+from .changes import Changes, weight_place
 from .contents import attribute_of, join, owner_of, unplaced_names
 from .conventions import Conventions, Request
 from .files import Checkpoint, open_checkpoint
+from .foreign import gguf_weights, safetensors_weights
 from .leftovers import check_leftovers
 from .meta_buffers import rebuild_buffer
 from .module_state import ModuleState
-from .places import Place, Places, check_plain, identity, translate
-from .stored_weight import StoredWeight
+from .other_tensors import check_known_tool
+from .places import Place, Places, identity, translate
+from .readers.gguf import GgufFile
+from .repacking import Repacking
 
 _log = logging.getLogger("torch_fpx_backend.checkpoint")
 
@@ -47,15 +47,16 @@ def load_(
     *,
     nibble_order: str | None = None,
     swizzled: bool | None = None,
-) -> None:
-    """Load a safetensors checkpoint in place. The layers that it has quantized become so.
+) -> ConversionReport:
+    """Load a safetensors or GGUF checkpoint in place. The layers that it has quantized become so.
 
     The model keeps its dtypes and devices. Tensors on the meta device land on torch's default one.
+    The report is printable, and lists the layers of another tool with their formats and sizes.
 
     Args:
         path: a file, a folder, or the index of a sharded checkpoint.
-        producer: "fpx", "modelopt", "comfyui", "compressed-tensors", "quark" or "deepseek".
-            Needed only where the file can be read in two ways.
+        producer: the tool that wrote the file, such as "modelopt" or "comfyui". Needed only
+            where the file can be read in two ways.
         strict: False ignores tensors that the model has no place for, unless they may change a
             result, and lets the model keep the ones that the file lacks.
         nibble_order: "low_first" or "high_first", to override the producer's order of FP4 codes.
@@ -65,47 +66,107 @@ def load_(
         ValueError: for a bad argument or file. The model is then as it was.
     """
     check_is_module(model, "load_")
-    places, file = Places(model), as_path(path)
-    request = Request(producer, nibble_order, swizzled)
+    file, request = as_path(path), Request(producer, nibble_order, swizzled)
     check_flag("strict", strict)
+    places = Places(model)
+    with blaming(file):
+        return load_into(model, places, open_checkpoint(file), request, strict)
+
+
+def load_into(
+    model: nn.Module,
+    places: Places,
+    checkpoint: Checkpoint | GgufFile,
+    request: Request,
+    strict: bool,
+) -> ConversionReport:
     default = torch.get_default_device()
     device = torch.device("cpu") if default.type == "meta" else default
     changes = Changes(device, ModuleState(places, strict))
     # A device context sends every torch call through Python, so it is entered only where needed.
     on_cpu = nullcontext() if default.type == "cpu" else torch.device("cpu")
     # Tensors made in inference mode could never take part in a backward pass.
-    with torch.inference_mode(False), torch.no_grad(), on_cpu, blaming(file):
-        _plan(open_checkpoint(file), request, strict, places, changes)
+    with torch.inference_mode(False), torch.no_grad(), on_cpu:
+        layers: list[ConvertedLayer] = []
+        if isinstance(checkpoint, Checkpoint) and checkpoint.contents is not None:
+            _plan_own(checkpoint, request, strict, places, changes)
+        else:
+            layers = _plan_foreign(checkpoint, request, strict, places, changes)
         changes.apply(model)
+    report = ConversionReport(tuple(layers), ())
+    for line in report.costs:
+        _log.warning("%s", line)
+    return report
 
 
-def _plan(
-    checkpoint: Checkpoint, request: Request, strict: bool, places: Places, changes: Changes
-) -> None:
-    contents, has_bare_fp8 = checkpoint.contents, False
-    if contents is None:
+def _plan_foreign(
+    checkpoint: Checkpoint | GgufFile,
+    request: Request,
+    strict: bool,
+    places: Places,
+    changes: Changes,
+) -> list[ConvertedLayer]:
+    conventions = None
+    if isinstance(checkpoint, GgufFile):
+        if request not in (Request(), Request("gguf")):
+            raise ValueError("it is a GGUF file, so it takes no other producer and no overrides")
+        tensors = gguf_weights(checkpoint, places)
+    else:
         if request.producer == "fpx":
             raise ValueError("producer is 'fpx', but the file has no fpx_version")
+        if request.producer == "gguf":
+            raise ValueError("producer is 'gguf', but the file is safetensors")
+        check_known_tool(checkpoint.tensors, places.tensors)
         conventions = Conventions(checkpoint, request)
-        pending = _by_module(checkpoint.tensors)
-        quantized = _plan_foreign_weights(pending, conventions, places, changes)
+        tensors = safetensors_weights(checkpoint, conventions, places)
+    repacking = Repacking(places, changes)
+    repacking.run(tensors)
+    _check_overrides_apply(request, {each.format for each in repacking.packed.values()})
+    pending = _by_module(tensors)
+    kinds = {key: kind_of(places.tensors[key].module) for key in repacking.packed}
+    tables = {key: each for key, each in repacking.packed.items() if kinds[key] == "embedding"}
+    _share_tied_weights(tables, pending, places, changes, is_mapped=False)
+    quantized, has_bare_fp8 = {*map(owner_of, repacking.packed), *repacking.dense_layers}, False
+    if conventions is not None:
         quantized |= _find_fp8(pending, conventions, places)
         has_bare_fp8 = bool(quantized) and conventions.allows_unscaled and not conventions.producer
-    else:
-        if request not in (Request(None, None, None), Request("fpx", None, None)):
-            raise ValueError("fpx wrote this file, so it takes no other producer and no overrides")
-        tensors = {name: checkpoint.tensors[name] for name in checkpoint.headers.entries}
-        tensors |= {alias: tensors[name] for alias, name in contents.aliases.items()}
-        for name in contents.non_persistent:
-            if name not in places.tensors:
-                tensors.pop(name, None)
-        names = {key: name for name, key in places.renamed.items()}
-        pending = _by_module({translate(key, names): tensor for key, tensor in tensors.items()})
-        weights = {translate(name, names): each for name, each in contents.weights.items()}
-        quantized = _plan_own_weights(pending, weights, places, changes)
-    offered = sum(map(len, pending.values()))
+    leftovers, missing = _plan_the_rest(pending, places.hooked, quantized, places, changes)
+    check_leftovers(leftovers, places, quantized, missing, has_bare_fp8, strict)
+    _check_missing(missing, places, strict)
+    return repacking.layers
+
+
+def _plan_own(
+    checkpoint: Checkpoint, request: Request, strict: bool, places: Places, changes: Changes
+) -> None:
+    contents = checkpoint.contents
+    assert contents is not None
+    if request not in (Request(), Request("fpx")):
+        raise ValueError("fpx wrote this file, so it takes no other producer and no overrides")
+    tensors = {name: checkpoint.tensors[name] for name in checkpoint.headers.entries}
+    tensors |= {alias: tensors[name] for alias, name in contents.aliases.items()}
+    for name in contents.non_persistent:
+        if name not in places.tensors:
+            tensors.pop(name, None)
+    names = {key: name for name, key in places.renamed.items()}
+    pending = _by_module({translate(key, names): tensor for key, tensor in tensors.items()})
+    weights = {translate(name, names): each for name, each in contents.weights.items()}
+    quantized = _plan_own_weights(pending, weights, places, changes)
     # save says which entries hooks made, as its other tensors are the parameters themselves.
-    hooked = places.hooked if contents is None or contents.hooked is None else contents.hooked
+    hooked = places.hooked if contents.hooked is None else contents.hooked
+    leftovers, missing = _plan_the_rest(pending, hooked, quantized, places, changes)
+    if not missing:  # Else the model may want them in another form.
+        for name in unplaced_names(checkpoint.headers):
+            leftovers.pop(name, None)
+    check_leftovers(leftovers, places, quantized, missing, False, strict)
+    _check_missing(missing, places, strict)
+
+
+def _plan_the_rest(
+    pending: Pending, hooked: Iterable[str], quantized: set[str], places: Places, changes: Changes
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Returns the tensors that have no place, and the names that the file lacks."""
+    offered = sum(map(len, pending.values()))
     entries = _take(pending, hooked)
     changes.module_state.set_entries(entries)
     missing = _plan_tensors(pending, entries, places, changes)
@@ -119,11 +180,7 @@ def _plan(
         raise ValueError(
             f"the model has a place for none of the tensors, such as {some(leftovers)}"
         )
-    if contents is not None and not missing:  # Else the model may want them in another form.
-        for name in unplaced_names(checkpoint.headers):
-            leftovers.pop(name, None)
-    check_leftovers(leftovers, places, quantized, missing, has_bare_fp8, strict)
-    _check_missing(missing, places, strict)
+    return leftovers, missing
 
 
 def _take(pending: Pending, names: Iterable[str]) -> dict[str, Tensor]:
@@ -149,7 +206,7 @@ def _plan_own_weights(
         if name not in places.modules:
             continue
         with blaming(layer_name(key)):
-            place = _weight_place(key, places, changes)
+            place = weight_place(key, places, changes)
             form = forms_of(place.module)[attribute]
             packed[key] = own_format.read_weight(stored, pending[name], attribute, form)
             changes.set_weight(place, packed[key], is_mapped=True)
@@ -160,8 +217,18 @@ def _plan_own_weights(
         found = changes.weights_for(places.modules[name])
         if dense := forms_of(places.modules[name]).keys() - found.keys():
             raise ValueError(f"the file has {name} quantized, but not its {some(dense)}")
+    _share_tied_weights(packed, pending, places, changes, is_mapped=True)
+    return layers
 
-    # A tied weight may be stored under one of its names.
+
+def _share_tied_weights(
+    packed: dict[str, PackedWeight],
+    pending: Pending,
+    places: Places,
+    changes: Changes,
+    is_mapped: bool,
+) -> None:
+    """A tied weight may be stored under one of its names."""
     for tied in places.tied_names():
         source = next(filter(packed.__contains__, tied), None)
         if source and not any(attribute_of(key) in pending[owner_of(key)] for key in tied):
@@ -169,61 +236,16 @@ def _plan_own_weights(
                 if not changes.has_weight_for(places.tensors[key]):
                     with blaming(layer_name(key)):
                         place = _sharing_place(key, places.tensors[source], places, changes)
-                    changes.set_weight(place, packed[source], is_mapped=True)
-    return layers
+                    changes.set_weight(place, packed[source], is_mapped)
 
 
 def _sharing_place(key: str, source: Place, places: Places, changes: Changes) -> Place:
-    place = _weight_place(key, places, changes)
+    place = weight_place(key, places, changes)
     if not all(forms_of(each.module)[each.attribute].is_matrix for each in (place, source)):
         raise ValueError(
             "it is tied to a quantized weight, which only a linear or embedding can be"
         )
     return place
-
-
-def _plan_foreign_weights(
-    pending: Pending, conventions: Conventions, places: Places, changes: Changes
-) -> set[str]:
-    formats = {}
-    for name, module in places.modules.items():
-        stored = pending[name]
-        # The model's own tensors stay out of it, even one that is called weight_scale.
-        parts = {
-            key: tensor
-            for key, tensor in stored.items()
-            if key == "weight" or join(name, key) not in places.tensors
-        }
-        with blaming(name):
-            if not _is_quantized(parts, module, places.tensors.get(join(name, "weight"))):
-                continue
-            if is_conv1d(module) or getattr(module, "_was_conv1d", False):
-                raise ValueError(
-                    "it is a Conv1D, and the file may hold its weight either way round"
-                )
-            if not is_plain_linear(module):
-                raise _misplaced(module, "a plain nn.Linear")
-            place = _weight_place(join(name, "weight"), places, changes)
-            others = {key: stored[key] for key in stored.keys() - parts.keys()}
-            size_n, size_k = place.tensor.shape
-            scheme, device = conventions.scheme_of(name), changes.device_of(place)
-            weight = read_foreign_weight(
-                StoredWeight(parts, size_n, size_k, scheme, conventions, device)
-            )
-            changes.set_weight(place, weight, is_mapped=False)
-        pending[name], formats[name] = others | parts, weight.format
-    _check_overrides_apply(conventions.request, set(formats.values()))
-    return set(formats)
-
-
-def _is_quantized(parts: dict[str, Tensor], module: nn.Module, place: Place | None) -> bool:
-    if has_quantized_parts(parts):
-        return True
-    if place is None or "weight" not in parts or parts["weight"].dtype in FLOATS:
-        return False
-    if parts["weight"].dtype in FP8_ELEMENTS:
-        return is_plain_linear(module) and not is_conv1d(module)
-    return place.tensor.is_floating_point()
 
 
 def _find_fp8(pending: Pending, conventions: Conventions, places: Places) -> set[str]:
@@ -242,34 +264,6 @@ def _find_fp8(pending: Pending, conventions: Conventions, places: Places) -> set
     if widened:
         _log.info("casting %s from fp8 to the model's dtype", some(widened))
     return owners
-
-
-def _misplaced(module: nn.Module, wanted: str) -> ValueError:
-    return ValueError(
-        f"the file has it quantized, but it is a {type(module).__name__}, not {wanted}"
-    )
-
-
-def _weight_place(key: str, places: Places, changes: Changes) -> Place:
-    module, place = places.modules[owner_of(key)], places.tensors.get(key)
-    form = forms_of(module).get(attribute_of(key))
-    if (
-        place is None
-        or form is None
-        or (kind_of(module) == "linear" and not is_plain_linear(module))
-    ):
-        raise _misplaced(module, "a plain nn.Linear, an embedding, a convolution or experts")
-    check_plain(place.attribute, place.tensor)
-    shape = place.tensor.shape
-    if place.tensor.dtype not in DTYPE_NAMES or len(shape) != len(form.axes) or 0 in shape:
-        raise ValueError(
-            "the model's weight must be a matrix of float16, bfloat16 or float32, "
-            f"not {place.tensor.dtype} of shape {[*shape]}"
-        )
-    check_device("it is", changes.device_of(place))
-    if not isinstance(module, Holder) and (obstacle := obstacle_to_take_over(module)):
-        raise ValueError(obstacle)
-    return place
 
 
 def _check_overrides_apply(request: Request, formats: set[str]) -> None:

@@ -1,7 +1,9 @@
 """Writes a model to one safetensors file."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -17,6 +19,7 @@ from .._layer.state_dict import encode
 from .._quantize.layer_choice import check_is_module
 from .contents import Contents, is_from_save
 from .folders import SavedName, rivals_of
+from .foreign import CONFIG_KEY, library_of
 from .headers import read_headers
 from .places import Places, check_plain, identity, is_plain, translate
 
@@ -45,7 +48,25 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             # It stops at one of the wrong shape instead, even where we are not imported.
             for name, description in contents.weights.items():
                 tensors.setdefault(name, encode(description))
-        _write(tensors, contents.as_metadata(), file)
+        _write(tensors, contents.as_metadata() | _configs(places.modules[""]), file)
+
+
+def _configs(model: Any) -> dict[str, str]:
+    """With these, `load` can build the model again."""
+    name, library = type(model).__name__, library_of(model)
+    if library is None:
+        return {}
+    if library == "diffusers":
+        configs = {CONFIG_KEY: json.loads(model.to_json_string()) | {"_class_name": name}}
+    else:
+        own = json.loads(model.config.to_json_string(use_diff=False))
+        dtype = str(model.dtype).removeprefix("torch.")
+        configs = {CONFIG_KEY: own | {"architectures": [name], "dtype": dtype}}
+        if generation := getattr(model, "generation_config", None):
+            configs[f"{CONFIG_KEY}_generation"] = json.loads(generation.to_json_string())
+    for key in ("_name_or_path", "quantization_config"):
+        configs[CONFIG_KEY].pop(key, None)
+    return {key: json.dumps(each) for key, each in configs.items()}
 
 
 def _check_hides_no_weights(file: Path) -> None:

@@ -1,5 +1,6 @@
 """What each producer's config says about a layer. A config that we cannot obey is refused."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -25,6 +26,12 @@ class Scheme:
     symmetric: bool | None = None
     reordered: bool = False
     scale_type: str | None = None  # of scales that are stored as bytes
+    # GPTQ's: "plain", or stored minus 1, which was taken from "fields" or from whole "words".
+    zeros: str = "words"
+
+    @property
+    def bits(self) -> int | None:
+        return int(found[0]) if (found := re.search(r"\d", self.element or "")) else None
 
 
 # From a layer's name. Called only for layers that the file has quantized.
@@ -66,6 +73,7 @@ _DENSE_FORMATS = {
     "int-quantized",
     "mixed-precision",
     "mxfp4-pack-quantized",
+    "mxfp6-pack-quantized",
     "mxfp8-quantized",
     "naive-quantized",
     "nvfp4-pack-quantized",
@@ -107,7 +115,8 @@ def compressed_tensors(config: Json) -> SchemeOf:
 
 def _compressed_tensors_scheme(weights: Json) -> Scheme:
     kind, bits = field(weights, "type", str, "int"), field(weights, "num_bits", int, 8)
-    elements = {"int4": "int4", "int8": "int8", "float4": "fp4_e2m1", "float8": ANY_FP8}
+    elements = {f"int{width}": f"int{width}" for width in range(2, 9)}
+    elements |= {"float4": "fp4_e2m1", "float6": "fp6_e2m3", "float8": ANY_FP8}
     if f"{kind}{bits}" not in elements:
         raise _unsupported(f"{bits}-bit {kind} weights")
     if weights.get("sub_block_structure"):
@@ -153,6 +162,10 @@ def modelopt(config: Json) -> SchemeOf:
                 return Scheme(ANY_FP8, ROW)
             case "FP8_PB_WO":
                 return Scheme(ANY_FP8, _block([size, size]) if size else USUAL_BLOCK)
+            case "MXFP8":
+                return Scheme(ANY_FP8, (1, 32))
+            case "W8A16" | "W8A8_SQ_PER_CHANNEL":
+                return Scheme("int8", ROW, symmetric=True)
             # AWQ's pre_quant_scale is refused where it has not been folded into the layer before.
             case "NVFP4" | "W4A16_NVFP4" | "W4A8_NVFP4_FP8" | "NVFP4_AWQ":
                 return Scheme("fp4_e2m1", _block([1, size or 16]))
@@ -168,6 +181,75 @@ def deepseek(config: Json) -> SchemeOf:
         ANY_FP8, _block(sizes) if sizes else None, scale_type=_scale_type(config, "scale_fmt")
     )
     return lambda layer: scheme
+
+
+def _integers(config: Json, overrides: str, *width_keys: str) -> Scheme:
+    """If the config has overrides for some layers, their tensors tell their width and groups."""
+    bits = next(filter(None, (field(config, key, int, 0) for key in width_keys)), 4)
+    if bits not in range(2, 9):
+        raise _unsupported(f"{bits}-bit weights")
+    if config.get(overrides):
+        return Scheme()
+    size = field(config, "group_size", int, field(config, "q_group_size", int, 0))
+    return Scheme(f"int{bits}", None if size == 0 else ROW if size == -1 else _block([1, size]))
+
+
+def gptq(config: Json) -> SchemeOf:
+    formats = {field(config, key, str, "").lower() for key in ("checkpoint_format", "format")}
+    formats -= {""}
+    if config.get("is_marlin_format"):
+        formats.add("marlin")
+    if unknown := formats - {"gptq", "gptq_v2"}:
+        raise _unsupported(f"the checkpoint_format {min(unknown)!r}")
+    if len(formats) > 1:
+        raise ValueError("the config's format and checkpoint_format disagree")
+    for key in ("rotation", "adapter"):
+        if config.get(key):
+            raise _unsupported(f"a GPTQ {key}")
+    writers = str(field(config, "meta", dict, {}).get("quantizer")).lower()
+    zeros = "plain" if "gptq_v2" in formats else "words" if "gptqmodel" in writers else "fields"
+    scheme = replace(_integers(config, "dynamic", "bits"), zeros=zeros)
+    if not config.get("dynamic"):
+        is_reordered = field(config, "desc_act", bool, False) and scheme.block != ROW
+        is_reordered &= not config.get("static_groups")
+        scheme = replace(scheme, symmetric=config.get("sym") is True, reordered=is_reordered)
+    return lambda layer: scheme
+
+
+def awq(config: Json) -> SchemeOf:
+    for key in ("version", "format", "checkpoint_format"):
+        if (version := field(config, key, str, "gemm").lower()) != "gemm":
+            raise _unsupported(f"AWQ's {key} {version!r}")
+    if field(config, "backend", str, "").lower().replace("_", "-") == "llm-awq":
+        raise _unsupported("the backend 'llm-awq'")
+    scheme = _integers(config, "dynamic", "bits", "w_bit")
+    if scheme.bits not in (None, 4):
+        raise _unsupported(f"{scheme.bits}-bit AWQ")
+    return lambda layer: scheme
+
+
+# By auto-round's packing_format.
+AUTO_ROUND = {
+    "auto_round": {"quant_method": "gptq", "format": "gptq_v2"},
+    "auto_round:gptqmodel": {"quant_method": "gptq", "format": "gptq_v2"},
+    "auto_round:auto_gptq": {"quant_method": "gptq"},
+    "auto_round:auto_awq": {"quant_method": "awq"},
+}
+
+
+def without_auto_round(config: Json) -> Json:
+    """auto-round writes GPTQ's or AWQ's tensors, under a config of its own."""
+    if field(config, "quant_method", str, "").replace("_", "-") != "auto-round":
+        return config
+    packing, kind = (field(config, key, str, "") for key in ("packing_format", "data_type"))
+    if packing not in AUTO_ROUND or kind not in ("", "int"):
+        raise _unsupported(f"auto-round's {kind} in the packing_format {packing!r}")
+    return config | AUTO_ROUND[packing] | {"dynamic": config.get("extra_config")}
+
+
+def self_describing(config: Json) -> SchemeOf:
+    """The tensors of bitsandbytes and of gpt-oss say all that there is to know."""
+    return lambda layer: Scheme()
 
 
 # These leave nothing to do at run time.
@@ -225,9 +307,14 @@ _COMFY_FORMATS = {
     "float8_e4m3fn": Scheme("fp8_e4m3"),
     "float8_e5m2": Scheme("fp8_e5m2"),
     "fp8": Scheme(ANY_FP8),
+    "int8_tensorwise": Scheme("int8", symmetric=True),
+    "mxfp8": Scheme("fp8_e4m3", (1, 32)),
     "nvfp4": Scheme("fp4_e2m1", (1, 16)),
 }
-_COMFY_HINTS = {"format", "full_precision_matrix_mult", "group_size", "orig_dtype", "orig_shape"}
+_COMFY_HINTS = {
+    *("format", "full_precision_matrix_mult", "group_size", "orig_dtype", "orig_shape"),
+    *("per_row", "convrot_groupsize"),
+}
 
 
 def check_comfy_mark(mark: Json) -> None:

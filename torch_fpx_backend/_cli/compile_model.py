@@ -12,12 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from .._base.json_objects import read_object
 from .._base.messages import blaming, printable, some
+from .._base.optional import in_one_line, need
 from .._base.versions import is_ours
 from .._compile.ahead import Survey
 from .._formats.forms import empty_weight
 from .._formats.rounding import round_weight
 from .._kinds.recognize import forms_of, take_over
 from .._layer.holder import Holder
+from .._load.models import model_class
 from .._native import core, find_format
 from .._ops import dtype_name
 from .._quantize.include import DEFAULT_KINDS
@@ -26,8 +28,8 @@ from .._quantize.parents import update_parents
 from .checkpoint_layers import Layer, kind_of_op
 from .compile_script import tracing
 from .model_files import choose_weights, list_files
-from .quantize_job import model_class, usual_dtype
-from .quantize_plan import choose_parts, in_one_line, need
+from .quantize_job import usual_dtype
+from .quantize_plan import choose_parts
 
 _log = logging.getLogger("torch_fpx_backend.backend")
 

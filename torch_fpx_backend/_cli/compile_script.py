@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .._base.optional import in_one_line
 from .._compile.ahead import Survey
 from .._native import core
-from .quantize_plan import in_one_line
 
 
 def survey_script(script: Path, target: core.Target) -> Survey:

@@ -7,12 +7,16 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
+from .._base.json_objects import read_object
 from .._base.messages import printable, some
 from .._base.paths import as_path
 from .._native import DEFAULT_FORMAT, find_format
 from .common import DTYPES, Commands
+
+if TYPE_CHECKING:
+    from .quantize_job import Job
 
 
 def add_parser(commands: Commands) -> None:
@@ -21,9 +25,14 @@ def add_parser(commands: Commands) -> None:
         help="quantize a transformers or diffusers model",
         description="Quantize a model or a pipeline a layer at a time, for from_pretrained.",
     )
-    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on huggingface.co")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a folder, a file or a name on huggingface.co"
+    )
     parser.add_argument("out", metavar="OUT", type=as_path, help="the folder to write")
-    parser.add_argument("--format", default=DEFAULT_FORMAT, help="default: %(default)s")
+    parser.add_argument(
+        "--format",
+        help=f"default: {DEFAULT_FORMAT}, but what another tool quantized keeps its values",
+    )
     parser.add_argument("--group-size", type=int, help="default: the format's own")
     parser.add_argument("--search", action="store_true", help="try several scales")
     parser.add_argument(
@@ -42,6 +51,7 @@ def add_parser(commands: Commands) -> None:
         metavar="NAME",
         help="of a pipeline; may be repeated; default: the denoisers and text encoders",
     )
+    parser.add_argument("--config", help="of a file that has none: a path, or a name on the hub")
     parser.add_argument("--dtype", choices=DTYPES, help="of the rest; default: as it is stored")
     parser.add_argument("--device", help="default: the GPU, if there is one")
     parser.add_argument(
@@ -51,23 +61,33 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    find_format(options.format)
+    format = DEFAULT_FORMAT if options.format is None else options.format
+    find_format(format)
     # The other commands start sooner without these.
     from .quantize_out import check_out, replacing
-    from .quantize_plan import check_apart, make_plan
+    from .quantize_plan import check_apart, is_single_file, make_plan
 
     out = Path(os.path.realpath(options.out))
-    if as_path(options.model).is_dir():
+    if as_path(options.model).exists():
         check_apart(as_path(options.model), out)
     check_out(out, options.overwrite)
     from .._integrations.config import FpxConfig
     from .quantize_job import Job
     from .timing import find_device
 
-    config = FpxConfig(
-        options.format, options.group_size, options.search, options.skip, options.include
+    config = FpxConfig(format, options.group_size, options.search, options.skip, options.include)
+    job = Job(
+        config,
+        options.dtype,
+        find_device(options.device),
+        options.format is not None,
+        options.config,
     )
-    job = Job(config, options.dtype, find_device(options.device))
+    if is_single_file(options.model):
+        _run_on_file(job, options, out)
+        return
+    if options.config:
+        raise ValueError(f"--config is for a single file, and {options.model} has its own")
     plan = make_plan(options.model, options.component, out)
     with _tidy_on_signals(), replacing(out, options.overwrite, plan.folder, plan.copied) as folder:
         for part in plan.quantized:
@@ -77,6 +97,22 @@ def run(options: argparse.Namespace) -> None:
             _copy(plan.folder / name, folder / name)
         if plan.left:
             print(f"Further weights are not copied: {some(plan.left)}", flush=True)
+    print(printable(f"Wrote {options.out}"))
+
+
+def _run_on_file(job: "Job", options: argparse.Namespace, out: Path) -> None:
+    from .._checkpoint.folders import find_checkpoint, is_gguf
+    from .._load.sources import resolve
+    from .quantize_foreign import write_tokenizer
+    from .quantize_out import replacing
+
+    if options.component:
+        raise ValueError(f"{options.model} is no pipeline, and so has no components")
+    file = find_checkpoint(resolve(options.model))
+    with _tidy_on_signals(), replacing(out, options.overwrite, file.parent, set()) as folder:
+        print(f"{printable(options.model)}: {job.run_loaded(file, folder)}", flush=True)
+        if is_gguf(file) and "model_type" in read_object(folder / "config.json"):
+            write_tokenizer(file, folder)
     print(printable(f"Wrote {options.out}"))
 
 

@@ -14,15 +14,19 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .._base.json_objects import Json, field, read_object
+from .._base.json_objects import Json, read_object
 from .._base.messages import blaming, some
+from .._base.optional import in_one_line, need
 from .._base.staging import scratch_folder
 from .._formats.elements import FLOATS
 from .._integrations.config import FpxConfig
+from .._load.load import load
+from .._load.models import model_class
 from .._quantize.layer_choice import quantized_weights
-from .._quantize.report import Report
+from .._quantize.report import ConversionReport, Report
 from .model_files import Weights, is_saved_weight
-from .quantize_plan import Plan, in_one_line, need
+from .quantize_foreign import quantize_loaded
+from .quantize_plan import Plan
 from .unplaced import add_shard, find_unplaced
 
 # transformers would load an adapter too, and then save nothing else. It also reads generation
@@ -35,10 +39,32 @@ class Job:
     config: FpxConfig
     dtype: str | None
     device: torch.device
+    has_format: bool  # whether the user has named one
+    source_config: str | None = None
 
-    def run(self, plan: Plan, part: str, out: Path) -> Report:
+    def run_loaded(
+        self, source: Path, out: Path, variant: str | None = None
+    ) -> Report | ConversionReport:
+        """For a single file, or a model that another tool has quantized."""
+        model = load(
+            source, self.device, self.dtype and getattr(torch, self.dtype), self.source_config
+        )
+        report: Report | ConversionReport = model.fpx_report
+        if self.has_format or not (report.layers or quantized_weights(model)):
+            report = quantize_loaded(model, self.config)
+        elif not report.layers:
+            raise ValueError(f"{source} is already quantized")
+        elif self.config != FpxConfig():
+            raise ValueError(f"{source} is quantized, and only with --format is it rounded again")
+        with in_one_line("cannot write the checkpoint"):
+            model.save_pretrained(out, variant=variant)
+        return report
+
+    def run(self, plan: Plan, part: str, out: Path) -> Report | ConversionReport:
         """Writes the config and weights of one model of the plan."""
         title, weights = plan.title(part), plan.quantized[part]
+        if part in plan.foreign:
+            return self.run_loaded(plan.folder / weights.entry, out, weights.variant)
         config = read_object(plan.folder / part / "config.json")
         need("accelerate")
         kind = model_class(config)
@@ -78,20 +104,6 @@ class Job:
         given = not self.dtype and (config.get("dtype") or config.get("torch_dtype"))
         _amend_config(out, given or str(dtype).removeprefix("torch."))
         return report
-
-
-def model_class(config: Json) -> Any:
-    is_diffusers = "_class_name" in config
-    library = need("diffusers" if is_diffusers else "transformers")
-    names = [config["_class_name"]] if is_diffusers else field(config, "architectures", list, [])
-    if not names:
-        raise ValueError("config.json names no architecture")
-    if not hasattr(kind := getattr(library, str(names[0]), None), "from_pretrained"):
-        raise ValueError(
-            f"{library.__name__} {library.__version__} has no {names[0]}. For a model with code "
-            "of its own, use from_pretrained with an FpxConfig, and then save_pretrained"
-        )
-    return kind
 
 
 @contextmanager

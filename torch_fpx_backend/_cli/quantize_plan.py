@@ -1,19 +1,21 @@
 """Finds the model that `fpx quantize` is given, and decides what becomes of each of its files."""
 
 import glob
-import importlib
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
-from types import ModuleType
 from typing import Any
 
 from .._base.json_objects import read_object
 from .._base.messages import blaming, printable
+from .._base.optional import in_one_line, need
 from .._base.paths import as_path
+from .._base.versions import is_ours
+from .._load.sources import FILE_SUFFIXES
+from .._load.survey import states_quantization
 from .model_files import (
     FOREIGN_SUFFIXES,
     TORCH_SUFFIXES,
@@ -28,6 +30,12 @@ from .quantize_out import MANIFEST
 
 _log = logging.getLogger("torch_fpx_backend.checkpoint")
 
+_TOOLS_CONFIGS = (
+    "hf_quant_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+    "recipe.yaml",
+)
 _USUAL_COMPONENTS = ("unet*", "*transformer*", "text_encoder*", "prior")
 
 
@@ -38,9 +46,20 @@ class Plan:
     quantized: dict[str, Weights]  # by the component's folder, which is "" for a lone model
     copied: set[str]
     left: set[str]  # further copies of the weights
+    foreign: set[str]  # the parts that another tool has quantized
 
     def title(self, part: str) -> str:
         return str(PurePosixPath(self.name, part))
+
+
+def is_single_file(model: str) -> bool:
+    """Or a folder whose weights from_pretrained would not find, such as GGUF's."""
+    path = as_path(model)
+    if not path.is_dir():
+        return model.endswith(FILE_SUFFIXES) or (":" in model and not path.exists())
+    names = [each.name for each in path.iterdir()]
+    has_usual = "model_index.json" in names or any(map(is_saved_weight, names))
+    return not has_usual and any(name.endswith(FILE_SUFFIXES) for name in names)
 
 
 def make_plan(model: str, components: list[str] | None, out: Path) -> Plan:
@@ -56,18 +75,22 @@ def make_plan(model: str, components: list[str] | None, out: Path) -> Plan:
     sizes.pop(MANIFEST, None)
 
     chosen, others = choose_parts(model, folder, sizes, components)
-    quantized = {}
+    quantized, foreign = {}, set()
     for part in chosen:
         with blaming(PurePosixPath(model, part)):
             config = read_object(folder / part / "config.json")
-            if config.get("quantization_config") is not None:
+            if is_ours(config.get("quantization_config")):
                 raise ValueError("it is already quantized")
+            if states_quantization(config) or f"{part}/hf_quant_config.json".lstrip("/") in sizes:
+                foreign.add(part)
             quantized[part] = choose_weights(folder, sizes, part, config)
     dense = dense_copies(folder, sizes, quantized, others)
     if not is_local:
         dense.update(*(_further_variants(folder, sizes, part) for part in others))
     read = {name for each in quantized.values() for name in each.files}
     copied = sizes.keys() - dense - {str(PurePosixPath(part, "config.json")) for part in chosen}
+    described = {str(PurePosixPath(part, name)) for part in foreign for name in _TOOLS_CONFIGS}
+    copied -= described
     if not is_local:
         _download(model, revision=folder.name, allow_patterns=[*map(glob.escape, read | copied)])
     for name in sorted(read | copied):
@@ -78,7 +101,7 @@ def make_plan(model: str, components: list[str] | None, out: Path) -> Plan:
         # Such as wandb/latest-run, in a training run that was moved.
         _log.warning("%s is a broken link, and has nothing to copy", printable(name))
         copied.remove(name)
-    return Plan(model, folder, quantized, copied, dense - read)
+    return Plan(model, folder, quantized, copied, dense - read, foreign)
 
 
 def check_apart(source: Path, out: Path) -> None:
@@ -151,21 +174,3 @@ def _sizes(entries: Iterable[Any]) -> dict[str, int]:
 
 def _to_take_the_cache(snapshot: Path | str) -> str:
     return f"To quantize only what is cached, pass {snapshot} as MODEL"
-
-
-def need(library: str) -> ModuleType:
-    try:
-        return importlib.import_module(library)
-    except ImportError as error:
-        raise RuntimeError(f"this needs {library} (pip install {library}): {error}") from None
-
-
-@contextmanager
-def in_one_line(failure: str) -> Iterator[None]:
-    """On a bad file the libraries raise errors of any kind, and of many lines."""
-    try:
-        yield
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        kind = ValueError if isinstance(error, ValueError) else RuntimeError
-        raise kind(f"{failure}: {cause}") from None

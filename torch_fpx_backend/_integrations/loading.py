@@ -44,7 +44,7 @@ class Arrivals:
             _log.warning("modules_to_not_convert has %s, which %s lacks", some(unused), self._kind)
 
         def veto(layer: nn.Module, name: str) -> str | None:
-            is_named = any(_matches(name, pattern) for pattern in patterns)
+            is_named = is_left_out(name, config)
             reasons = (reason_to_leave(join(name, each)) for each in forms_of(layer))
             return (
                 "it is in modules_to_not_convert" if is_named else next(filter(None, reasons), None)
@@ -163,6 +163,10 @@ def make_empty(layers: Iterable[nn.Module], format: str | Mapping[str, str]) -> 
         weights = weights or {k: as_parameters(v) for k, v in empty_weights(layer, format).items()}
         take_over(layer, weights)
         vars(layer)["_is_weight_initialized"] = True
+
+
+def is_left_out(name: str, config: FpxConfig) -> bool:
+    return any(_matches(name, pattern) for pattern in config.modules_to_not_convert or ())
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -8,8 +8,9 @@ from torch import nn
 from .._base.interrupts import run_to_the_end
 
 _OWN_ATTRIBUTES = (
-    *("format", "_other_formats", "_dtype", "_layout_version", "_was_conv1d", "_is_weight_initialized"),
-    *("_was_trained", "_copies", "_tie", "_forms", "_is_channels_last", "_arguments"),
+    *("format", "_other_formats", "_dtype", "_layout_version", "_was_conv1d"),
+    *("_is_weight_initialized", "_was_trained", "_copies", "_tie", "_forms"),
+    *("_is_channels_last", "_arguments"),
 )
 
 

@@ -1,4 +1,4 @@
-"""Repacks the linear layers that other libraries have quantized, in place."""
+"""Repacks the layers that other libraries have quantized, in place."""
 
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from .._base.interrupts import run_to_the_end
 from .._base.messages import shown_name
+from .._foreign.layers import dense_class
 from .._foreign.torchao.repack import repack
 from .._foreign.torchao.tensors import is_torchao_tensor
 from .._foreign.weight import Unsupported, inner_tensors
@@ -16,6 +17,7 @@ from .._formats.elements import BYTE_ELEMENTS
 from .._kinds.recognize import obstacle_to_take_over
 from .._linear import FpxLinear
 from .._ops import DTYPE_NAMES
+from .convert_layers import Takeover, forget_quantizer, is_foreign_layer, plan_takeover
 from .layer_choice import (
     check_model,
     claims_of_parents,
@@ -29,31 +31,44 @@ _CASTING_HOOK = "layerwise_casting"
 
 
 def convert_(model: nn.Module) -> ConversionReport:
-    """Turn the layers that torchao or diffusers has quantized into FpxLinear, values unchanged.
+    """Turn the layers that other libraries have quantized into ours, with their values unchanged.
 
-    It takes torchao's weight-only tensors, and the fp8 weights of diffusers' layerwise casting.
-    The report is printable, and says why each other linear was left.
+    It takes the layers of bitsandbytes, the GGUF layers of diffusers and transformers, torchao's
+    weight-only tensors, and the fp8 weights of diffusers' layerwise casting. The report is
+    printable, and says why each other linear was left.
 
     Raises:
         ValueError: for a bad argument or weight. No layer has then been changed.
     """
     check_model(model, "convert")
     obstacles = find_ties(model) | claims_of_parents(model)
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear)}
+    modules = model.named_modules()
+    layers: dict[str, Any] = {
+        n: m for n, m in modules if isinstance(m, nn.Linear) or is_foreign_layer(m)
+    }
+    takeovers: dict[int, Takeover] = {}  # by the weight's identity
     repacked, skipped = {}, []
     # Tensors made in inference mode could never take part in a backward pass.
     with torch.inference_mode(False), torch.no_grad():
         for name, layer in tqdm(layers.items(), "converting", unit="layer", delay=1, leave=False):
             try:
                 # Nothing changes until every layer is ready, and a GPU may lack room for both.
-                repacked[name] = _repack(layer, obstacles.get(layer)).cpu()
+                if not is_foreign_layer(layer):
+                    repacked[name] = _repack(layer, obstacles.get(layer)).cpu()
+                elif shared := takeovers.get(id(getattr(layer, "weight", None))):
+                    shared.layers[layer] = dense_class(layer) or type(layer)
+                else:
+                    takeover = plan_takeover(name, layer, model)
+                    takeovers[id(layer.weight)] = takeover
             except Unsupported as reason:
                 skipped.append(SkippedLayer(name, str(reason)))
             except ValueError as error:
                 raise ValueError(f"cannot convert {shown_name(name)}: {error}") from error
         converted = [_describe(name, layers[name], new) for name, new in repacked.items()]
         steps = [partial(_replace, layers[name], new) for name, new in repacked.items()]
-        run_to_the_end([*steps, partial(update_parents, model)])
+        converted += [each.record for each in takeovers.values()]
+        steps += [partial(each.apply) for each in takeovers.values()]
+        run_to_the_end([*steps, partial(forget_quantizer, model), partial(update_parents, model)])
     return ConversionReport(tuple(converted), tuple(skipped))
 
 

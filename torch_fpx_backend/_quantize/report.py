@@ -1,11 +1,14 @@
-"""What quantize_ and convert_ did."""
+"""What quantize_, convert_ and load_ did."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from .._base.form import layer_name
 from .._base.messages import first_names, printable, shown_name
+from .._foreign.lazy import LazyWeight
+from .._foreign.packer import stored_bytes
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,13 @@ class QuantizedLayer:
 @dataclass(frozen=True)
 class ConvertedLayer:
     name: str
-    shape: tuple[int, int]
-    source: str  # the class of torchao's tensor, or "layerwise casting"
+    shape: tuple[int, ...]
+    source: str  # such as "Q4_K", "GPTQ", the class of torchao's tensor or "layerwise casting"
     format: str
     bytes_before: int
     bytes_after: int
     kind: str = "linear"
+    note: str = ""  # why it is dense, or in a wider format
 
 
 @dataclass(frozen=True)
@@ -98,9 +102,36 @@ class ConversionReport(_Totals):
     layers: tuple[ConvertedLayer, ...]
     skipped: tuple[SkippedLayer, ...]
 
+    @property
+    def costs(self) -> list[str]:
+        """A line for each reason why layers take more memory than they did."""
+        groups = defaultdict(list)
+        for layer in filter(lambda layer: layer.note, self.layers):
+            groups[f"{layer.source} -> {layer.format}", layer.note].append(layer)
+        return [
+            printable(
+                f"{first_names([each.name for each in layers])}: {change} takes "
+                f"{_size(sum(each.bytes_after for each in layers))} in place of "
+                f"{_size(sum(each.bytes_before for each in layers))}, as {note}"
+            )
+            for (change, note), layers in groups.items()
+        ]
+
     def __repr__(self) -> str:
         changes = ((layer.name, f"{layer.source} -> {layer.format}") for layer in self.layers)
-        return self._text("Converted {}", _grouped("converted", changes))
+        costs = [f"larger: {line}" for line in self.costs]
+        return self._text("Converted {}", _grouped("converted", changes) + costs)
+
+
+def describe_repacking(
+    key: str, weight: LazyWeight, kind: str, format: object, size: int, reason: str = ""
+) -> ConvertedLayer:
+    """`format` is a name, or the dtype of a weight that is left dense for this reason."""
+    sources, before = weight.sources.values(), stored_bytes(weight)
+    source = " and ".join(dict.fromkeys(each.kind for each in sources))
+    note = reason or next(filter(None, (each.note for each in sources)), "")
+    held = str(format).replace("torch.", "dense ")
+    return ConvertedLayer(layer_name(key), (*weight.shape,), source, held, before, size, kind, note)
 
 
 def _relative_error(layers: list[QuantizedLayer]) -> float:

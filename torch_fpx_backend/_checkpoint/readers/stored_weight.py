@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._formats.casts import describe
-from .conventions import Conventions
-from .schemes import ANY_FP8, Scheme, is_fp8
+from ..._formats.casts import describe
+from ..conventions import Conventions
+from ..schemes import ANY_FP8, Scheme, is_fp8
 
 
 @dataclass

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._formats.elements import FLOATS
-from .._formats.packed_weight import PackedWeight
-from .._formats.raw_codes import pack_raw_codes, unswizzle
-from .._formats.raw_packings import RawWeight, split_nibbles
-from .._native import core
+from ..._foreign.codes import Codes, bit_fields
+from ..._formats.elements import FLOATS
+from ..._formats.raw_codes import unswizzle
+from ..._formats.raw_packings import split_nibbles
+from ..._native import core
 from .stored_weight import StoredWeight, ceil_div, round_up
 
 _NIBBLE_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
@@ -21,7 +21,7 @@ _ASK_IF_SWIZZLED = (
 )
 
 
-def read_nvfp4(weight: StoredWeight) -> PackedWeight:
+def read_nvfp4(weight: StoredWeight) -> Codes:
     weight.check_element("fp4_e2m1")
     _check_block(weight, 16)
     if "weight_packed" in weight.parts:
@@ -40,8 +40,10 @@ def read_nvfp4(weight: StoredWeight) -> PackedWeight:
         weight.check_shape(name, data, weight.size_n, ceil_div(weight.size_k, 2))
         high_first, swizzled = request.nibble_order == "high_first", bool(request.swizzled)
     codes = weight.crop(split_nibbles(data, high_first))
-    scales = _block_scales(weight, scales, len(data), 16, swizzled)
-    return pack_raw_codes(RawWeight(codes, scales, global_scale=scale.float()), "nvfp4")
+    scales = block_scales(weight, scales, len(data), 16, swizzled)
+    return Codes.of(
+        "nvfp4", 16, codes, scales, row_scales=scale.float().flatten().expand(len(codes))
+    )
 
 
 def _global_scale(weight: StoredWeight, name: str) -> Tensor:
@@ -98,20 +100,20 @@ def _settle_layout(weight: StoredWeight, data: Tensor, scales: Tensor) -> tuple[
     return producer == "comfyui", swizzled
 
 
-def read_mx(weight: StoredWeight) -> PackedWeight:
+def read_mx(weight: StoredWeight) -> Codes:
     _check_block(weight, 32)
     scales = weight.take("weight_scale", torch.uint8, torch.float8_e8m0fnu).view(torch.uint8)
     name = "weight_packed" if "weight_packed" in weight.parts else "weight"
     data = weight.take(name, *_NIBBLE_DTYPES).view(torch.uint8)
     element, request = weight.scheme.element or "", weight.conventions.request
     if name == "weight_packed":
-        weight.check_producer("MXFP4", "compressed-tensors")
+        weight.check_producer("MX", "compressed-tensors")
     else:
         weight.check_producer("MX", "quark")
     six_bit_shape = (weight.size_n, ceil_div(weight.size_k, 4) * 3)
     if (mx := core.format_with(element, "e8m0")) and mx.bits == 6:
         weight.check_shape(name, data, *six_bit_shape)
-        format, codes = mx.name, weight.crop(_six_bit_codes(data))
+        format, codes = mx.name, weight.crop(bit_fields(data, 6))
     elif not element and name == "weight" and data.shape == six_bit_shape:
         raise ValueError("it is MXFP6, and only Quark's config.json tells fp6_e2m3 from fp6_e3m2")
     else:
@@ -119,11 +121,11 @@ def read_mx(weight: StoredWeight) -> PackedWeight:
         weight.check_shape(name, data, weight.size_n, ceil_div(weight.size_k, 2))
         high_first = request.nibble_order == "high_first"
         format, codes = "mxfp4", weight.crop(split_nibbles(data, high_first))
-    scales = _block_scales(weight, scales, weight.size_n, 32, bool(request.swizzled))
+    scales = block_scales(weight, scales, weight.size_n, 32, bool(request.swizzled))
     if name == "weight" and weight.scheme.scale_type is None:
         _check_plausible(scales)
     check_e8m0(scales)
-    return pack_raw_codes(RawWeight(codes, scales), format)
+    return Codes.of(format, 32, codes, scales)
 
 
 def _check_plausible(scales: Tensor) -> None:
@@ -153,13 +155,7 @@ def _check_block(weight: StoredWeight, size: int) -> None:
         )
 
 
-def _six_bit_codes(data: Tensor) -> Tensor:
-    """Each row of bytes is a little-endian stream of them."""
-    a, b, c = data.unflatten(1, (-1, 3)).unbind(-1)
-    return (torch.stack([a, a >> 6 | b << 2, b >> 4 | c << 4, c >> 2], -1) & 63).flatten(1)
-
-
-def _block_scales(
+def block_scales(
     weight: StoredWeight, scales: Tensor, size_n: int, block: int, swizzled: bool
 ) -> Tensor:
     shapes = _scale_shapes(weight, size_n, block, swizzled)

@@ -1,0 +1,1 @@
+"""Gives a file's tensors the names and shapes of a model's, by the mappings of its library."""

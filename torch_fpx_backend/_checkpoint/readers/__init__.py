@@ -1,0 +1,1 @@
+"""The readers of other tools' quantized tensors. Each gives codes that are not yet packed."""

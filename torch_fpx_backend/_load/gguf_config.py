@@ -1,0 +1,124 @@
+"""Makes a transformers config from the metadata of a GGUF file."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.json_objects import Json
+from .._base.optional import in_one_line, need
+from .._checkpoint.names.llama_cpp_names import ROPE_FACTORS, check_architecture
+from .._checkpoint.readers.gguf import GgufFile
+
+# Keys that GGUF defines for every architecture, and that transformers reads for only some.
+_STANDARD_KEYS = {
+    "attention.key_length": ("head_dim",),
+    "attention.sliding_window": ("sliding_window",),
+    "attn_logit_softcapping": ("attn_logit_softcapping",),
+    "context_length": ("n_positions",),
+    "expert_count": ("num_experts", "num_local_experts"),
+    "expert_feed_forward_length": ("moe_intermediate_size",),
+    "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
+    "expert_used_count": ("num_experts_per_tok",),
+    "feed_forward_length": ("n_inner",),
+    "final_logit_softcapping": ("final_logit_softcapping",),
+}
+_ROPE_KEYS = {
+    "type": "rope_type",
+    "factor": "factor",
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
+
+
+def gguf_config(file: GgufFile) -> Any:
+    check_architecture(file.architecture)
+    transformers = need("transformers")
+    with in_one_line("its metadata makes no config, so pass config=", ValueError):
+        newer = need("transformers.integrations.gguf.gguf_config_mapping")
+        if file.architecture in newer.GGUF_CONFIG_ARCHS:
+            metadata = file.metadata | {"tokenizer.ggml.tokens": _vocabulary_size(file)}
+            settings = newer.get_gguf_config(metadata, (*file.tensors,))
+            return transformers.AutoConfig.for_model(**settings)
+        settings = _legacy_settings(file)
+        prefix = f"{file.architecture}."
+        own = {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
+        if settings["model_type"] == "llama" and own.get("expert_count"):
+            settings["model_type"] = "mixtral"  # llama.cpp has one name for both.
+        defaults = transformers.AutoConfig.for_model(settings["model_type"]).to_dict()
+        has_own_key = _keys_that_transformers_reads(file, own)
+        for key, names in _STANDARD_KEYS.items():
+            if key in own and (key not in has_own_key or key == "context_length"):
+                settings |= {name: own[key] for name in names if name in defaults | {"head_dim": 0}}
+        settings["vocab_size"] = _vocabulary_size(file)
+        for name, stored in (("attention_bias", "attn_output"), ("mlp_bias", "ffn_down")):
+            if name in defaults and f"blk.0.{stored}.weight" in file.tensors:
+                settings[name] = f"blk.0.{stored}.bias" in file.tensors
+        config = transformers.AutoConfig.for_model(**settings)
+        _amend_rope(config, own, file.tensors)
+        return config
+
+
+def _vocabulary_size(file: GgufFile) -> int:
+    if "token_embd.weight" not in file.tensors:
+        raise ValueError("the file has no token_embd.weight")
+    return len(file.tensors["token_embd.weight"])
+
+
+def _keys_that_transformers_reads(file: GgufFile, own: Json) -> set[str]:
+    """It may read a key into another setting than ours, as for a model with two sizes of head."""
+    tables = need("transformers.integrations.ggml").GGUF_CONFIG_MAPPING
+    return {key for key in own if tables.get(file.architecture, {}).get(key)} - {
+        "feed_forward_length"
+    }
+
+
+def _legacy_settings(file: GgufFile) -> Json:
+    """transformers reads one shard, and takes seconds for its vocabulary. So it gets a digest."""
+    gguf = need("gguf")
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(path := Path(folder, "digest.gguf"), file.architecture)
+        for key, field in file.fields.items():
+            is_setting = key.startswith(f"{file.architecture}.") or key.endswith("_token_id")
+            is_setting &= ".rope.scaling." not in key  # Its reader of these fails.
+            if (is_setting or key == "general.name") and file.metadata[key] not in ("", []):
+                writer.add_key_value(key, file.metadata[key], *field.types[:2])
+        writer.add_token_list(["a", "b"])
+        for name in file.tensors:
+            writer.add_tensor(name, torch.zeros(1, device="cpu").numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        legacy = need("transformers.modeling_gguf_pytorch_utils")
+        settings: Json = legacy.load_gguf_checkpoint(str(path))["config"]
+    settings.pop("_model_name_or_path", None)
+    return settings
+
+
+def _amend_rope(config: Any, own: Json, tensors: dict[str, Tensor]) -> None:
+    """transformers reads no scaling of the rotary embedding."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    settings = settings.get("full_attention", settings)
+    if "rope_type" not in settings:
+        return
+    if own.get("rope.scaling.type", "none") != "none":
+        found = {name: own.get(f"rope.scaling.{key}") for key, name in _ROPE_KEYS.items()}
+        settings |= {name: value for name, value in found.items() if value is not None}
+    if "partial_rotary_factor" in settings and "rope.dimension_count" in own:
+        size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        settings["partial_rotary_factor"] = own["rope.dimension_count"] / size
+    divisors, long, short = map(tensors.get, ROPE_FACTORS)
+    length = own.get("rope.scaling.original_context_length")
+    if long is not None and short is not None:
+        settings |= {"rope_type": "longrope", "original_max_position_embeddings": length}
+        settings |= {"long_factor": long.tolist(), "short_factor": short.tolist()}
+        config.original_max_position_embeddings = length
+    elif divisors is not None and settings["rope_type"] == "default":
+        # The file has only the result. Loading refuses it, unless these usual bounds give the same.
+        settings |= {"rope_type": "llama3", "factor": float(divisors.max())}
+        settings |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        settings["original_max_position_embeddings"] = length or 8192
