@@ -113,6 +113,7 @@ def test_every_kernel_of_a_layer_fits(toolchain, dtype):
 def test_the_conversions_fit(toolchain):
     format = core.find_format("fp6_e3m2")
     sources = [core.emit_conversion(kind, format, toolchain.target) for kind in CONVERSIONS]
+    sources.append(core.emit_permute("bfloat16", toolchain.target))
     assert overflows(toolchain, sources) == {}
 
 

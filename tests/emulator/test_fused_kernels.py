@@ -8,7 +8,7 @@ from emulator.fused_cases import DTYPES, FAMILIES, KINDS, verify
 from support.configs import config_sizes
 from support.in_place import FUSED_KINDS, shape_for
 from support.linear_case import LinearCase
-from support.reference import HUB_FORMATS, MAIN_FORMATS, OTHER_FORMATS, SPLITS
+from support.reference import HUB_FORMATS, MAIN_FORMATS, OTHER_FORMATS, SPLITS, TWO_LEVEL_FORMATS
 from support.sampling import sampled
 
 from torch_fpx_backend._native import core
@@ -97,6 +97,25 @@ def test_other_formats(emulator, format, target, kind, dtype):
     pick = random.Random(f"{format} {target} {kind} {dtype}")
     tokens, rows, depth = pick.randint(1, 20), pick.randint(17, 40), pick.randint(130, 700)
     verify(emulator, LinearCase(format, dtype, tokens, [rows], depth), kind, target)
+
+
+@pytest.mark.parametrize(
+    ("format", "target"),
+    [
+        pytest.param(
+            format,
+            target,
+            marks=[]
+            if f"{format} {target}" in ("q2_k gfx942", "q4_k gfx950")
+            else [pytest.mark.slow],
+        )
+        for format in TWO_LEVEL_FORMATS
+        for target in ("gfx90a", "gfx942", "gfx950")
+    ],
+)
+def test_copies_of_few_tokens_share_out_the_groups(emulator, format, target):
+    case = LinearCase(format, "float16", 3, [21, 21], 1100, "swiglu", ranks=[16, 0])
+    verify(emulator, case, "small_m", target)
 
 
 @pytest.mark.parametrize(

@@ -83,3 +83,15 @@ def test_pack_gives_the_bytes_that_the_cpu_does(emulator, target, format):
     }
     convert(emulator, core.Kind.pack, format, target, arguments)
     assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("gfx1100", "float16"), ("gfx942", "float32")])
+def test_columns_are_permuted_and_restored(emulator, target, dtype):
+    x, order = torch.randn(11, 305).to(getattr(torch, dtype))[:, :300], torch.randperm(300)
+    stored = torch.nn.functional.pad(order ^ torch.arange(300), (0, 84)).int()
+    kernel = Kernel.generated(core.emit_permute(dtype, core.Target(target)))
+    for restores, expected in enumerate([x[:, order], x[:, order.argsort()]]):
+        out = torch.full((11, 300), torch.nan, dtype=x.dtype)
+        arguments = {"in": x, "stride": 305, "out": out, "order": stored}
+        emulator.launch(kernel, (2, 1), arguments | {"m": 11, "k": 300, "back": restores}, ["out"])
+        assert torch.equal(out, expected)

@@ -6,7 +6,7 @@ from gpu.direct import launch
 from support.configs import config_sizes
 from support.in_place import FUSED_KINDS, shape_for
 from support.linear_case import LinearCase
-from support.reference import MAIN_FORMATS, OTHER_FORMATS
+from support.reference import HUB_FORMATS, MAIN_FORMATS, OTHER_FORMATS
 from support.tiled_loops import FEATURES, loop_cases
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
@@ -37,10 +37,15 @@ def test_matches_float64(kind, tokens, unit, format, dtype, gpu):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("format", OTHER_FORMATS)
+@pytest.mark.parametrize("format", [*OTHER_FORMATS, *HUB_FORMATS])
 @pytest.mark.parametrize(
     ("kind", "tokens", "unit"),
-    [("small_m", 19, "own"), ("small_m", 3, "portable"), ("tiled", 170, "own")],
+    [
+        ("small_m", 2, "own"),
+        ("small_m", 19, "own"),
+        ("small_m", 3, "portable"),
+        ("tiled", 170, "own"),
+    ],
 )
 def test_other_formats(kind, tokens, unit, format, dtype, gpu):
     run(gpu, LinearCase(format, dtype, tokens, [150], 4168), kind, unit, tokens)

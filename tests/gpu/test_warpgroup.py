@@ -7,7 +7,7 @@ import torch
 from gpu.direct import launch
 from gpu.hopper_sums import cutting_errors
 from support.linear_case import ACTIVATIONS, FP8_FORMATS, LinearCase
-from support.reference import MAIN_FORMATS, OTHER_FORMATS, random_case
+from support.reference import HUB_FORMATS, MAIN_FORMATS, OTHER_FORMATS, random_case
 
 from torch_fpx_backend._compile.kernel_choice import gpu_of
 from torch_fpx_backend._native import core
@@ -43,7 +43,9 @@ def verify(request, gpu, target):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("format", [*MAIN_FORMATS, "fp3_e1m1", "fp7_e4m2", *OTHER_FORMATS])
+@pytest.mark.parametrize(
+    "format", [*MAIN_FORMATS, "fp3_e1m1", "fp7_e4m2", *OTHER_FORMATS, *HUB_FORMATS]
+)
 def test_formats(format, dtype, verify):
     verify(LinearCase(format, dtype, 261, [312], 1064))
 

@@ -71,6 +71,9 @@ def _runtime_with_devices() -> tuple[core.Vendor, core.Runtime]:
 
 
 def _kernels(format: core.Format, target: core.Target) -> Iterator[core.KernelSource]:
+    if format.is_permuted:
+        yield from (core.emit_permute(dtype, target) for dtype in _LAYERS)
+        format = format.in_order
     for dtype, (size_n, size_k, has_bias) in _LAYERS.items():
         problem = core.Problem(format.name, dtype, size_k, [(size_n, has_bias)])
         sources = core.emit_all(problem, target)

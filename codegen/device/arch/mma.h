@@ -41,6 +41,10 @@ struct MmaDefaults {
   static constexpr bool kWidensE4m3 = false;  // whether widen_bytes converts it in hardware
   static constexpr bool kWidensE5m2 = false;
   static constexpr int kCopyBytes = 0;  // of a lane, if it has asynchronous copies
+  // If not 0, a lane's accumulators have this many adjacent tokens, a quarter of kM, and the lane
+  // kTokenLanes further on has the next ones. An XFragment is then four words, of one token.
+  static constexpr int kLaneTokens = 0;
+  static constexpr int kTokenLanes = 0;
 
   // For coalescing, a lane may load the codes of another lane, and then shuffle them to it.
   FPX_INLINE static int coalesced_lane(int lane) { return lane; }

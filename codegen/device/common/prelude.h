@@ -64,6 +64,15 @@ FPX_INLINE constexpr i64 ceil_div(i64 value, i64 divisor) {
   return (value + divisor - 1) / divisor;
 }
 
+template <bool kIsFirst, class First, class Second>
+struct Either {
+  using Type = First;
+};
+template <class First, class Second>
+struct Either<false, First, Second> {
+  using Type = Second;
+};
+
 template <int kValue>
 struct Index {
   static constexpr int value = kValue;

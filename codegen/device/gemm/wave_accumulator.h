@@ -4,6 +4,7 @@
 
 #include "codegen/device/common/items.h"
 #include "codegen/device/gemm/group_accumulator.h"
+#include "codegen/device/gemm/group_columns.h"
 
 namespace fpx {
 
@@ -18,10 +19,14 @@ struct WaveAccumulator {
   static_assert(!kSwapsX || Mma::kLaneQuarters == 1);
   static_assert(Spec::kTokenBytes >= 4 * kTiles * kTileN);
 
+  static constexpr bool kHasGroupColumns =
+      Spec::layout().has_two_levels() && Spec::kBlockM == Mma::kLaneTokens;
+
   using Pairs = typename UnpackedTile<Spec>::WeightFragment[kTiles];
 
   Mma::Accumulator acc[kTiles][kMTiles] = {};
-  GroupAccumulator<Spec, kTiles, kMTiles> group;
+  typename Either<kHasGroupColumns, GroupColumns<Spec, kTiles>,
+                  GroupAccumulator<Spec, kTiles, kMTiles>>::Type group;
 
   // Each step's two pairs are k = {0, 1} and {8, 9}. A quad's bytes are k = {0, 8, 1, 9}.
   template <class XFragment>

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "codegen/device/common/items.h"
+#include "codegen/device/common/layout.h"
 #include "codegen/device/common/permutation.h"
 
 namespace fpx {
@@ -13,7 +14,7 @@ FPX_INLINE void permute(const PermuteArguments& args) {
   using Value = typename Spec::Value;
   // The linear that follows can then prefetch its weights, while this kernel still waits.
   pdl_trigger();
-  constexpr int kLineItems = 32;
+  constexpr int kLineItems = kTileK / 4;
   const i64 own = i64{Spec::kThreads} * block_x() + thread_index();
   if (own % kLineItems == 0 && own < args.size_k) {
     prefetch_to_l2(reinterpret_cast<const u8*>(args.order + own), 4 * kLineItems);

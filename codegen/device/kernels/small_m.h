@@ -226,6 +226,7 @@ struct SmallM {
     for (int stage = 1; stage < kStages; ++stage) load_weights(stage, stage);
     main_loop();
     if constexpr (!Spec::kEarlyPdl) pdl_trigger();
+    if constexpr (Accumulator::kHasGroupColumns) acc.group.add_copies(acc.acc);
     if constexpr (Spec::kHasLowRank)
       add_low_rank<Spec>(acc, block, 0, split.index == 0, wave, Spec::kWaves);
     // Each wave's results overwrite its activations.

@@ -52,15 +52,6 @@ FPX_INLINE u32 with_nans(u32 pair) {
   }
 }
 
-template <bool kNative>
-struct WorkingType {
-  using Type = BFloat16;
-};
-template <>
-struct WorkingType<false> {
-  using Type = Float16;
-};
-
 template <class Spec>
 struct PairDecoder {
   using Value = typename Spec::Value;
@@ -76,7 +67,7 @@ struct PairDecoder {
   static constexpr bool kWantsBFloat16 = kSame<Value, BFloat16> && !Mma::kTakesOnlyFloat16Weights;
   // A byte's NaN, and an int8's bits, have a place only in float16.
   static constexpr bool kWorksInBFloat16 = kWantsBFloat16 && kMultipliesBFloat16 && !kHasByteCodes;
-  using Working = typename WorkingType<kWorksInBFloat16>::Type;
+  using Working = typename Either<kWorksInBFloat16, BFloat16, Float16>::Type;
   static constexpr u32 kOnes = (kWantsBFloat16 ? 0x3F80U : 0x3C00U) * kEachHalf;
 
   static constexpr int kPlacedExponent =
@@ -159,7 +150,7 @@ struct PairDecoder {
   // In place of `decode`, for a table.
   template <int kHalf, int kLowBit>
   FPX_INLINE static u32 look_up(u32 quad) {
-    using Weight = typename WorkingType<kWantsBFloat16>::Type;
+    using Weight = typename Either<kWantsBFloat16, BFloat16, Float16>::Type;
     return table_pair<Weight, Spec::layout().element.table, kHalf, kLowBit>(quad);
   }
 

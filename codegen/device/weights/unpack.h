@@ -113,20 +113,41 @@ struct GroupParams {
     }
   }
 
-  // A two-level scale, or with kTerm 1 a minimum. It is exact. The field is masked where it lies
-  // and read as a float32 subnormal, which takes no shift and no conversion.
-  template <int kTerm, int kStep>
-  FPX_INLINE float two_level(int row) const {
-    constexpr int kBits = Spec::layout().field_bits;
-    constexpr int kStart = Spec::layout().field_start(kTerm, kStep * kGroups / kSteps);
-    constexpr int kLowBit = kStart % 16;
-    u32 window = record_half<kStart / 16 * 2>(row);
-    if constexpr (kLowBit + kBits > 16) window |= record_half<kStart / 16 * 2 + 2>(row) << 16;
-    float field = as_float(window & ((1U << kBits) - 1) << kLowBit) * power_of_two(126 - kLowBit);
+  // The record's bits from kStart, a multiple of 16, as far as kEnd or further.
+  template <int kStart, int kEnd>
+  FPX_INLINE u32 record_window(int row) const {
+    static_assert(kEnd - kStart <= 32);
+    u32 window = record_half<kStart / 8>(row);
+    if constexpr (kEnd - kStart > 16) window |= record_half<kStart / 8 + 2>(row) << 16;
+    return window;
+  }
+
+  // A two-level scale, or with kTerm 1 a minimum, whose integer starts at kLowBit. It is exact. The
+  // integer is masked where it lies and read as a float32 subnormal, which takes no conversion.
+  template <int kTerm, int kLowBit>
+  FPX_INLINE float times_its_factor(int row, u32 window) const {
+    constexpr u32 kMask = ((1U << Spec::layout().field_bits) - 1) << kLowBit;
+    float field = as_float(window & kMask) * power_of_two(126 - kLowBit);
     if constexpr (constexpr int kBias = Spec::layout().field_bias(); kBias != 0) {
       field -= kBias * power_of_two(-23);
     }
     return field * (value_of(ScaleType::float16, record_half<2 * kTerm>(row)) * power_of_two(23));
+  }
+
+  template <int kTerm, int kStep>
+  FPX_INLINE float two_level(int row) const {
+    constexpr int kStart = Spec::layout().field_start(kTerm, kStep * kGroups / kSteps);
+    return times_its_factor<kTerm, kStart % 16>(
+        row, record_window<kStart / 16 * 16, kStart + Spec::layout().field_bits>(row));
+  }
+
+  // The same for group kFirstGroup + index.
+  template <int kTerm, int kFirstGroup>
+  FPX_INLINE float one_of_four(int row, u32 index) const {
+    constexpr int kStart = Spec::layout().field_start(kTerm, kFirstGroup);
+    constexpr int kBits = Spec::layout().field_bits;
+    const u32 window = record_window<kStart / 16 * 16, kStart + 4 * kBits>(row);
+    return times_its_factor<kTerm, kStart % 16>(row, window >> index * kBits);
   }
 
   template <int kStep>

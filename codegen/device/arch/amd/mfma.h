@@ -27,6 +27,8 @@ struct Mfma : RowPerLane<4> {
   static constexpr int kCopyBytes = 4;
   static constexpr int kM = 16;
   static constexpr int kResults = 4;
+  static constexpr int kLaneTokens = 4;
+  static constexpr int kTokenLanes = 16;
 
   using Accumulator = Vector<float, kResults>;
   using XFragment = Words<4>;

@@ -19,6 +19,8 @@ struct MmaSync : MmaDefaults {
   static constexpr int kSliceSteps = 16 / kM;
   static constexpr int kResults = kM / 2;
   static constexpr int kCopyBytes = 16;
+  static constexpr int kLaneTokens = kM == 8 ? 2 : 0;
+  static constexpr int kTokenLanes = 1;
 
   using Accumulator = float[kResults];
   using XFragment = Words<4>;

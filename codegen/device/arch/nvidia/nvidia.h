@@ -188,12 +188,14 @@ FPX_INLINE u32 look_up_pair(const Words<4>& low, const Words<4>& high, u32 quad)
   asm("dp2a.lo.u32.u32 %0, %1, 0x1001, 0;" : "=r"(indices) : "r"(quad >> kLowBit & 0x07070707U));
   // All ones in each byte whose code is 8 or more.
   const u32 is_upper = permute_bytes(quad << (4 - kLowBit), 0, 0xB9A8);
+  // Only one operand can be an immediate, and ptxas would make a constant anew for each use.
+  const u32 zero = threadIdx.z;
   const auto look_up = [&](const Words<4>& bytes) {
     u32 picked;
     asm("lop3.b32 %0, %1, %2, %3, 0xE4;"
         : "=r"(picked)
-        : "r"(permute_bytes(bytes.word[2], bytes.word[3], indices)),
-          "r"(permute_bytes(bytes.word[0], bytes.word[1], indices)), "r"(is_upper));
+        : "r"(permute_bytes(bytes.word[2] + zero, bytes.word[3], indices)),
+          "r"(permute_bytes(bytes.word[0] + zero, bytes.word[1], indices)), "r"(is_upper));
     return picked;
   };
   return __byte_perm(look_up(low), look_up(high), kHalf == 0 ? 0x5140 : 0x7362);
