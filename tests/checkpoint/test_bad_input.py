@@ -148,7 +148,7 @@ def transform(location):
         (integers, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity"),
         (integers, {"format": "marlin-24"}, "marlin-24"),
         (integers, {"quant_method": "hqq"}, "quant_method 'hqq'"),
-(integers, {"quant_method": "gptq"}, "the producer is gptq"),
+        (integers, {"quant_method": "gptq"}, "the producer is gptq"),
         (integers, {"config_groups": ["Linear"]}, "'config_groups' must be of type dict"),
         (integers, {"config_groups": {"a": {"targets": ["re:("]}}}, "no pattern"),
         (mx, {"algo_config": [{"name": "rotation", "r4": True}]}, "rotation at run time"),

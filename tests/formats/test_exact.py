@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.reference import TABLES, TWO_LEVEL_FORMATS
 
-from torch_fpx_backend import _ops
+from torch_fpx_backend import FpxLinear, _ops
 from torch_fpx_backend._formats.exact import pack_groups, pack_two_level
 
 N, K = 19, 224
@@ -68,6 +68,17 @@ def test_tables(table, dtype, suffix):
     weight = pack_groups(table, q, scales, 64)
     assert weight.format == f"{table}_g64{suffix}"
     assert torch.equal(values(weight), TABLES[table][q.long()] * spread(scales, 64))
+
+
+def test_from_codes_takes_the_other_widths_and_tables():
+    q, scales = unsigned(3, N, K), torch.randn(N, 7)
+    numbers = {"int3": q.float() - 4, "nf4": TABLES["nf4"][q.long()]}
+    for name, codes in (("int3", q), ("int3", q.char() - 4), ("nf4", q)):
+        layer = FpxLinear.from_codes(codes, scales, name, group_size=32)
+        assert torch.equal(layer.dequantize(), numbers[name] * spread(scales, 32))
+    for name in ("uint3", "q3_k", "int3_g32_perm"):
+        with pytest.raises(ValueError, match="from_codes cannot make"):
+            FpxLinear.from_codes(q, scales, name, group_size=32)
 
 
 def test_like_widens_a_format():

@@ -33,10 +33,12 @@ class Layer(NamedTuple):
         return core.Problem(self.format, dtype, self.size_k, [(self.size_n, has_bias)])
 
     def kernels(self, dtype: str, target: core.Target) -> list[core.KernelSource]:
+        is_permuted = core.find_format(self.format).is_permuted
+        others = [core.emit_permute(dtype, target)] if is_permuted else []
         if self.kind == "linear":
-            return core.emit_all(self.problem(dtype), target)
+            return core.emit_all(self.problem(dtype), target) + others
         emit = core.emit_gather if self.kind == "embedding" else core.emit_dequantize
-        return [emit(self.problem(dtype), target)]
+        return [emit(self.problem(dtype), target), *others]
 
 
 def kind_of_op(form: Form | None) -> str:

@@ -3,7 +3,8 @@
 // clang-format off
 //
 //   weight   [ceil(N/16)][ceil(K/128)] tiles
-//   tile     64 chunks, interleaved 8 bytes at a time, then block scales and zeros, [16][groups]
+//   tile     64 chunks, interleaved 8 bytes at a time, then block scales and zeros, [16][groups],
+//            or the two parts of 16 records
 //   step     16 adjacent k. A tile has 8 steps, and an MMA covers one or two
 //   quarter  the four k of each step that one lane feeds to the MMA: 2 * quarter + {0, 8, 1, 9}
 //   quad     the four codes of one row, quarter and step, unpacked to one a byte in that order
