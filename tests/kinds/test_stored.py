@@ -16,6 +16,7 @@ from support.kinds import (
     ALL_KINDS,
     MODELS,
     assert_near,
+    bart,
     gemma,
     gpt_oss,
     packed_bytes,
@@ -148,6 +149,31 @@ def test_a_head_that_the_checkpoint_has_too_is_tied_only_if_it_is_equal(factor, 
         head, table = each.lm_head, each.model.embed_tokens
         assert (head.codes is table.codes) == (factor == 1)
         assert torch.equal(head.dequantize(), factor * table.weight)
+
+
+def test_a_weight_that_the_model_would_not_save_is_saved_once_it_is_rounded(tmp_path):
+    """Marian computes its table of positions."""
+    sizes = {k: v for k, v in bart().config.to_diff_dict().items() if k != "model_type"}
+    config = transformers.MarianConfig(**sizes)
+    model, by_load = (transformers.MarianMTModel(config).eval() for _ in range(2))
+    fpx.quantize_(model, include=ALL_KINDS)
+    model.save_pretrained(tmp_path)
+    fpx.load_(by_load, tmp_path)
+    for each in (type(model).from_pretrained(tmp_path), by_load):
+        assert_same_bits(each, model)
+        assert packed_bytes(each) == packed_bytes(model)
+
+
+def test_ties_that_are_given_as_patterns_can_be_made_again():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=72, num_hidden_layers=1, **sizes)
+    model = transformers.BertForMaskedLM(config).eval()
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    twin = quantize_beside_twin(model)
+    assert model.get_expanded_tied_weights_keys(all_submodels=True) == ties
+    model.tie_weights()
+    assert model.get_output_embeddings().codes is model.get_input_embeddings().codes
+    assert_near(output(model), output(twin))
 
 
 @each_model

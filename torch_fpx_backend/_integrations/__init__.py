@@ -44,6 +44,9 @@ _ADAPTERS = {
     "transformers.modeling_utils:PreTrainedModel.get_parameter_or_buffer": (
         "dense_weights.find_weight"
     ),
+    "transformers.modeling_utils:PreTrainedModel.get_expanded_tied_weights_keys": (
+        "dense_weights.expand_ties"
+    ),
     "transformers.modeling_utils:ModuleUtilsMixin.num_parameters": "dense_weights.count",
     "diffusers.models.modeling_utils:ModelMixin.num_parameters": "dense_weights.count",
     "transformers.modeling_utils:PreTrainedModel._adjust_missing_and_unexpected_keys": (

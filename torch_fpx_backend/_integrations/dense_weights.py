@@ -58,6 +58,17 @@ def find_weight(method: Callable[..., Any], model: Any, target: str) -> Any:
         raise
 
 
+def expand_ties(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """A model such as BERT gives its ties as patterns, which must match the weights' own names."""
+    if not (packed := quantized_weights(model)):
+        return method(model, *args, **kwargs)
+    weights = {part: key for key in packed for part in part_names(key)}
+    parameters = model.named_parameters(remove_duplicate=False)
+    renamed = {weights.get(name, name): each for name, each in parameters}
+    with replacing(model, named_parameters=lambda **_: iter(renamed.items())):
+        return method(model, *args, **kwargs)
+
+
 def excuse_missing(adjust: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """A model may expect no weight for a layer, as an MTP head does for the one that it shares."""
     patterns = {*(model._keys_to_ignore_on_load_missing or ())}

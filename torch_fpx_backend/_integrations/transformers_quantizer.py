@@ -17,6 +17,7 @@ from .._base.form import weight_name
 from .._base.versions import is_ours
 from .._ops import dtype_name
 from .._quantize.dequantize import dequantize_layers
+from .._quantize.layer_choice import quantized_weights
 from . import transformers_ties
 from .config import FpxConfig
 from .foreign import check_unquantized
@@ -222,8 +223,11 @@ def save(save_pretrained: Callable[..., Any], model: Any, *args: Any, **kwargs: 
     quantizer.validate_environment()
     arguments = inspect.signature(save_pretrained).bind(model, *args, **kwargs).arguments
     quantizer.state_dict_to_save = arguments.get("state_dict")
+    # A model may leave out a weight that it can compute, but it cannot compute the rounded one.
+    left_out = {*(model._keys_to_ignore_on_save or ())} - quantized_weights(model).keys()
     with (
         replacing(model, hf_quantizer=quantizer, _weight_conversions=[]),
+        replacing(model, _keys_to_ignore_on_save=left_out),
         replacing(model.config, quantization_config=config),
     ):
         return save_whole(save_pretrained, model, *args, **kwargs)
