@@ -81,14 +81,12 @@ def whisper(recordings: list[Path]) -> Subject:
     return Subject("Whisper's encoder", model.encoder, run, relative_error)
 
 
-def smollm(text: Path) -> Subject:
-    name = "HuggingFaceTB/SmolLM2-135M"
+def language_model(text: Path, name: str = "HuggingFaceTB/SmolLM2-135M") -> Subject:
     settings = argparse.Namespace(text=text, model=name, passages=8, tokens=256, device="cpu")
     passages = read_passages(settings).contiguous()
     model: nn.Module = transformers.AutoModelForCausalLM.from_pretrained(name)
-    return Subject(
-        "SmolLM2", model, lambda m: [*m(passages, use_cache=False).logits], kl_divergence
-    )
+    title = name.rpartition("/")[2]
+    return Subject(title, model, lambda m: [*m(passages, use_cache=False).logits], kl_divergence)
 
 
 def with_activations(model: nn.Module, kind: str) -> nn.Module:
@@ -125,7 +123,7 @@ def main() -> None:
     inputs: dict[Callable[[Any], Subject], Any] = {
         vit: arguments.photos,
         whisper: arguments.speech,
-        smollm: arguments.text,
+        language_model: arguments.text,
     }
     if not any(inputs.values()):
         parser.error("give --photos, --speech or --text")

@@ -36,6 +36,17 @@ def add_parser(commands: Commands) -> None:
     parser.add_argument("--group-size", type=int, help="default: the format's own")
     parser.add_argument("--search", action="store_true", help="try several scales")
     parser.add_argument(
+        "--calibration",
+        type=as_path,
+        metavar="TEXT",
+        help="a file to calibrate a language model on",
+    )
+    parser.add_argument(
+        "--bits",
+        type=float,
+        help="in place of --format: the mean bits a weight; needs --calibration",
+    )
+    parser.add_argument(
         "--include",
         action="extend",
         type=lambda kinds: kinds.split(","),
@@ -72,9 +83,13 @@ def run(options: argparse.Namespace) -> None:
         check_apart(as_path(options.model), out)
     check_out(out, options.overwrite)
     from .._integrations.config import FpxConfig
+    from .._quantize.calibration.allocation import check_bits
     from .quantize_job import Job
+    from .quantize_text import TextCalibration
     from .timing import find_device
 
+    if options.bits is not None:
+        check_bits(options.bits, options.format, options.group_size, options.calibration)
     config = FpxConfig(format, options.group_size, options.search, options.skip, options.include)
     job = Job(
         config,
@@ -82,6 +97,7 @@ def run(options: argparse.Namespace) -> None:
         find_device(options.device),
         options.format is not None,
         options.config,
+        options.calibration and TextCalibration.read(options.calibration, options.bits),
     )
     if is_single_file(options.model):
         _run_on_file(job, options, out)
@@ -89,6 +105,8 @@ def run(options: argparse.Namespace) -> None:
     if options.config:
         raise ValueError(f"--config is for a single file, and {options.model} has its own")
     plan = make_plan(options.model, options.component, out)
+    if job.calibration and "" not in plan.quantized:
+        raise ValueError(f"--calibration is for language models, and {options.model} is a pipeline")
     with _tidy_on_signals(), replacing(out, options.overwrite, plan.folder, plan.copied) as folder:
         for part in plan.quantized:
             report = job.run(plan, part, folder / part)

@@ -27,6 +27,7 @@ from .._quantize.report import ConversionReport, Report
 from .model_files import Weights, is_saved_weight
 from .quantize_foreign import quantize_loaded
 from .quantize_plan import Plan
+from .quantize_text import TextCalibration
 from .unplaced import add_shard, find_unplaced
 
 # transformers would load an adapter too, and then save nothing else. It also reads generation
@@ -41,11 +42,14 @@ class Job:
     device: torch.device
     has_format: bool  # whether the user has named one
     source_config: str | None = None
+    calibration: TextCalibration | None = None
 
     def run_loaded(
         self, source: Path, out: Path, variant: str | None = None
     ) -> Report | ConversionReport:
         """For a single file, or a model that another tool has quantized."""
+        if self.calibration:
+            raise ValueError(f"--calibration needs an unquantized model's folder, and not {source}")
         model = load(
             source, self.device, self.dtype and getattr(torch, self.dtype), self.source_config
         )
@@ -67,7 +71,8 @@ class Job:
             return self.run_loaded(plan.folder / weights.entry, out, weights.variant)
         config = read_object(plan.folder / part / "config.json")
         need("accelerate")
-        kind = model_class(config)
+        kind, calibration = model_class(config), self.calibration
+        passages = calibration.passages(plan.folder).to(self.device) if calibration else None
         with in_one_line(f"cannot read {title}"):
             shards = [plan.folder / shard for shard in weights.shards]
             dtype = getattr(torch, self.dtype) if self.dtype else usual_dtype(shards)
@@ -75,9 +80,9 @@ class Job:
                 model, info = kind.from_pretrained(
                     folder,
                     use_safetensors=weights.format == "safetensors",
-                    quantization_config=self.config,
+                    quantization_config=None if calibration else self.config,
                     dtype=dtype,
-                    device_map={"": self.device},
+                    device_map={"": "cpu" if calibration else self.device},
                     output_loading_info=True,
                 )
         if missing := info["missing_keys"]:
@@ -88,6 +93,8 @@ class Job:
             t.itemsize == 1 and k.endswith("weight") for k, t in _stored_tensors(shards)
         ):
             raise ValueError(f"{title} is already quantized: its weights need {some(unused)}")
+        if calibration and passages is not None:
+            calibration.run(model, passages, self.config)
         report: Report = model.hf_quantizer.report
         if not report.layers:
             reasons = "".join(dict.fromkeys(f"; {layer.reason}" for layer in report.skipped))

@@ -1,8 +1,7 @@
 """Chooses the scales of tables and of two-level formats, by weighted least squares."""
 
 import itertools
-from collections.abc import Iterator
-from functools import cached_property
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn.functional import pad
 from .._layout import pack_records
 from .._native import core
 from .groups import power_of_two_at_most
-from .scale_rules import SMALLEST_SCALE, Scaling
+from .scale_rules import SMALLEST_SCALE, Scaling, best_of
 
 # A row's peak becomes about this, which keeps its scales among float16's normal numbers.
 _PEAK = 2.0**10
@@ -34,12 +33,17 @@ def is_fitted(format: core.Format) -> bool:
 
 def fit(groups: Tensor, size_k: int, format: core.Format, dtype: torch.dtype) -> Fitted:
     """Of [rows, groups, size] float32 values, which are 0 past `size_k`."""
-    peaks = groups.abs().amax((1, 2), keepdim=True)
-    row_scales = (power_of_two_at_most(peaks) / _PEAK).clamp(min=SMALLEST_SCALE)
-    fitter = _Fitter(groups / row_scales, size_k, format)
+    row_scales = fitted_row_scales(groups)
+    groups = groups / row_scales
+    # An error counts for more in a large weight, so that outliers are clipped less.
+    importance = groups.abs() + groups.square().mean(-1, keepdim=True).sqrt()
+    importance.flatten(1)[:, size_k:] = 0
+    fitter = Fitter(groups, importance, format)
     scaling = fitter.free_scaling()
     if format.field_bits:
-        scaling, block_scales = fitter.in_two_levels(scaling)
+        supers = super_scales(scaling, format)
+        scaling = fitter.in_two_levels(scaling, supers)
+        block_scales = records(scaling, supers, format)
     else:
         block_scales = scaling.scales.squeeze(-1).to(getattr(torch, str(format.scale_type)))
         scaling = scaling._replace(scales=block_scales.float().unsqueeze(-1))
@@ -53,7 +57,54 @@ def fit(groups: Tensor, size_k: int, format: core.Format, dtype: torch.dtype) ->
     return Fitted(codes, values.mul_(row_scales), row_scales.flatten(), block_scales)
 
 
-def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
+def fitted_row_scales(groups: Tensor) -> Tensor:
+    peaks = groups.abs().amax((1, 2), keepdim=True)
+    return (power_of_two_at_most(peaks) / _PEAK).clamp(min=SMALLEST_SCALE)
+
+
+def super_scales(free: Scaling, format: core.Format) -> list[Tensor]:
+    """For each group, its tile's factor of the scales, and then that of any minimums."""
+    count, per_tile = free.scales.shape[1], _groups_of_tile(format)
+    lowest, highest = _field_range(format)
+    supers = []
+    for term in _terms(free, format):
+        by_tile = pad(term.squeeze(-1), (0, -count % per_tile)).unflatten(1, (-1, per_tile))
+        peaks = by_tile.gather(-1, by_tile.abs().argmax(-1, keepdim=True)).squeeze(-1)
+        factors = (peaks / (lowest or highest)).half().float()
+        supers.append(factors.repeat_interleave(per_tile, 1)[:, :count, None])
+    return supers
+
+
+def records(scaling: Scaling, supers: list[Tensor], format: core.Format) -> Tensor:
+    """Of a scaling that is whole multiples of these super-scales."""
+    count, per_tile = scaling.scales.shape[1], _groups_of_tile(format)
+    fields = (each.round().squeeze(-1) for each in map(quotient, _terms(scaling, format), supers))
+    integers = [pad(each, (0, -count % per_tile)).int() for each in fields]
+    return pack_records(integers, [each[:, ::per_tile, 0].half() for each in supers], format)
+
+
+def _terms(scaling: Scaling, format: core.Format) -> list[Tensor]:
+    return [scaling.scales] if format.zero_kind is None else [scaling.scales, -scaling.zeros]
+
+
+def _groups_of_tile(format: core.Format) -> int:
+    return core.TILE_K // (format.group_size or core.TILE_K)
+
+
+def _field_range(format: core.Format) -> tuple[int, int]:
+    span = 1 << format.field_bits
+    return (-span // 2, span // 2 - 1) if format.zero_kind is None else (0, span - 1)
+
+
+@cache
+def _grid(format: core.Format, device: torch.device) -> Tensor:
+    cells = torch.arange(-_CELLS, _CELLS + 1, device=device)
+    points = (cells * (-format.lowest / _CELLS)).float()
+    values: Tensor = torch.ops.fpx.decode(torch.ops.fpx.encode(points, format.name), format.name)
+    return values
+
+
+def quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
     """0 where the divisor is, or is too small to divide by."""
     return (dividend / divisor).nan_to_num_(0, 0, 0)
 
@@ -62,27 +113,17 @@ def _sum(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True)
 
 
-class _Fitter:
-    def __init__(self, groups: Tensor, size_k: int, format: core.Format) -> None:
-        self.groups, self.format = groups, format
-        self.has_offsets = format.zero_kind is not None
-        # An error counts for more in a large weight, so that outliers are clipped less.
-        self.importance = groups.abs() + groups.square().mean(-1, keepdim=True).sqrt()
-        self.importance.flatten(1)[:, size_k:] = 0
-        self.total = _sum(self.importance)
-        self.mean = _quotient(_sum(self.importance * groups), self.total)
+class Fitter:
+    """For [rows, groups, size] values, each of whose errors counts by its importance."""
 
-    @cached_property
-    def grid(self) -> Tensor:
-        reach, name = self.format.lowest, self.format.name
-        points = (
-            torch.arange(-_CELLS, _CELLS + 1, device=self.groups.device) * (-reach / _CELLS)
-        ).float()
-        values: Tensor = torch.ops.fpx.decode(torch.ops.fpx.encode(points, name), name)
-        return values
+    def __init__(self, groups: Tensor, importance: Tensor, format: core.Format) -> None:
+        self.groups, self.importance, self.format = groups, importance, format
+        self.has_offsets = format.zero_kind is not None
+        self.total = _sum(importance)
+        self.mean = quotient(_sum(importance * groups), self.total)
 
     def quotients(self, scaling: Scaling) -> Tensor:
-        inverses = _quotient(torch.ones_like(scaling.scales), scaling.scales)
+        inverses = quotient(torch.ones_like(scaling.scales), scaling.scales)
         return (self.groups - scaling.zeros if self.has_offsets else self.groups) * inverses
 
     def nearest(self, scaling: Scaling) -> Tensor:
@@ -91,7 +132,7 @@ class _Fitter:
         if format.is_integer:
             return quotients.round_().clamp_(format.lowest, format.largest)
         cells = quotients.mul_(_CELLS / -format.lowest).add_(_CELLS + 0.5).clamp_(0, 2 * _CELLS)
-        return self.grid.index_select(0, cells.int().flatten()).view_as(cells)
+        return _grid(format, cells.device).index_select(0, cells.int().flatten()).view_as(cells)
 
     def errors(self, values: Tensor, scaling: Scaling) -> Tensor:
         changes = torch.addcmul(scaling.zeros, values, scaling.scales).sub_(self.groups)
@@ -101,70 +142,63 @@ class _Fitter:
         """The best for these codes. An offset is never positive, as a minimum has no sign."""
         weighted = self.importance * values
         products, squares = _sum(weighted * self.groups), _sum(weighted * values)
-        through_zero = _quotient(products, squares)
+        through_zero = quotient(products, squares)
         if not self.has_offsets:
             return Scaling(through_zero, torch.zeros_like(through_zero))
         sums = _sum(weighted)
-        mean = _quotient(sums, self.total)
-        scales = _quotient(products - sums * self.mean, squares - sums * mean).clamp_(min=0)
+        mean = quotient(sums, self.total)
+        scales = quotient(products - sums * self.mean, squares - sums * mean).clamp_(min=0)
         offsets = self.mean - scales * mean
         return Scaling(
             torch.where(offsets > 0, through_zero.clamp(min=0), scales), offsets.clamp(max=0)
         )
 
-    def starts(self) -> Iterator[Scaling]:
-        """They put a group's extremes at or near the outermost codes."""
-        format = self.format
-        lows = self.groups.amin(-1, keepdim=True).clamp(max=0)
-        highs = self.groups.amax(-1, keepdim=True).clamp(min=0)
-        peaks = torch.where(highs > -lows, highs, lows)
-        # Integers move by up to one code, and a table by about its outermost gap.
-        reach = 1 if format.is_integer else -format.lowest / 8
-        for shift in (reach * step / _STEPS for step in range(-_STEPS, _STEPS + 1)):
-            if self.has_offsets:
-                yield Scaling((highs - lows) / (format.largest + shift), lows)
-                continue
-            yield Scaling(peaks / (format.lowest + shift), torch.zeros_like(peaks))
-            if format.table:
-                yield Scaling(peaks / (format.largest + shift), torch.zeros_like(peaks))
+    def refitted(self, start: Scaling) -> tuple[Tensor, ...]:
+        """The errors, scales and offsets that suit the codes which this scaling gives."""
+        values = self.nearest(start)
+        scaling = self.least_squares(values)
+        return self.errors(values, scaling), *scaling
 
     def free_scaling(self) -> Scaling:
         """With scales and offsets of any value."""
-        best = Scaling(torch.zeros_like(self.total), torch.zeros_like(self.total))
-        least = torch.full_like(self.total, torch.inf)
-        for start in [*self.starts(), *[None] * _REFINEMENTS]:
-            values = self.nearest(start or best)
-            scaling = self.least_squares(values)
-            errors = self.errors(values, scaling)
-            is_better = errors < least
-            best = Scaling(*map(torch.where, (is_better,) * 2, scaling, best))
-            least = torch.where(is_better, errors, least)
-        return best
+        format = self.format
+        # The starts put a group's extremes at or near the outermost codes. Integers move by up to
+        # one code, and a table by about its outermost gap.
+        reach = 1 if format.is_integer else -format.lowest / 8
+        shifts = [reach * step / _STEPS for step in range(-_STEPS, _STEPS + 1)]
+        ends = [format.largest] if self.has_offsets else [format.lowest]
+        ends += [format.largest] if format.table else []
+        start = spans(self.groups, format)
 
-    def in_two_levels(self, free: Scaling) -> tuple[Scaling, Tensor]:
-        """The best scaling near that one which the format can store, and its records."""
-        count, per_tile = self.groups.shape[1], core.TILE_K // self.groups.shape[2]
-        span = 1 << self.format.field_bits
-        lowest, highest = (0, span - 1) if self.has_offsets else (-span // 2, span // 2 - 1)
-        supers, factors, centres = [], [], []
-        for term in (free.scales, -free.zeros)[: 1 + self.has_offsets]:
-            by_tile = pad(term.squeeze(-1), (0, -count % per_tile)).unflatten(1, (-1, per_tile))
-            peaks = by_tile.gather(-1, by_tile.abs().argmax(-1, keepdim=True)).squeeze(-1)
-            supers.append((peaks / (lowest or highest)).half())
-            factors.append(supers[-1].float().repeat_interleave(per_tile, 1)[:, :count, None])
-            centres.append(_quotient(term, factors[-1]).round())
+        def attempt(codes: Tensor) -> tuple[Tensor, ...]:
+            return self.refitted(Scaling(start.scales / codes, start.zeros))
 
-        def scaling_of(fields: list[Tensor]) -> Scaling:
-            scales, *minimums = (a * b for a, b in zip(fields, factors, strict=True))
-            return Scaling(scales, -minimums[0] if minimums else torch.zeros_like(scales))
+        best = best_of([end + shift for shift in shifts for end in ends], attempt, self.groups)
+        for _ in range(_REFINEMENTS):
+            found = self.refitted(Scaling(*best[1:]))
+            best = [*map(torch.where, (found[0] < best[0],) * 3, found, best)]
+        return Scaling(*best[1:])
 
-        best = [each.clamp(lowest, highest) for each in centres]
-        least = torch.full_like(self.total, torch.inf)
-        for steps in itertools.product((0, -1, 1), repeat=len(centres)):
-            fields = [(a + b).clamp(lowest, highest) for a, b in zip(centres, steps, strict=True)]
-            errors = self.errors(self.nearest(scaling_of(fields)), scaling_of(fields))
-            is_better = errors < least
-            best = [torch.where(is_better, *pair) for pair in zip(fields, best, strict=True)]
-            least = torch.where(is_better, errors, least)
-        integers = [pad(each.squeeze(-1), (0, -count % per_tile)).int() for each in best]
-        return scaling_of(best), pack_records(integers, supers, self.format)
+    def in_two_levels(self, free: Scaling, supers: list[Tensor]) -> Scaling:
+        """The best scaling near that one which is whole multiples of the super-scales."""
+        centres = [each.round_() for each in map(quotient, _terms(free, self.format), supers)]
+
+        def attempt(steps: Tensor) -> tuple[Tensor, ...]:
+            scales, *minimums = (
+                (centre + step).clamp_(*_field_range(self.format)) * factor
+                for centre, step, factor in zip(centres, steps.split(1, -1), supers, strict=True)
+            )
+            scaling = Scaling(scales, -minimums[0] if minimums else torch.zeros_like(scales))
+            return self.errors(self.nearest(scaling), scaling), *scaling
+
+        steps = [*itertools.product((0, -1, 1), repeat=len(centres))]
+        return Scaling(*best_of(steps, attempt, self.groups)[1:])
+
+
+def spans(groups: Tensor, format: core.Format) -> Scaling:
+    """The scaling at which a code of 1 would reach each group's extreme."""
+    lows = groups.amin(-1, keepdim=True).clamp(max=0)
+    highs = groups.amax(-1, keepdim=True).clamp(min=0)
+    if format.zero_kind is not None:
+        return Scaling(highs - lows, lows)
+    return Scaling(torch.where(highs > -lows, highs, lows), torch.zeros_like(lows))

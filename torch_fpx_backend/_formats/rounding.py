@@ -11,10 +11,13 @@ from .._layout import order_tiles
 from .._native import core
 from .._ops import packed_shape
 from .fitting import fit, is_fitted
-from .scale_rules import SMALLEST_SCALE, ScaleRule, Scaling
+from .scale_rules import SMALLEST_SCALE, ScaleRule, Scaling, best_of
 
 # Rows are taken a batch at a time, so that the float32 temporaries stay small.
 _BATCH_ELEMENTS = 1 << 22
+_CACHED_ELEMENTS = 1 << 18  # for a search on the CPU, which reads them many times
+# With a smaller gain than this, a new scale is as likely to harm the model as to help it.
+_WORTHWHILE = 0.97
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,18 @@ def round_weight(
     order = _by_magnitude(weight, unit, batch_elements) if format.is_permuted else None
     format = format.in_order
 
+    if weight.is_cpu and (search or is_fitted(format)):
+        batch_elements = min(batch_elements or _CACHED_ELEMENTS, _CACHED_ELEMENTS)
+
     for batch in row_batches(weight, batch_elements):
         rows = weight[batch] if order is None else weight[batch][:, order]
-        groups = _split_into_groups(rows.float(), format.group_size or size_k)
+        groups = split_into_groups(rows.float(), format.group_size or size_k)
         if is_fitted(format):
             codes, values, scales[batch], block_scales = fit(groups, size_k, format, weight.dtype)
             terms: tuple[Tensor | None, ...] = (block_scales, None)
         else:
             rule = ScaleRule(groups, format, unit)
-            rounder = _Rounder(groups, size_k, weight.dtype, rule, unit)
+            rounder = Rounder(groups, size_k, weight.dtype, rule, unit)
             scaling = rounder.search() if search else rule.scaling()
             codes, values = rounder.round_within_dtype(scaling)
             scales[batch], terms = (stored := rule.stored(scaling))[0], stored[1:]
@@ -90,14 +96,14 @@ def _errors(values: Tensor, groups: Tensor, size_k: int, unit: Tensor) -> Tensor
     return changes.div_(unit).square_().sum(-1, keepdim=True)
 
 
-def _split_into_groups(rows: Tensor, size: int) -> Tensor:
+def split_into_groups(rows: Tensor, size: int) -> Tensor:
     if rows.shape[1] % size:
         rows = pad(rows, (0, -rows.shape[1] % size))
     return rows.reshape(len(rows), -1, size)
 
 
 @dataclass(frozen=True)
-class _Rounder:
+class Rounder:
     """Rounds [rows, groups, size] values that have one scale a group."""
 
     groups: Tensor
@@ -146,22 +152,44 @@ class _Rounder:
         codes = torch.where((values * self.headroom).to(self.dtype).isinf(), inner, codes)
         return codes, self.values(codes, scaling)
 
-    def errors(self, values: Tensor) -> Tensor:
-        return _errors(values, self.groups, self.size_k, self.unit)
+    def squares(self, values: Tensor) -> Tensor:
+        return (values - self.groups).div_(self.unit).square_()
 
     def search(self) -> Scaling:
-        """The best scaling that rounds no weight up past the largest of the layer's dtype."""
+        """Lowers both the squared error, and that error weighted by each weight's own square.
+
+        The first alone would clip the largest weights, which tend to meet the largest inputs.
+        """
         limit = torch.finfo(self.dtype).max / self.headroom
-        best = self.rule.scaling()
-        least = self.errors(self.round_within_dtype(best)[1])
-        for factor in self.rule.search_factors():
-            scaling = self.rule.scaling(factor)
+        emphasis = (self.groups / self.unit).square_()
+        emphasis += emphasis.mean(-1, keepdim=True)
+
+        def errors(values: Tensor) -> tuple[Tensor, Tensor]:
+            squares = self.squares(values).contiguous()
+            squares.flatten(-2)[..., self.size_k :] = 0
+            return squares.sum(-1, keepdim=True), squares.mul_(emphasis).sum(-1, keepdim=True)
+
+        usual = self.rule.scaling()
+        usual_plain, usual_weighted = errors(self.round_within_dtype(usual)[1])
+
+        def attempt(factors: Tensor) -> tuple[Tensor, ...]:
+            scaling = self.rule.scaling(factors)
             _, values = self.round(scaling)
-            errors = self.errors(values)
-            better = (errors < least) & (values.abs().amax(-1, keepdim=True) <= limit)
-            best = Scaling(
-                torch.where(better, scaling.scales, best.scales),
-                torch.where(better, scaling.zeros, best.zeros),
-            )
-            least = torch.where(better, errors, least)
-        return best
+            plain, weighted = errors(values)
+            plain, weighted = plain / usual_plain, weighted / usual_weighted
+            fits = values.abs_().amax(-1, keepdim=True) <= limit
+            is_better = (plain <= 1) & (weighted <= _WORTHWHILE) & fits
+            return torch.where(is_better, plain + weighted, 2), *scaling
+
+        least, *best = best_of(self.rule.search_factors(), attempt, self.groups)
+        return Scaling(*map(torch.where, (least < 2,) * 2, best, usual))
+
+    def search_by(self, importance: Tensor) -> Scaling:
+        """The scaling with the least error, where each weight's counts by its importance."""
+
+        def attempt(factors: Tensor) -> tuple[Tensor, ...]:
+            scaling = self.rule.scaling(factors)
+            squares = self.squares(self.round(scaling)[1])
+            return squares.mul_(importance).sum(-1, keepdim=True), *scaling
+
+        return Scaling(*best_of((1, *self.rule.search_factors()), attempt, self.groups)[1:])

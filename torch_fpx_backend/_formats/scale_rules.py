@@ -1,5 +1,7 @@
 """The scale, and the zero point or offset, that each format gives a group of weights."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -17,6 +19,10 @@ _SMALLEST_FLOAT16 = torch.finfo(torch.float16).tiny
 _FLOAT_FACTORS = tuple(2 ** (step / 16) for step in range(-6, 16) if step != 0)
 _INTEGER_FACTORS = tuple(2 ** (step / 40) for step in range(-16, 6) if step != 0)
 _MX_FACTORS = (0.5, 2.0)
+# Small groups try their candidates side by side, which saves launches and still fits a cache.
+_SIDE_BY_SIDE = {"cpu": 1 << 18, "cuda": 1 << 24}
+
+Factor = float | Tensor
 
 
 class Scaling(NamedTuple):
@@ -29,20 +35,23 @@ class Scaling(NamedTuple):
 class ScaleRule:
     """For [rows, groups, size] values, of a weight whose largest magnitude is `peak`."""
 
-    def __init__(self, groups: Tensor, format: core.Format, peak: Tensor) -> None:
+    def __init__(
+        self, groups: Tensor, format: core.Format, peak: Tensor, row_scales: Tensor | None = None
+    ) -> None:
         self.format = format
         # The range always holds 0, as a zero point needs.
         self._below = groups.amin(-1, keepdim=True).clamp(max=0).abs()
         self._above = groups.amax(-1, keepdim=True).clamp(min=0)
         self._magnitudes = torch.maximum(self._below, self._above)
-        self.row_scales = self._row_scales(peak).expand(len(groups), 1, 1)
+        row_scales = self._row_scales(peak) if row_scales is None else row_scales
+        self.row_scales = row_scales.expand(len(groups), 1, 1)
 
     def search_factors(self) -> tuple[float, ...]:
         if self.format.scale_type == "e8m0":
             return _MX_FACTORS
         return _INTEGER_FACTORS if self.format.is_integer else _FLOAT_FACTORS
 
-    def scaling(self, factor: float = 1.0) -> Scaling:
+    def scaling(self, factor: Factor = 1.0) -> Scaling:
         if self.format.zero_kind is not None:
             return self._with_zeros(factor)
         if self.format.scale_type == "e8m0":
@@ -89,7 +98,7 @@ class ScaleRule:
             return multiples.clamp(min=_SMALLEST_FLOAT16).half().float()
         return multiples
 
-    def _powers_of_two(self, factor: float) -> Tensor:
+    def _powers_of_two(self, factor: Factor) -> Tensor:
         """The smallest under which the largest weight is within half a step of a code."""
         largest = self.format.largest
         float_step = 2.0 ** (int(largest).bit_length() - 1 - self.format.mantissa_bits)
@@ -97,7 +106,7 @@ class ScaleRule:
         lower = power_of_two_at_most(_scale_down(self._magnitudes, largest + top_step / 2))
         return (lower * (2 * factor)).clamp(SMALLEST_SCALE, 2.0**127)
 
-    def _signed(self, factor: float) -> Tensor:
+    def _signed(self, factor: Factor) -> Tensor:
         """int4 has a -8 and no 8, so the scale's sign puts the largest weight on that side."""
         other_side = torch.minimum(self._below, self._above)
         reach = -self.format.lowest
@@ -108,7 +117,7 @@ class ScaleRule:
         scales = self._storable(sizes)
         return torch.where(self._above > self._below, -scales, scales)
 
-    def _with_zeros(self, factor: float) -> Scaling:
+    def _with_zeros(self, factor: Factor) -> Scaling:
         """The codes span the group, from its lowest weight to its highest."""
         lowest_code, highest_code = self.format.lowest, self.format.largest
         # Halves, since the span itself could overflow.
@@ -122,9 +131,36 @@ class ScaleRule:
         return Scaling(scales, offsets.half().float() if is_narrow else offsets)
 
 
-def _scale_down(magnitude: Tensor, largest_code: float) -> Tensor:
+def best_of(
+    options: Sequence[object], attempt: Callable[[Tensor], Sequence[Tensor]], groups: Tensor
+) -> list[Tensor]:
+    """What `attempt` returns for the first option with the least error in each group.
+
+    It takes [options, 1, 1, ...] and returns [options, rows, groups, 1] tensors, the errors first.
+    """
+    step = max(1, _SIDE_BY_SIDE[groups.device.type] // groups.numel())
+    best: list[Tensor] = []
+    for some in _on_device(tuple(options), groups.device).split(step):
+        errors, *others = torch.broadcast_tensors(*attempt(some))
+        least, index = errors.nan_to_num(torch.inf).min(0, keepdim=True)
+        found = [least[0], *(each.gather(0, index)[0] for each in others)]
+        if best:
+            is_better = found[0] < best[0]
+            found = [torch.where(is_better, *pair) for pair in zip(found, best, strict=True)]
+        best = found
+    return best
+
+
+@cache
+def _on_device(options: tuple[object, ...], device: torch.device) -> Tensor:
+    """A copy to a GPU would wait for it."""
+    table = torch.tensor(options, dtype=torch.float32, device=device)
+    return table.view(len(options), 1, 1, -1)
+
+
+def _scale_down(magnitude: Tensor, largest_code: Factor) -> Tensor:
     # A tensor divisor: by a Python number a GPU multiplies by the reciprocal, and a CPU divides.
-    scale = magnitude / torch.full_like(magnitude, largest_code)
+    scale = magnitude / (magnitude.new_ones(()) * largest_code)
     # Rounded up, the largest code could come back as infinity.
     overflows = (scale * largest_code).isinf()
     return torch.where(overflows, scale * (1 - 2**-22), scale).clamp(min=SMALLEST_SCALE)

@@ -7,7 +7,7 @@ from .._formats.groups import with_group_size
 from .._native import DEFAULT_FORMAT, core, find_format
 
 DEFAULT_KINDS = ("linear", "experts")
-_FEWEST_EMBEDDING_BITS = 6
+FEWEST_EMBEDDING_BITS = 6
 
 
 def formats_by_kind(
@@ -26,6 +26,10 @@ def formats_by_kind(
             raise ValueError(f"include has two formats for {kind}")
     formats = {kind: find_format(own) if own else usual for kind, own in named.items()}
     # Nothing averages out the error of a looked-up row. Alone, embeddings are what `format` names.
-    if named.get("embedding") == "" and len(named) > 1 and usual.bits < _FEWEST_EMBEDDING_BITS:
+    if named.get("embedding") == "" and len(named) > 1 and usual.bits < FEWEST_EMBEDDING_BITS:
         formats["embedding"] = find_format(DEFAULT_FORMAT)
     return formats
+
+
+def kinds_with_own_format(include: Iterable[str]) -> set[str]:
+    return {kind for kind, _, own in (entry.partition("=") for entry in include) if own}

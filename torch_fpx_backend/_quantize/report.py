@@ -21,6 +21,7 @@ class QuantizedLayer:
     _squared_norm: float = field(repr=False)
     kind: str = "linear"
     format: str = ""
+    note: str = ""  # why calibration left it to plain rounding
 
     @property
     def error(self) -> float:
@@ -83,6 +84,12 @@ class Report(_Totals):
         """QuantizedLayer.error, of all quantized weights taken together."""
         return _relative_error([layer for layer in self.layers if layer.bytes_before])
 
+    @property
+    def bits(self) -> float:
+        """For each quantized weight, on average, with the scales and padding."""
+        weights = sum(math.prod(layer.shape) for layer in self.layers if layer.bytes_before)
+        return 8 * self.bytes_after / weights if weights else 0.0
+
     def __repr__(self) -> str:
         details = []
         if self._model_bytes is not None:
@@ -94,6 +101,8 @@ class Report(_Totals):
             (each.name, each.format) for each in self.layers if each.format not in ("", self.format)
         ]
         details += _grouped("format", others)
+        notes = ((each.name, each.note) for each in self.layers if each.note)
+        details += _grouped("not calibrated", notes)
         return self._text(f"Quantized {{}} to {self.format}", details)
 
 

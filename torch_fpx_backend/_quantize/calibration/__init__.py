@@ -1,0 +1,1 @@
+"""Quantizing with the help of sample inputs."""
