@@ -35,6 +35,8 @@ _ADAPTERS = {
     "peft.tuners.tuners_utils:BaseTuner._inject_parameters": "lora.prepare_target_parameters",
     "peft.utils.other:ModulesToSaveWrapper.update": "lora.with_dense_copy",
     "peft.utils.other:prepare_model_for_kbit_training": "lora.prepare_for_training",
+    "peft.utils.other:_get_module_names_tied_with_embedding": "dense_weights.with_dense_names",
+    "peft.peft_model:PeftModel._setup_prompt_encoder": "dense_weights.with_dense_names",
     "diffusers.loaders.peft:PeftAdapterMixin.fuse_lora": "lora.fuse",
     "diffusers.loaders.lora_base:LoraBaseMixin.fuse_lora": "lora.fuse",
     "diffusers.loaders.lora_pipeline:FluxLoraLoaderMixin._maybe_expand_lora_state_dict": (
@@ -45,7 +47,7 @@ _ADAPTERS = {
         "dense_weights.find_weight"
     ),
     "transformers.modeling_utils:PreTrainedModel.get_expanded_tied_weights_keys": (
-        "dense_weights.expand_ties"
+        "dense_weights.with_dense_names"
     ),
     "transformers.modeling_utils:ModuleUtilsMixin.num_parameters": "dense_weights.count",
     "diffusers.models.modeling_utils:ModelMixin.num_parameters": "dense_weights.count",

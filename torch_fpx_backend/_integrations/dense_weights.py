@@ -3,8 +3,12 @@
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+
+from torch import nn
 
 from .._base.description import EXTRA_STATE
 from .._base.form import part_names
@@ -58,15 +62,33 @@ def find_weight(method: Callable[..., Any], model: Any, target: str) -> Any:
         raise
 
 
-def expand_ties(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """A model such as BERT gives its ties as patterns, which must match the weights' own names."""
-    if not (packed := quantized_weights(model)):
+def with_dense_names(method: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a method that looks for ties, or for the embedding, among a model's named parameters."""
+    with ExitStack() as stack:
+        for part in model.modules() if isinstance(model, nn.Module) else ():
+            if hasattr(type(part), "_tied_weights_keys") and quantized_weights(part):
+                stack.enter_context(
+                    replacing(
+                        part,
+                        named_parameters=partial(_under_dense_names, part),
+                        parameters=partial(_parameters, part),
+                    )
+                )
         return method(model, *args, **kwargs)
-    weights = {part: key for key in packed for part in part_names(key)}
-    parameters = model.named_parameters(remove_duplicate=False)
-    renamed = {weights.get(name, name): each for name, each in parameters}
-    with replacing(model, named_parameters=lambda **_: iter(renamed.items())):
-        return method(model, *args, **kwargs)
+
+
+def _under_dense_names(
+    model: nn.Module, *args: Any, **kwargs: Any
+) -> Iterator[tuple[str, nn.Parameter]]:
+    """The scales stand for a weight: they have its number of rows, and are tied as it is."""
+    weights = {part: key for key in quantized_weights(model) for part in part_names(key)}
+    for name, parameter in type(model).named_parameters(model, *args, **kwargs):
+        if name not in weights or name.endswith("scales"):
+            yield weights.get(name, name), parameter
+
+
+def _parameters(model: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+    return (parameter for _, parameter in type(model).named_parameters(model, recurse=recurse))
 
 
 def excuse_missing(adjust: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

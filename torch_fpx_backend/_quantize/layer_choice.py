@@ -142,7 +142,9 @@ def claims_of_parents(model: nn.Module) -> dict[nn.Module, str]:
     for module in model.modules():
         if isinstance(module, nn.MultiheadAttention):
             claims[module.out_proj] = "nn.MultiheadAttention reads its weight directly"
-        for name in getattr(type(module), "adapter_layer_names", ()):
+        # A PeftModel keeps what prompt tuning and prefix tuning train beside the base model.
+        prompts = ("prompt_encoder",) if hasattr(type(module), "get_prompt") else ()
+        for name in getattr(type(module), "adapter_layer_names", prompts):
             if isinstance(adapters := getattr(module, name, None), nn.Module):
                 claims |= dict.fromkeys(adapters.modules(), "it is part of a PEFT adapter")
     return claims
