@@ -21,8 +21,7 @@ SIZES: dict[str, Any] = {
     "intermediate_size": 14336,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "tie_word_embeddings": True,  # which keeps the head out of the blocks' time
+    "vocab_size": 1024,  # The head is extrapolated too.
 }
 
 
@@ -47,13 +46,14 @@ def main() -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).model
         batches = [*torch.randint(config.vocab_size, (arguments.passages, 1, TOKENS))]
     model(batches[0])
+    one_pass = seconds(lambda: [model(each).last_hidden_state.shape for each in batches])
 
     options = {"bits": arguments.bits} if arguments.bits else {"format": arguments.format}
     total = seconds(lambda: print(fpx.quantize_(model, calibration=batches, **options)))
-    model(batches[0])
-    one_pass = seconds(lambda: [model(each).last_hidden_state.shape for each in batches])
-    print(f"{arguments.blocks} blocks take {total:.1f} s, and a quantized pass {one_pass:.2f} s")
-    # An upper bound: it scales all of the time with the passages. The head has 2.4 blocks' weights.
+    print(
+        f"{arguments.blocks} blocks take {total:.1f} s, and a pass of the batches {one_pass:.2f} s"
+    )
+    # This also multiplies what happens only once. The head has the weights of 2.4 blocks.
     scale = BLOCKS / arguments.blocks * PASSAGES / arguments.passages
     minutes = (total * (1 + 2.4 / BLOCKS) + one_pass * STAGES / 2) * scale / 60
     print(f"{BLOCKS} blocks on {PASSAGES} passages of {TOKENS} tokens: {minutes:.1f} minutes")

@@ -15,7 +15,8 @@ from .scale_rules import SMALLEST_SCALE, Scaling, best_of
 
 # A row's peak becomes about this, which keeps its scales among float16's normal numbers.
 _PEAK = 2.0**10
-_STEPS = 7  # of the search, to each side
+_STEPS = 3  # of the search, to each side
+_REACH = 3  # Storing a scale in a few bits moves the codes, so its neighbours may fit better.
 _REFINEMENTS = 2
 _CELLS = 4096  # on each side of 0, in the grid from which the search takes a table's nearest value
 
@@ -42,7 +43,7 @@ def fit(groups: Tensor, size_k: int, format: core.Format, dtype: torch.dtype) ->
     scaling = fitter.free_scaling()
     if format.field_bits:
         supers = super_scales(scaling, format)
-        scaling = fitter.in_two_levels(scaling, supers)
+        scaling = fitter.in_two_levels(scaling, supers, _REACH)
         block_scales = records(scaling, supers, format)
     else:
         block_scales = scaling.scales.squeeze(-1).to(getattr(torch, str(format.scale_type)))
@@ -179,8 +180,8 @@ class Fitter:
             best = [*map(torch.where, (found[0] < best[0],) * 3, found, best)]
         return Scaling(*best[1:])
 
-    def in_two_levels(self, free: Scaling, supers: list[Tensor]) -> Scaling:
-        """The best scaling near that one which is whole multiples of the super-scales."""
+    def in_two_levels(self, free: Scaling, supers: list[Tensor], reach: int) -> Scaling:
+        """The best whole multiples of the super-scales, within `reach` of that scaling."""
         centres = [each.round_() for each in map(quotient, _terms(free, self.format), supers)]
 
         def attempt(steps: Tensor) -> tuple[Tensor, ...]:
@@ -191,7 +192,7 @@ class Fitter:
             scaling = Scaling(scales, -minimums[0] if minimums else torch.zeros_like(scales))
             return self.errors(self.nearest(scaling), scaling), *scaling
 
-        steps = [*itertools.product((0, -1, 1), repeat=len(centres))]
+        steps = [*itertools.product(sorted(range(-reach, reach + 1), key=abs), repeat=len(centres))]
         return Scaling(*best_of(steps, attempt, self.groups)[1:])
 
 

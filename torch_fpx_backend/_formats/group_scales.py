@@ -8,6 +8,8 @@ from .fitting import Fitter, fitted_row_scales, is_fitted, quotient, records, sp
 from .rounding import Rounder
 from .scale_rules import ScaleRule, Scaling
 
+_REACH = 4  # one more than without data, where time counts for more
+
 Stored = tuple[Tensor, Tensor | None, Tensor | None]  # as ScaleRule.stored gives them
 
 
@@ -46,7 +48,8 @@ class FittedScales:
         fitter = Fitter(values / self.row_scales, importance, self.format)
         free = fitter.free_scaling()
         if self.format.field_bits:
-            return fitter.in_two_levels(free, [each.gather(1, index) for each in self._supers])
+            supers = [each.gather(1, index) for each in self._supers]
+            return fitter.in_two_levels(free, supers, _REACH)
         return Scaling(*(each.to(self._dtype).float() for each in free))
 
     def stored(self, scaling: Scaling) -> Stored:

@@ -17,29 +17,11 @@ from ..layer_choice import Choice
 from .runner import Runner
 from .sensitivity import measure
 
-# From the narrowest. Each is the most accurate of about its size on some real layers.
+# From the narrowest. Of the formats near each size, these had the least error on real weights.
 _FORMATS = (
-    *(
-        "uint2_g128_offset",
-        "q2_k",
-        "int3_g64",
-        "q3_k",
-        "iq4_g128",
-        "iq4_xs",
-        "uint4_g64_offset",
-        "q4_k",
-    ),
-    *(
-        "int5_g64",
-        "uint5_g64_offset",
-        "q5_k",
-        "int6_g128",
-        "int6_g64",
-        "uint6_g64_offset",
-        "q6_k",
-        "int7_g64",
-        "int8_g64",
-    ),
+    *("uint2_g128_offset", "q2_k", "int3_g64", "q3_k", "iq4_g128", "iq4_g64", "iq4_xs", "q4_k"),
+    *("uint5_g128_offset", "q5_k", "uint6_g128_offset", "q6_k"),
+    *("uint7_g128_offset", "uint8_g128_offset"),
 )
 # Only formats with up to this many bits fewer or more than the mean's are tried.
 _BELOW, _ABOVE = 1, 3

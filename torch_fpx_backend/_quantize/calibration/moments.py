@@ -14,7 +14,7 @@ _MOST_TOKENS = 1 << 13  # in float32 at a time
 _BY_NORM = 0.25
 _FAINTEST = 0.02  # Below this part of the typical squared norm, a token counts for less.
 # Correlations in the batches hold only in part for other data, and less so for few tokens.
-_DIAGONAL_DAMPING, _DAMPING_OF_SCARCITY, _UNIFORM_DAMPING = 0.15, 0.6, 0.1
+_DIAGONAL_DAMPING, _DAMPING_OF_SCARCITY, _UNIFORM_DAMPING = 0.05, 0.4, 0.25
 _FEWEST_TOKENS, _MOST_COLUMNS_A_TOKEN = 32, 16
 
 

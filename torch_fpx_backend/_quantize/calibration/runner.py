@@ -69,6 +69,7 @@ class Runner:
             if module in large:
                 stack.enter_context(module.register_forward_pre_hook(self._fetch))
                 stack.enter_context(module.register_forward_hook(self._put_back))
+                module._apply(lambda t: t if isinstance(t, nn.Parameter) else t.to(host), False)
             else:
                 module._apply(lambda tensor: tensor.to(host), recurse=False)
 

@@ -26,6 +26,7 @@ from .runner import Runner, refusing
 
 _MOST_BATCHES = 8
 _SAMPLED_ROWS = 48
+_BATCH_ROWS = 4096
 
 
 class Sensitivity:
@@ -36,10 +37,10 @@ class Sensitivity:
 
     def add(self, product: Product) -> None:
         assert product.gradient is not None
-        inputs = product.tokens.float().square()
-        gradients = (product.gradient.float() * product.shares).square_()
+        inputs = (product.tokens.float() * product.shares).square_().to(self._rows.device)
+        gradients = product.gradient.float().square().to(self._rows.device)
         for sums, own, other in (self._rows, gradients, inputs), (self._columns, inputs, gradients):
-            sums[product.expert] += (own * other.sum(1, keepdim=True)).sum(0).to(sums.device)
+            sums[product.expert] += (own * other.sum(1, keepdim=True)).sum(0)
 
     @property
     def is_known(self) -> bool:
@@ -50,12 +51,13 @@ class Sensitivity:
         stack, device = matrices(weight, self._form), self._rows.device
         peak = largest_magnitude(stack).clamp(min=SMALLEST_SCALE).to(device)
         columns = (self._columns / self._columns.sum(1, keepdim=True)).nan_to_num().float()
-        norms = torch.stack(
+        norms = torch.cat(
             [
-                (matrix.to(device).float() / peak).square_().mul_(own).sum(1)
+                (some.to(device).float() / peak).square_().mul_(own).sum(1)
                 for matrix, own in zip(stack, columns, strict=True)
+                for some in matrix.split(_BATCH_ROWS)
             ]
-        )
+        ).view(stack.shape[:2])
         parts = (self._rows * norms).flatten().cumsum(0)
         points = (torch.arange(_SAMPLED_ROWS).to(parts) + 0.5) * (parts[-1] / _SAMPLED_ROWS)
         experts, rows = torch.unravel_index(torch.searchsorted(parts, points), norms.shape)

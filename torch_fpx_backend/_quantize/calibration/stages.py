@@ -7,6 +7,7 @@ The room is a fixed part of the model's size, so the number of stages does not g
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -49,9 +50,19 @@ class Calibration:
         for stage in self._stages([group for group in groups if group]):
             rounders = self._collect([group[0] for group in stage])
             for group in stage:
-                round = partial(_round, rounders.pop(group[0].layer))
+                round = partial(self._round, rounders.pop(group[0].layer))
                 yield from ((choice, round) for choice in group)
                 del round
+
+    def _round(
+        self, rounders: dict[str, CalibratedRounder], attribute: str, weight: Tensor, *others: Any
+    ) -> tuple[RoundedWeight, str]:
+        rounded, note = rounders[attribute].round(weight, *others)
+        # Layers that share an input may be on different GPUs.
+        device = self._runner.device_of(weight)
+        return replace(
+            rounded, codes=rounded.codes.to(device), scales=rounded.scales.to(device)
+        ), note
 
     def _round_plainly(
         self, reason: str, _: str, weight: Tensor, form: Form, format: core.Format
@@ -98,9 +109,3 @@ class Calibration:
             layer: {name: CalibratedRounder(each, self._search) for name, each in own.items()}
             for layer, own in moments.items()
         }
-
-
-def _round(
-    rounders: dict[str, CalibratedRounder], attribute: str, *arguments: Any
-) -> tuple[RoundedWeight, str]:
-    return rounders[attribute].round(*arguments)

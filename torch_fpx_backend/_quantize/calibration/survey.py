@@ -1,5 +1,6 @@
 """Runs every batch once before anything changes, to check it and to see which layers it reaches."""
 
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
@@ -28,7 +29,7 @@ def survey(runner: Runner, names: dict[nn.Module, str]) -> Survey:
     calls: dict[str, Counter[nn.Module]] = {}
 
     def watch(layer: nn.Module, args: tuple[Any, ...], _: object) -> None:
-        places.setdefault(layer, own_calls.total())
+        places.setdefault(layer, next(steps))
         own_calls[layer] += 1
         if (x := args[0]).numel():
             projected = x.float() @ _probes(x.shape[-1]).to(x.device, non_blocking=True)
@@ -39,6 +40,7 @@ def survey(runner: Runner, names: dict[nn.Module, str]) -> Survey:
     with runner.watching(names, watch), runner.before(tables, _check_indices):
         for batch in runner.each_batch("checking the batches"):
             own_calls = calls[batch.name] = Counter()
+            steps = itertools.count()
             with refusing(f"the model cannot run {batch.name}"):
                 runner.run(batch)
             for layer in own_calls:
