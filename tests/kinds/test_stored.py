@@ -1,8 +1,10 @@
 """Every kind of module saves, loads, offloads and turns dense again as a linear layer does."""
 
 import copy
+import itertools
 import json
 import pickle
+from functools import partial
 
 import accelerate
 import pytest
@@ -149,6 +151,36 @@ def test_a_head_that_the_checkpoint_has_too_is_tied_only_if_it_is_equal(factor, 
         head, table = each.lm_head, each.model.embed_tokens
         assert (head.codes is table.codes) == (factor == 1)
         assert torch.equal(head.dequantize(), factor * table.weight)
+
+
+@pytest.mark.parametrize("table", ["shared", "encoder.embed_tokens"])
+def test_embeddings_that_are_left_out_follow_their_own_table_and_not_the_head(table, tmp_path):
+    """Flan-T5 declares four weights as tied, and stores two that differ."""
+    config = transformers.T5Config(vocab_size=72, d_model=32, d_ff=32, num_layers=1, num_heads=1)
+    build = partial(transformers.T5ForConditionalGeneration, config)
+    build().save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors[f"{table}.weight"] = rows = tensors.pop("shared.weight")
+    tensors["lm_head.weight"] = head = torch.randn_like(rows)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    model = build.func.from_pretrained(
+        tmp_path, quantization_config=fpx.FpxConfig("int8", include=ALL_KINDS)
+    )
+    assert_near(model.lm_head.weight, head, 0.01)
+    for part in (model.encoder, model.decoder):
+        assert_near(part.embed_tokens.weight, rows, 0.01)
+        assert part.embed_tokens.codes is model.shared.codes
+
+    model.save_pretrained(folder := tmp_path / "packed")
+    fpx.save(model, file := tmp_path / "packed.safetensors")
+    loaded = [build.func.from_pretrained(folder)]
+    for path, device in itertools.product((folder, file), ("cpu", "meta")):
+        with torch.device(device):
+            loaded.append(build())
+        fpx.load_(loaded[-1], path)
+    for each in loaded:
+        assert_same_bits(each, model)
+        assert packed_bytes(each) == packed_bytes(model)
 
 
 def test_a_weight_that_the_model_would_not_save_is_saved_once_it_is_rounded(tmp_path):

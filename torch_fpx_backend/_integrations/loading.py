@@ -18,6 +18,7 @@ from .._layer.holder import Holder, as_parameters
 from .._quantize.layer_choice import Choice, choose_layers
 from .._quantize.quantize import check_weight, describe_rounding
 from .._quantize.report import QuantizedLayer, Report, SkippedLayer
+from .._quantize.ties import declared_ties
 from .config import FpxConfig
 
 _log = logging.getLogger("torch_fpx_backend.checkpoint")
@@ -59,6 +60,7 @@ class Arrivals:
             for name in choice.layers
         }
         self.stored: Collection[str] = ()  # the names of the weights that the checkpoint has
+        self._declared = declared_ties(model)
         self._order = [*self.waiting]
         self._done: dict[str, QuantizedLayer] = {}
         self._tied: dict[Choice, PackedWeight] = {}
@@ -125,12 +127,18 @@ class Arrivals:
         tensors: dict[str, Tensor] = {}
         for name, layer in choice.layers.items():
             own = join(name, attribute)
-            if own == key or (own in self.waiting and own not in self.stored):
+            if own == key or (own in self.waiting and self._source(own, key) == key):
                 del self.waiting[own]
                 vars(layer)["_dtype"] = weight.dtype
                 self._done[own] = describe_rounding(choice, name, attribute, weight, rounded)
                 tensors |= zip(part_names(own), packed[:2], strict=True)
         return tensors
+
+    def _source(self, key: str, arrived: str) -> str:
+        """The stored weight that gives this one its values. Flan-T5's tied weights differ."""
+        tied = (join(name, attribute_of(key)) for name in self.waiting[key].layers)
+        candidates = (key, self._declared.get(key, key), *tied)
+        return next((each for each in candidates if each in self.stored), arrived)
 
     def _shared(self, choice: Choice, packed: PackedWeight) -> PackedWeight:
         """A checkpoint may have a tied weight twice. If the two differ, they are not tied."""
