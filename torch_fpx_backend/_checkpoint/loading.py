@@ -24,7 +24,7 @@ from .changes import Changes, weight_place
 from .contents import attribute_of, join, owner_of, unplaced_names
 from .conventions import Conventions, Request
 from .files import Checkpoint, open_checkpoint
-from .foreign import gguf_weights, safetensors_weights
+from .foreign import gguf_weights, library_of, safetensors_weights
 from .leftovers import check_leftovers
 from .meta_buffers import rebuild_buffer
 from .module_state import ModuleState
@@ -94,8 +94,7 @@ def load_into(
             layers = _plan_foreign(checkpoint, request, strict, places, changes)
         changes.apply(model)
     report = ConversionReport(tuple(layers), ())
-    for line in report.costs:
-        _log.warning("%s", line)
+    report._log_costs()
     return report
 
 
@@ -287,9 +286,16 @@ def _plan_tensors(
         if not names or not (held[0].tensor.is_meta or any(p.is_persistent for p in held)):
             continue
         if found:
-            name = next(iter(found))
-            changes.set_tensor(name, held, found[name])
-            _check_alike(found)
+            (name, values), *others = found.items()
+            apart = {key: each for key, each in others if not _is_alike(each, values)}
+            # Some of transformers' configs always say that the head is tied, as T5's does.
+            if apart and not (held[0].tensor.is_meta and library_of(places.modules[""])):
+                raise ValueError(
+                    f"the model ties {name} to {min(apart)}, but in the file they differ"
+                )
+            changes.set_tensor(name, [places.tensors[n] for n in names if n not in apart], values)
+            for key, each in apart.items():
+                changes.set_tensor(key, [places.tensors[key]], each)
         elif any(name in hooked for name in names):
             if held[0].tensor.is_meta:  # The model's own code needs a tensor to load into.
                 changes.set_tensor(names[0], held, torch.zeros_like(held[0].tensor, device="cpu"))
@@ -315,14 +321,11 @@ def _plan_module_state(
     ]
 
 
-def _check_alike(found: dict[str, Tensor]) -> None:
-    (name, values), *others = found.items()
-    for other, tensor in others:
-        if identity(tensor) != identity(values) and not (
-            (tensor.dtype, tensor.shape) == (values.dtype, values.shape)
-            and torch.equal(tensor.flatten().view(torch.uint8), values.flatten().view(torch.uint8))
-        ):
-            raise ValueError(f"the model ties {name} to {other}, but in the file they differ")
+def _is_alike(tensor: Tensor, other: Tensor) -> bool:
+    return identity(tensor) == identity(other) or (
+        (tensor.dtype, tensor.shape) == (other.dtype, other.shape)
+        and torch.equal(tensor.flatten().view(torch.uint8), other.flatten().view(torch.uint8))
+    )
 
 
 def _check_missing(missing: list[str], places: Places, strict: bool) -> None:

@@ -15,9 +15,12 @@ from .._checkpoint.readers.gguf import GgufFile
 # Keys that GGUF defines for every architecture, and that transformers reads for only some.
 _STANDARD_KEYS = {
     "attention.key_length": ("head_dim",),
+    "attention.key_length_swa": ("head_dim",),  # where the sliding windows have smaller heads
+    "attention.shared_kv_layers": ("num_kv_shared_layers",),
     "attention.sliding_window": ("sliding_window",),
     "attn_logit_softcapping": ("attn_logit_softcapping",),
     "context_length": ("n_positions",),
+    "embedding_length_per_layer_input": ("hidden_size_per_layer_input",),
     "expert_count": ("num_experts", "num_local_experts"),
     "expert_feed_forward_length": ("moe_intermediate_size",),
     "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
@@ -35,7 +38,7 @@ _ROPE_KEYS = {
 
 
 def gguf_config(file: GgufFile) -> Any:
-    check_architecture(file.architecture)
+    check_architecture(file)
     transformers = need("transformers")
     with in_one_line("its metadata makes no config, so pass config=", ValueError):
         newer = need("transformers.integrations.gguf.gguf_config_mapping")
@@ -49,31 +52,37 @@ def gguf_config(file: GgufFile) -> Any:
         if settings["model_type"] == "llama" and own.get("expert_count"):
             settings["model_type"] = "mixtral"  # llama.cpp has one name for both.
         defaults = transformers.AutoConfig.for_model(settings["model_type"]).to_dict()
-        has_own_key = _keys_that_transformers_reads(file, own)
-        for key, names in _STANDARD_KEYS.items():
-            if key in own and (key not in has_own_key or key == "context_length"):
-                settings |= {name: own[key] for name in names if name in defaults | {"head_dim": 0}}
-        settings["vocab_size"] = _vocabulary_size(file)
-        for name, stored in (("attention_bias", "attn_output"), ("mlp_bias", "ffn_down")):
-            if name in defaults and f"blk.0.{stored}.weight" in file.tensors:
-                settings[name] = f"blk.0.{stored}.bias" in file.tensors
+        settings |= _further_settings(file, own, {"head_dim": None} | defaults, settings)
         config = transformers.AutoConfig.for_model(**settings)
         _amend_rope(config, own, file.tensors)
         return config
+
+
+def _further_settings(file: GgufFile, own: Json, defaults: Json, settings: Json) -> Json:
+    """What transformers would leave at its default, though the file says otherwise."""
+    table = need("transformers.integrations.ggml").GGUF_CONFIG_MAPPING.get(file.architecture, {})
+    unread = {key for key in own if table.get(key) not in defaults}
+    found = {name: own[k] for k, names in _STANDARD_KEYS.items() if k in unread for name in names}
+    found["vocab_size"] = _vocabulary_size(file)
+    found["pad_token_id"] = settings.get("pad_token_id")
+    if own.get("attention.sliding_window") == 0:
+        found["sliding_window"] = None
+    for name, stored in (("attention_bias", "attn_output"), ("mlp_bias", "ffn_down")):
+        if f"blk.0.{stored}.weight" in file.tensors:
+            found[name] = f"blk.0.{stored}.bias" in file.tensors
+    is_gated = "enc.blk.0.ffn_gate.weight" in file.tensors
+    found |= {"feed_forward_proj": "gated-gelu" if is_gated else "relu", "is_gated_act": is_gated}
+    scalar = defaults.get("query_pre_attn_scalar")
+    if scalar and own.get("attention.key_length", scalar) != scalar:
+        # No file has this. For the published models, llama.cpp takes the same value.
+        found["query_pre_attn_scalar"] = own["embedding_length"] // own["attention.head_count"]
+    return {name: value for name, value in found.items() if name in defaults}
 
 
 def _vocabulary_size(file: GgufFile) -> int:
     if "token_embd.weight" not in file.tensors:
         raise ValueError("the file has no token_embd.weight")
     return len(file.tensors["token_embd.weight"])
-
-
-def _keys_that_transformers_reads(file: GgufFile, own: Json) -> set[str]:
-    """It may read a key into another setting than ours, as for a model with two sizes of head."""
-    tables = need("transformers.integrations.ggml").GGUF_CONFIG_MAPPING
-    return {key for key in own if tables.get(file.architecture, {}).get(key)} - {
-        "feed_forward_length"
-    }
 
 
 def _legacy_settings(file: GgufFile) -> Json:
@@ -105,10 +114,11 @@ def _amend_rope(config: Any, own: Json, tensors: dict[str, Tensor]) -> None:
     settings = settings.get("full_attention", settings)
     if "rope_type" not in settings:
         return
+    settings["rope_theta"] = own.get("rope.freq_base", settings["rope_theta"])
     if own.get("rope.scaling.type", "none") != "none":
         found = {name: own.get(f"rope.scaling.{key}") for key, name in _ROPE_KEYS.items()}
         settings |= {name: value for name, value in found.items() if value is not None}
-    if "partial_rotary_factor" in settings and "rope.dimension_count" in own:
+    if "partial_rotary_factor" in config.rope_parameters and "rope.dimension_count" in own:
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         settings["partial_rotary_factor"] = own["rope.dimension_count"] / size
     divisors, long, short = map(tensors.get, ROPE_FACTORS)

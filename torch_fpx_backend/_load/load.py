@@ -77,7 +77,20 @@ def _load_model(
     take_generation_config(model, checkpoint, folder)
     with device:
         model.fpx_report = load_into(model, Places(model), checkpoint, Request(), strict=True)
+    _forget_broken_ties(model)
     return model.to(device)  # The buffers that the model has computed itself.
+
+
+def _forget_broken_ties(model: Any) -> None:
+    """transformers would tie a head again, though the file has given it a weight of its own."""
+    tensors = Places(model).tensors
+    for alias, source in [*vars(model).get("all_tied_weights_keys", {}).items()]:
+        if (
+            alias in tensors
+            and source in tensors
+            and tensors[alias].tensor is not tensors[source].tensor
+        ):
+            del model.all_tied_weights_keys[alias]
 
 
 def _usual_dtype(

@@ -1,5 +1,6 @@
 """What quantize_, convert_ and load_ did."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,12 @@ from .._base.form import layer_name
 from .._base.messages import first_names, printable, shown_name
 from .._foreign.lazy import LazyWeight
 from .._foreign.packer import stored_bytes
+from .._native import core
+
+_log = logging.getLogger("torch_fpx_backend.checkpoint")
+
+_NOTABLE_PADDING = 0.03
+_PADDED = f"its rows are padded to a multiple of {core.TILE_K}"
 
 
 @dataclass(frozen=True)
@@ -111,8 +118,12 @@ class ConversionReport(_Totals):
     layers: tuple[ConvertedLayer, ...]
     skipped: tuple[SkippedLayer, ...]
 
-    @property
-    def costs(self) -> list[str]:
+    def _log_costs(self) -> None:
+        """Warns of the layers that could not keep their type."""
+        for line in self._costs():
+            _log.log(logging.INFO if line.endswith(_PADDED) else logging.WARNING, "%s", line)
+
+    def _costs(self) -> list[str]:
         """A line for each reason why layers take more memory than they did."""
         groups = defaultdict(list)
         for layer in filter(lambda layer: layer.note, self.layers):
@@ -128,7 +139,7 @@ class ConversionReport(_Totals):
 
     def __repr__(self) -> str:
         changes = ((layer.name, f"{layer.source} -> {layer.format}") for layer in self.layers)
-        costs = [f"larger: {line}" for line in self.costs]
+        costs = [f"larger: {line}" for line in self._costs()]
         return self._text("Converted {}", _grouped("converted", changes) + costs)
 
 
@@ -139,6 +150,9 @@ def describe_repacking(
     sources, before = weight.sources.values(), stored_bytes(weight)
     source = " and ".join(dict.fromkeys(each.kind for each in sources))
     note = reason or next(filter(None, (each.note for each in sources)), "")
+    size_k = next(iter(sources)).size_k
+    if not note and -size_k % core.TILE_K > _NOTABLE_PADDING * size_k:
+        note = _PADDED
     held = str(format).replace("torch.", "dense ")
     return ConvertedLayer(layer_name(key), (*weight.shape,), source, held, before, size, kind, note)
 

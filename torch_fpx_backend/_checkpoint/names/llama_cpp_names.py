@@ -26,8 +26,11 @@ def has_llama_cpp_names(file: GgufFile) -> bool:
     return any(re.match(r"(enc\.|dec\.)?blk\.\d|token_embd\.", name) for name in file.tensors)
 
 
-def check_architecture(architecture: str) -> None:
+def check_architecture(file: GgufFile) -> None:
     """Another one may have moved rows under the usual names, and would load wrong."""
+    architecture = file.architecture
+    if file.metadata.get("falcon.attention.head_count_kv", 1) != 1:
+        raise ValueError("transformers does not undo the order of this Falcon's attention heads")
     known = {*need("transformers.integrations.gguf.gguf_conversion_mapping").GGUF_ARCHS}
     known |= {*need("transformers.integrations.ggml").GGUF_CONFIG_MAPPING, "t5encoder"}
     if re.sub("[-_]", "", architecture) not in {re.sub("[-_]", "", each) for each in known}:
@@ -36,7 +39,7 @@ def check_architecture(architecture: str) -> None:
 
 def from_llama_cpp(file: GgufFile, places: Places) -> dict[str, Tensor]:
     model: Any = places.modules[""]
-    check_architecture(file.architecture)
+    check_architecture(file)
     tensors = dict(file.tensors)
     _take_rope_factors(tensors, model.config)
     mappings = need("transformers.integrations.gguf.gguf_conversion_mapping").GGUF_ARCHS
