@@ -44,7 +44,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--formats", nargs="+", help=f"default: {' '.join(FORMATS)}")
-    add("--peers", nargs="*", help="default: torch-int4 bitsandbytes humming gemlite torchao")
+    add("--peers", nargs="*", help="default: all that have one of the formats")
     add("--tokens", nargs="+", type=positive, metavar="M", help="default: ten from 1 to 8192")
     add("--layers", nargs="+", type=parse_layers, help="decode, sdxl or N,K; default: both suites")
     add("--dtype", choices=["float16", "bfloat16"], default="float16")

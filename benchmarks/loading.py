@@ -16,7 +16,9 @@ from torch import nn
 import torch_fpx_backend as fpx
 
 
-def seconds(call: Callable[[nn.Module, Path], None], models: list[nn.Module], path: Path) -> float:
+def seconds(
+    call: Callable[[nn.Module, Path], object], models: list[nn.Module], path: Path
+) -> float:
     runs = (partial(call, model, path) for model in models)
     return min(timeit.timeit(run, timer=time.process_time, number=1) for run in runs)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -133,10 +134,38 @@ def _gemlite(weight: Tensor, format: str, tokens: Sequence[int]) -> Quantized:
 
 def _bitsandbytes(weight: Tensor, format: str, tokens: Sequence[int]) -> Quantized:
     bnb = import_module("bitsandbytes")
-    kind = "nf4" if format == "int4" else "fp4"
+    kind = "fp4" if format == "nvfp4" else "nf4"
     codes, state = bnb.functional.quantize_4bit(weight, blocksize=64, quant_type=kind)
     forward = partial(bnb.matmul_4bit, B=codes, quant_state=state)
     return Quantized(forward, bnb.functional.dequantize_4bit(codes, state))
+
+
+# Where a block's float16 scales start.
+_GGUF_SCALES = {"q4_k": (0, 2), "q6_k": (208,)}
+
+
+def _diffusers_gguf(weight: Tensor, format: str, tokens: Sequence[int]) -> Quantized:
+    """The gguf package cannot quantize to these types, and the time depends on no value."""
+    library, gguf = import_module("diffusers.quantizers.gguf.utils"), import_module("gguf")
+    kind, (size_n, size_k) = gguf.GGMLQuantizationType[format.upper()], weight.shape
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    shape = (size_n, size_k // block, block_bytes)
+    blocks = torch.randint(256, shape, dtype=torch.uint8, device=weight.device)
+    for start in _GGUF_SCALES[format]:
+        blocks[..., start], blocks[..., start + 1] = 0, 4  # 2^-14
+    values = library.dequantize_gguf_tensor(
+        library.GGUFParameter(blocks.flatten(1), quant_type=kind)
+    )
+    return Quantized(partial(_gguf_linear, blocks.flatten(1), kind, weight.dtype), values)
+
+
+def _gguf_linear(blocks: Tensor, kind: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+    """A deep copy of the layer would lose its weight's type, so the weight is wrapped here."""
+    library = import_module("diffusers.quantizers.gguf.utils")
+    weight = library.GGUFParameter(blocks, quant_type=kind)
+    layer = SimpleNamespace(weight=weight, bias=None, compute_dtype=dtype)
+    out: Tensor = library.GGUFLinear.forward_native(layer, x)
+    return out
 
 
 def _int4pack_mm(packed: Tensor, scales_and_offsets: Tensor, x: Tensor) -> Tensor:
@@ -211,7 +240,17 @@ _PEERS = [
             f"matmul_4bit, {kind}, a float32 scale for each 64",
             _bitsandbytes,
         )
-        for format, kind in (("int4", "NF4"), ("nvfp4", "FP4"))
+        for format, kind in (("int4", "NF4"), ("nf4", "NF4"), ("nvfp4", "FP4"))
+    ),
+    *(
+        Contender(
+            "diffusers-gguf",
+            format,
+            "diffusers",
+            "GGUFLinear in eager mode, which dequantizes at each call; random blocks",
+            _diffusers_gguf,
+        )
+        for format in _GGUF_SCALES
     ),
     *(
         Contender(

@@ -1,5 +1,6 @@
 """benchmarks/compare.py, with contenders that run on the CPU and a clock that is not read."""
 
+import copy
 import os
 import time
 from contextlib import nullcontext
@@ -79,6 +80,14 @@ def test_a_peer_that_hangs_in_its_turn_gives_up_the_lock():
 
     found = failures(peer(hang_in_the_check), peer(), turn_seconds=2)
     assert found == [[None, "hung for over 2 s", None], [None] * 3]
+
+
+def test_diffusers_gguf_layer_gives_the_values_that_it_is_checked_against():
+    weight, x = torch.empty(32, 256), torch.randn(2, 256)
+    peers = contenders.choose(["q4_k", "q6_k"], ["diffusers-gguf"])[3:]
+    runs = [each.quantize(weight, each.format, [2]) for each in peers]
+    errors = [measure.checked_error(copy.deepcopy(run.forward)(x), x, run.weight) for run in runs]
+    assert [error < 1e-3 for error in errors] == [True, True]
 
 
 def test_a_missing_peer_is_recorded():

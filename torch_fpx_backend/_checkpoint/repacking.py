@@ -1,6 +1,7 @@
 """Packs the lazy weights of another tool's file for the layers that will hold them."""
 
 from collections.abc import Mapping
+from typing import cast
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -70,7 +71,8 @@ class Repacking:
         for key, weight in weights.items():
             with blaming(layer_name(key)):
                 device = self._changes.device_of(weight_place(key, self._places, self._changes))
-            weight = weight.T if getattr(module, "_was_conv1d", False) else weight
+            if getattr(module, "_was_conv1d", False):
+                weight = cast(LazyWeight, weight.T)
             packed[key] = as_parameters(self._packer.pack(weight, forms[attribute_of(key)], device))
         for key, each in packed.items():
             with blaming(layer_name(key)):

@@ -1,24 +1,41 @@
 """`fpx quantize` for a single file, and for a model that another tool has quantized."""
 
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from .._base.messages import printable
+from .._base.messages import blaming, printable
 from .._base.optional import in_one_line, need
+from .._checkpoint.files import open_checkpoint
+from .._foreign.lazy import LazyWeight
 from .._formats.forms import round_in_form
 from .._formats.packed_weight import PackedWeight
 from .._integrations.config import FpxConfig
 from .._integrations.loading import is_left_out
 from .._kinds.recognize import kind_of
 from .._layer.holder import Holder
+from .._ops import DTYPE_NAMES
 from .._quantize.include import DEFAULT_KINDS
 from .._quantize.layer_choice import Choice, quantized_layers
 from .._quantize.quantize import describe_rounding, quantize_
 from .._quantize.report import QuantizedLayer, Report
+
+
+def exact_dtype(source: Path) -> torch.dtype:
+    """The one that rounds no unquantized tensor. A dense model keeps that of most weights."""
+    with blaming(source):
+        tensors = open_checkpoint(source).tensors
+    counts: Counter[torch.dtype] = Counter()
+    for name, tensor in tensors.items():
+        is_plain = not isinstance(tensor, LazyWeight) and tensor.dtype in DTYPE_NAMES
+        counts[tensor.dtype] += tensor.numel() * (is_plain and name.endswith(("weight", "bias")))
+    (usual, count), *others = (+counts).most_common() or [(torch.float32, 0)]
+    is_dense = 2 * count > sum(tensor.numel() for tensor in tensors.values())
+    return usual if is_dense or not others else torch.float32
 
 
 def quantize_loaded(model: Any, config: FpxConfig) -> Report:
@@ -36,7 +53,9 @@ def quantize_loaded(model: Any, config: FpxConfig) -> Report:
             with torch.no_grad():
                 values = layer._values(attribute, torch.float32)
                 rounded = round_in_form(values, form, format, config.search)
-            weights[attribute] = PackedWeight(*rounded[:2], format.name, form.in_features)
+            weights[attribute] = PackedWeight(
+                rounded.codes, rounded.scales, format.name, form.in_features
+            )
             before = layer._codes(attribute)
             records += [
                 describe_rounding(choice, n, attribute, before, rounded) for n in choice.layers

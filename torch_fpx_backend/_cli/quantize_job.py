@@ -25,7 +25,7 @@ from .._load.models import model_class
 from .._quantize.layer_choice import quantized_weights
 from .._quantize.report import ConversionReport, Report
 from .model_files import Weights, is_saved_weight
-from .quantize_foreign import quantize_loaded
+from .quantize_foreign import exact_dtype, quantize_loaded
 from .quantize_plan import Plan
 from .quantize_text import TextCalibration
 from .unplaced import add_shard, find_unplaced
@@ -50,9 +50,8 @@ class Job:
         """For a single file, or a model that another tool has quantized."""
         if self.calibration:
             raise ValueError(f"--calibration needs an unquantized model's folder, and not {source}")
-        model = load(
-            source, self.device, self.dtype and getattr(torch, self.dtype), self.source_config
-        )
+        dtype = getattr(torch, self.dtype) if self.dtype else exact_dtype(source)
+        model = load(source, self.device, dtype, self.source_config)
         report: Report | ConversionReport = model.fpx_report
         if self.has_format or not (report.layers or quantized_weights(model)):
             report = quantize_loaded(model, self.config)
@@ -62,6 +61,10 @@ class Job:
             raise ValueError(f"{source} is quantized, and only with --format is it rounded again")
         with in_one_line("cannot write the checkpoint"):
             model.save_pretrained(out, variant=variant)
+        if not self.dtype and dtype == torch.float32:  # A GPU should still default to 16 bits.
+            config = read_object(out / "config.json")
+            config.pop("dtype", None)
+            (out / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         return report
 
     def run(self, plan: Plan, part: str, out: Path) -> Report | ConversionReport:

@@ -34,7 +34,6 @@ _TOOLS_CONFIGS = (
     "hf_quant_config.json",
     "quant_config.json",
     "quantize_config.json",
-    "recipe.yaml",
 )
 _USUAL_COMPONENTS = ("unet*", "*transformer*", "text_encoder*", "prior")
 
@@ -81,7 +80,8 @@ def make_plan(model: str, components: list[str] | None, out: Path) -> Plan:
             config = read_object(folder / part / "config.json")
             if is_ours(config.get("quantization_config")):
                 raise ValueError("it is already quantized")
-            if states_quantization(config) or f"{part}/hf_quant_config.json".lstrip("/") in sizes:
+            is_described = any(str(PurePosixPath(part, name)) in sizes for name in _TOOLS_CONFIGS)
+            if is_described or states_quantization(config):
                 foreign.add(part)
             quantized[part] = choose_weights(folder, sizes, part, config)
     dense = dense_copies(folder, sizes, quantized, others)

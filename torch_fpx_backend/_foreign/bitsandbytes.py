@@ -89,8 +89,8 @@ def _four_bits(name: str, parts: Parts, size: int) -> Source:
     is_nested = "nested_blocksize" in state or "weight.nested_absmax" in parts
     peaks = _part(parts, "weight.absmax", count, *((torch.uint8,) if is_nested else FLOATS))
     if is_nested:
-        outer, offset = _block_size(state, "nested_blocksize"), state.get("nested_offset")
-        if not isinstance(offset, float):
+        outer = _block_size(state, "nested_blocksize")
+        if not math.isfinite(offset := field(state, "nested_offset", float, math.nan)):
             raise ValueError("its quant_state has no valid nested_offset")
         levels = _part(parts, "weight.nested_quant_map", 256, *FLOATS).float()
         factors = _part(parts, "weight.nested_absmax", -(-count // outer), *FLOATS).float()

@@ -83,10 +83,13 @@ class Codes:
         if "super_scales" in self.arrays:
             return self._with_one_level().values()
         format, arrays = find_format(self.format), self.arrays
-        if has_byte_scales(format):
-            return dequantize(*self.pack(), torch.float32)
-        groups = self.groups()
         codes, half = arrays["codes"], 1 << format.bits - 1
+        if has_byte_scales(format):
+            tiles, scales, *_ = self.pack()
+            return dequantize(
+                tiles, scales.view(torch.int32), format.name, codes.shape[1], torch.float32
+            )
+        groups = self.groups()
         if not format.is_integer:
             values = torch.ops.fpx.decode(codes.contiguous(), format.name)
         elif "offsets" in arrays:

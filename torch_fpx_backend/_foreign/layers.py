@@ -31,6 +31,7 @@ _DENSE_CLASSES: dict[str, type[nn.Module]] = {
         f"bitsandbytes.nn.modules.{n}": kind for kind, names in _BITSANDBYTES.items() for n in names
     },
 }
+_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # What those classes keep beside the weight.
 _STATE = (
     *("compute_dtype", "compute_type_is_set", "quant_state", "quant_storage", "state", "index"),
@@ -51,23 +52,21 @@ def is_gguf_experts(layer: nn.Module) -> bool:
     return _class_name(layer) == f"{_TRANSFORMERS}.GgufExperts"
 
 
-def read_layer(name: str, layer: Any) -> LazyWeight:
+def read_layer(name: str, layer: Any) -> Tensor:
+    """A lazy weight, or the values of one that the file did not have quantized."""
     weight, shape = layer.weight, _shape(layer)
     if weight.is_meta:
         raise ValueError("its weight is on the meta device; convert before offloading")
     if type(layer).__module__.startswith("bitsandbytes"):
         return LazyWeight.of(bitsandbytes_source(name, _bitsandbytes_parts(layer)))
     number = getattr(layer, "ggml_type", getattr(weight, "quant_type", None))
-    if number is None or (kind := need("gguf").GGMLQuantizationType(number)).name in (
-        "F32",
-        "F16",
-        "BF16",
-    ):
-        raise Unsupported("its weight is not quantized")
+    if number is None:
+        return _plain(weight)
+    if (kind := need("gguf").GGMLQuantizationType(number)).name in _FLOAT_TYPES:
+        return _plain(weight).view(_FLOAT_TYPES[kind.name])
     lazy = gguf_weight(name, kind, _plain(weight), shape)
     if (order := getattr(layer, "input_permutation", None)) is not None:
-        lazy = lazy[:, order.argsort().cpu()]
-    assert isinstance(lazy, LazyWeight)
+        return lazy[:, order.argsort().cpu()]
     return lazy
 
 

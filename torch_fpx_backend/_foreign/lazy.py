@@ -64,7 +64,7 @@ class LazyWeight(Tensor):
     rows: Rows | None
     compute: Callable[[Reader], Tensor]
 
-    __torch_function__ = no_torch_function
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __new__(cls, shape: Any, sources: dict[int, Source], rows: Rows | None) -> "LazyWeight":
         self: LazyWeight = make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
@@ -94,7 +94,9 @@ class LazyWeight(Tensor):
         result = op(*tree_map_only(Tensor, _on_meta, args), **kwargs)
         shapes = [each.shape for each in _listed(result)]
         found = _follow_rows(op, args, kwargs, inputs, shapes)
-        outputs = [cls(shape, sources, found and found[i]) for i, shape in enumerate(shapes)]
+        outputs = [
+            cls(shape, sources, found[i] if found else None) for i, shape in enumerate(shapes)
+        ]
 
         def compute(index: int) -> Callable[[Reader], Tensor]:
             return lambda read: _listed(op(*tree_map_only(cls, read, args), **kwargs))[index]

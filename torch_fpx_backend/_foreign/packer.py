@@ -117,7 +117,7 @@ def _names(weight: LazyWeight, ids: Tensor) -> str:
 
 def _batches(rows: Tensor, size_k: int) -> tuple[Tensor, ...]:
     """Each is whole tiles, and whole blocks even where those cross the rows."""
-    return rows.split(max(1, _BATCH // size_k // SUPER_BLOCK) * SUPER_BLOCK)
+    return torch.split(rows, max(1, _BATCH // size_k // SUPER_BLOCK) * SUPER_BLOCK)
 
 
 def _pick(codes: Codes, rows: Tensor) -> Codes:

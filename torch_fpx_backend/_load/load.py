@@ -130,10 +130,12 @@ def _from_pretrained(folder: Path, device: torch.device, dtype: torch.dtype | No
 def _load_pipeline(folder: Path, device: torch.device, dtype: torch.dtype | None) -> Any:
     """All its models get one dtype, as they pass tensors to each other."""
     dtype = dtype or _usual_dtype({}, None, device)
-    models = {}
+    models: dict[str, Any] = {}
     for name, entry in read_object(folder / "model_index.json").items():
         is_stock = isinstance(entry, list) and entry[:1] in (["diffusers"], ["transformers"])
-        if is_stock and name.isidentifier() and (folder / name / "config.json").is_file():
+        if entry == [None, None]:
+            models[name] = None
+        elif is_stock and name.isidentifier() and (folder / name / "config.json").is_file():
             with blaming(name):
                 models[name] = _load_model(folder / name, device, dtype, None)
     with in_one_line("diffusers cannot open it", ValueError):

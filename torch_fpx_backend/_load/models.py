@@ -34,9 +34,8 @@ def given_config(config: object) -> Json:
     if isinstance(config, Mapping):
         return dict(config)
     if hasattr(config, "model_type") and hasattr(config, "to_dict"):
-        return config.to_dict() | {
-            "_attn_implementation": getattr(config, "_attn_implementation", None)
-        }  # type: ignore[no-any-return]
+        attention = getattr(config, "_attn_implementation", None)
+        return {**config.to_dict(), "_attn_implementation": attention}
     raise ValueError(
         f"config is a path, a name on the hub or a config, not {type(config).__name__}"
     )
@@ -65,10 +64,9 @@ def _denoiser_config(tensors: Mapping[str, torch.Tensor]) -> Json:
         prefixed = {PREFIX + name: each for name, each in bare.items()}
         # It answers "v1", Stable Diffusion 1, for whatever it does not know.
         kinds = {*map(library.infer_diffusers_model_type, (bare, prefixed))} - {"v1"}
-    if not kinds and "input_blocks.0.0.weight" not in bare:
+    if not kinds:
         raise ValueError(advice)
-    kind = min(kinds, default="v1")
-    repo = library.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
+    repo = library.DIFFUSERS_DEFAULT_PIPELINE_PATHS[min(kinds)]["pretrained_model_name_or_path"]
     with in_one_line(f"it needs the config of {repo}; or pass config=", OSError):
         return given_config(repo)
 

@@ -73,8 +73,9 @@ def _choose(
         typed = re.compile(rf"(^|[-./]){re.escape(tag or '')}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
         chosen = {name for name in models if not tag or typed.search(name)}
         if len(chosen) != 1:
-            listed = some(chosen or models) or "no safetensors or GGUF files"
-            raise ValueError(f"{source} has {listed}; name one, as in OWNER/REPO/FILE or :Q4_K_M")
+            advice = "name one, as in OWNER/REPO/FILE or OWNER/REPO:Q4_K_M"
+            found = f"{some(chosen or models)}; {advice}" if models else "no weights of that kind"
+            raise ValueError(f"{source}: the repository has {found}")
         models = chosen
     (entry,) = models
     stem = GGUF_SHARD.sub("", entry)

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from .._base.form import Form
 from .._foreign.layers import compute_dtype, dense_class, is_gguf_experts, make_plain, read_layer
+from .._foreign.lazy import LazyWeight
 from .._foreign.packer import Packer
 from .._foreign.weight import Unsupported
 from .._formats.packed_weight import PackedWeight
 from .._kinds.recognize import take_over
 from .._layer.holder import Holder, as_parameters
-from .._ops import DTYPE_NAMES
+from .._ops import DTYPE_NAMES, dtype_name
 from .layer_choice import weight_key
 from .report import ConvertedLayer, describe_repacking
 
@@ -61,6 +62,13 @@ def plan_takeover(name: str, layer: Any, model: nn.Module) -> Takeover:
         raise Unsupported(f"it computes in {dtype}")
     form, key = Form(kind.__name__.lower(), (*lazy.shape,)), weight_key(name, "weight")
     weight: PackedWeight | Tensor
+    if not isinstance(lazy, LazyWeight):
+        weight, names = (
+            lazy.to("cpu", dtype),
+            (dtype_name(lazy.dtype), f"dense {dtype_name(dtype)}"),
+        )
+        record = ConvertedLayer(name, form.shape, *names, lazy.nbytes, weight.nbytes, form.kind)
+        return Takeover({layer: kind}, weight, device, dtype, record)
     try:
         packed = Packer().pack(lazy, form, device)
         weight = packed._replace(codes=packed.codes.cpu(), scales=packed.scales.cpu())

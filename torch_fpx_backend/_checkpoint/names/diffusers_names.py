@@ -24,10 +24,10 @@ def from_single_file(tensors: dict[str, Tensor], places: Places) -> dict[str, Te
     def best() -> dict[str, Tensor]:
         return max(choices, key=lambda each: len(needed & each.keys()))
 
-    failure = None
+    failure, is_mapped = None, best().keys() <= needed
     # Some mappings need the prefix, and some do not expect it.
     for given in (inner, tensors, {PREFIX + k: v for k, v in (inner or tensors).items()}):
-        if not kind or not given or needed <= best().keys() or best().keys() <= needed:
+        if not kind or not given or is_mapped or needed <= best().keys():
             continue
         mapping = library.SINGLE_FILE_LOADABLE_CLASSES[kind]["checkpoint_mapping_fn"]
         try:

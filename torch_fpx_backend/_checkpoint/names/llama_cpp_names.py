@@ -74,7 +74,8 @@ def _stored_names(file: GgufFile, processor: Any, places: Places) -> Iterator[tu
         if stored := next(filter(None, map(names.get_name, stems)), None):
             yield from ((name, stored + each) for each in ([suffix] if suffix else ["", ".weight"]))
         else:
-            processor.perform_fallback_tensor_mapping(others := {}, suffix, "", name)
+            others: dict[str, str] = {}
+            processor.perform_fallback_tensor_mapping(others, suffix, "", name)
             yield from ((name, stored) for stored in others)
 
 

@@ -36,5 +36,5 @@ def read_awq(weight: StoredWeight) -> Codes:
 
 def _rows(words: Tensor) -> Tensor:
     # Transposing the words moves an eighth as many elements.
-    nibbles = bit_fields(words.T, 4).unflatten(1, (-1, 8)).transpose(1, 2)
+    nibbles: Tensor = bit_fields(words.T, 4).unflatten(1, (-1, 8)).transpose(1, 2)
     return nibbles[:, _NIBBLE_OF_ROW].flatten(0, 1)
