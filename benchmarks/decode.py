@@ -6,6 +6,7 @@ examples/llm.py. With +generate it runs in transformers' own, and +shared sets F
 """
 
 import argparse
+import copy
 import multiprocessing
 import os
 import statistics
@@ -37,7 +38,7 @@ def build(options: argparse.Namespace, device: torch.device) -> Any:
         "vocab_size": 128256 // options.shrink,
         "hidden_size": 4096 // options.shrink,
         "intermediate_size": 14336 // options.shrink,
-        "num_hidden_layers": options.layers,
+        "num_hidden_layers": min(options.layers, options.distinct),
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
     }
@@ -47,6 +48,19 @@ def build(options: argparse.Namespace, device: torch.device) -> Any:
             LlamaConfig(**sizes), dtype=torch.bfloat16, attn_implementation=options.attention
         )
     return model.eval()
+
+
+def repeat_layers(model: Any, count: int) -> None:
+    """The new layers have parameters of their own, in the memory of the first ones."""
+    layers = model.model.layers
+    originals = [*layers]
+    for index in range(len(layers), count):
+        original = originals[index % len(originals)]
+        layers.append(layer := copy.deepcopy(original))
+        layer.self_attn.layer_idx, layer.self_attn.config = index, model.config
+        for own, shared in zip(layer.parameters(), original.parameters(), strict=True):
+            own.data = shared.data
+    model.config.num_hidden_layers = count
 
 
 def generate(model: Any, backend: str, prompt: torch.Tensor, count: int) -> float:
@@ -76,7 +90,8 @@ def serve(variant: str, options: argparse.Namespace, parent: Connection) -> None
     model = build(options, device)
     if format != BASELINE:
         fpx.quantize_(model, format)
-        torch.cuda.empty_cache()
+    repeat_layers(model, options.layers)
+    torch.cuda.empty_cache()
     backend = "inductor" if format == BASELINE else "fpx"
     decode = Decoder(model, PROMPT_LENGTH + max(options.tokens, PROFILED_TOKENS), backend)
     prompt = torch.randint(model.config.vocab_size, (1, PROMPT_LENGTH), device=device)
@@ -148,6 +163,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="*", default=["fp6_e2m3", "fp6_e2m3+generate"])
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument(
+        "--distinct",
+        type=int,
+        default=32,
+        help="the layers with weights of their own, to save memory",
+    )
     parser.add_argument("--shrink", type=int, default=1, help="divides every width, for a trial")
     parser.add_argument("--attention", choices=("sdpa", "eager"), default="sdpa")
     parser.add_argument("--tokens", type=int, default=112, help="in each turn")
