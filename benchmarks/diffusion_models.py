@@ -15,8 +15,8 @@ from random_sdxl import building_on, random_unet
 
 Step = tuple[nn.Module, dict[str, Any]]
 # Every attention and feed-forward layer. Flux's own last layer is also a `proj_out`.
-_ADAPTED = (
-    r".*\.(to_[qkv]|to_out\.0|add_[qkv]_proj|to_add_out|net\.0\.proj|net\.2)"
+ADAPTED = (
+    r".*\.(to_[qkv]|to_(added_)?qkv|to_out\.0|add_[qkv]_proj|to_add_out|net\.0\.proj|net\.2)"
     r"|single_transformer_blocks\.\d+\.proj_(mlp|out)"
 )
 
@@ -103,5 +103,5 @@ def add_lora(model: nn.Module) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     torch.manual_seed(1)
-    config = LoraConfig(r=32, lora_alpha=16, target_modules=_ADAPTED, init_lora_weights=False)
+    config = LoraConfig(r=32, lora_alpha=16, target_modules=ADAPTED, init_lora_weights=False)
     inject_adapter_in_model(config, model).eval()

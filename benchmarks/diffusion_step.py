@@ -4,7 +4,8 @@ Each variant compiles in its own process, and they then take turns on the GPU. A
 which is Inductor's 16 bits, `torchao`, which is its fp8 weights and activations with a scale a row,
 or a format with any of +fp8, +int8, +unfused, +autotune, +conv, which quantizes convolutions too,
 and +shared, which sets FPX_HOPPER=0. Each may have +lora, which puts PEFT's adapters of rank 32 on
-every attention and feed-forward layer.
+every attention and feed-forward layer. +eager runs Flux as a web UI does: it is not compiled, and
+such a LoRA is merged into `dense` and runs through `fpx.linear` otherwise.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from typing import Any
 
 import torch
 from diffusion_models import MODELS, add_lora, build
+from eager_model import prepare_eager
 from torch import Tensor, nn
 
 import torch_fpx_backend as fpx
@@ -38,6 +40,7 @@ SUFFIXES: dict[str, dict[str, Any]] = {
     "fp8": {"activations": "fp8"},
     "int8": {"activations": "int8"},
     "conv": {},
+    "eager": {},
     "lora": {},
     "shared": {},
     "unfused": {"fuse": False},
@@ -109,6 +112,11 @@ def prepare(subject: str, variant: str, depth: int) -> tuple[nn.Module, dict[str
     """The model, its inputs, and what it should return."""
     format, *suffixes = variant.split("+")
     model, inputs = build(subject, depth)
+    if "eager" in suffixes:
+        activations = next((each for each in suffixes if each in ("fp8", "int8")), None)
+        packing = None if format == BASELINE else format
+        twin = prepare_eager(model, packing, activations, "lora" in suffixes)
+        return model, inputs, run_in_float32(twin, model, inputs)
     dense = copy.deepcopy(model)
     if format not in (BASELINE, PEER):
         fpx.quantize_(model, format, include=["linear", *(["conv"] if "conv" in suffixes else [])])
@@ -141,9 +149,13 @@ def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connect
         turns.enter_context(gpu_turn)
         return compiled
 
-    step = partial(torch.compile(model, backend=compile_and_wait, fullgraph=True), **inputs)
+    is_eager = "eager" in suffixes
+    call = model if is_eager else torch.compile(model, backend=compile_and_wait, fullgraph=True)
+    step = partial(call, **inputs)
     start = time.perf_counter()
     with ExitStack() as turns:
+        if is_eager:
+            turns.enter_context(gpu_turn)
         repeats = math.ceil(SHORTEST_TIMING_MS / min(milliseconds(step) for _ in range(4)))
         error = float((tree_leaves(step())[0] - exact).norm() / exact.norm())
     print(f"{subject}, {variant}: warm after {time.perf_counter() - start:.0f} s", flush=True)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._compile.explain import explain
     from ._foreign.transformer_engine import dequantize_nvfp4
     from ._formats.casts import decode, encode
+    from ._functional import dequantize, linear, pack
     from ._integrations.config import FpxConfig
     from ._linear import FpxLinear
     from ._load.load import load
@@ -25,11 +26,14 @@ __all__ = [
     "FpxLinear",
     "convert_",
     "decode",
+    "dequantize",
     "dequantize_nvfp4",
     "encode",
     "explain",
+    "linear",
     "load",
     "load_",
+    "pack",
     "quantize_",
     "save",
 ]
@@ -41,11 +45,14 @@ _MODULES = {
     "FpxLinear": "._linear",
     "convert_": "._quantize.convert",
     "decode": "._formats.casts",
+    "dequantize": "._functional",
     "dequantize_nvfp4": "._foreign.transformer_engine",
     "encode": "._formats.casts",
     "explain": "._compile.explain",
+    "linear": "._functional",
     "load": "._load.load",
     "load_": "._checkpoint.loading",
+    "pack": "._functional",
     "quantize_": "._quantize.quantize",
     "save": "._checkpoint.saving",
 }

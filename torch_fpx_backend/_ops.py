@@ -146,12 +146,12 @@ def linear(
         out: Tensor = op(x, codes, scales, format, in_features, bias, *grids)
     except (RuntimeError, ValueError):
         # The kernel's own complaint has the one type or the other, by torch's version.
-        _check_operands(x, codes, in_features, bias)
+        check_operands(x, codes, in_features, bias)
         raise
     return out
 
 
-def _check_operands(x: Tensor, codes: Tensor, in_features: int, bias: Tensor | None) -> None:
+def check_operands(x: Tensor, codes: Tensor, in_features: int, bias: Tensor | None) -> None:
     if x.is_nested or x.layout != torch.strided:
         cause = "the input must be a dense tensor, not a nested or sparse one"
     elif x.dim() == 0 or (isinstance(x.shape[-1], int) and x.shape[-1] != in_features):
@@ -185,7 +185,7 @@ def dequantize(
 def _linear_shape(x: Tensor, *arguments: Any) -> Tensor:
     codes, scales, format, in_features, bias, *_ = arguments
     # This also runs for a meta weight and a real input, where it must not make up a result.
-    _check_operands(x, codes, in_features, bias)
+    check_operands(x, codes, in_features, bias)
     return x.new_empty((*x.shape[:-1], size_n_of(scales, format)))
 
 

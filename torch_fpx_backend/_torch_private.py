@@ -47,6 +47,12 @@ def outside_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def constant_when_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As torch.compiler.assume_constant_result, which would import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def forbid_data_ptr(tensor: torch.Tensor, message: str) -> None:
     """It holds for any other tensor that takes this one's memory."""
     with without_torch_function():

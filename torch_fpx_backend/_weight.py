@@ -1,11 +1,13 @@
 """What a quantized layer's weight is: a tensor of the dense shape, over the codes and scales.
 
 A write is never lost or rounded. One that scales whole rows goes into the row scales, and any
-other that changes a value gives the layer a dense weight again.
+other that changes a value gives the layer a dense weight again. A weight that belongs to no layer
+of ours keeps those dense values itself.
 """
 
 import logging
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +17,7 @@ from torch.overrides import has_torch_function_variadic
 
 from . import _ops
 from ._base.form import Form
+from ._base.pickles import restore_weight
 from ._formats.forms import as_weight
 from ._formats.packed_bytes import unguarded
 from ._torch_private import (
@@ -46,9 +49,29 @@ class Layer(Protocol):
 
     _was_conv1d: bool
     _is_weight_initialized: bool
+    _has_own_forward: bool
 
     def _check_writable(self, codes: Tensor) -> None: ...
     def _write_weight(self, codes: Tensor, values: Tensor) -> Tensor | None: ...
+
+
+class _NoLayer:
+    """The owner of a weight that stands alone, or that another library's module holds."""
+
+    _was_conv1d = False
+    _is_weight_initialized = True
+    _has_own_forward = True
+
+    def __init__(self, is_temporary: bool) -> None:
+        self.is_temporary = is_temporary  # as a cast of a layer's weight is
+
+    def _check_writable(self, codes: Tensor) -> None:
+        pass
+
+    def _write_weight(self, codes: Tensor, values: Tensor) -> Tensor:
+        if not self.is_temporary:
+            _log.warning("a packed %s weight was written to, so it is now dense", [*values.shape])
+        return dense_values(values)
 
 
 class _Dequantizing(Tensor):
@@ -150,6 +173,8 @@ class _Dequantizing(Tensor):
         if isinstance(first, FpxWeight) and op in _ALIASES:
             with _mode_for_view_of(first):
                 return first._alias()
+        if isinstance(first, FpxWeight) and op in _MOVES and first._moves_packed(kwargs):
+            return first._moved(op, args[1:], kwargs)
         args, kwargs = tree_map_only(_Dequantizing, lambda x: x.dense(), (args, kwargs))
         result = op(*args, **kwargs)
         if isinstance(first, _Dequantizing) and (op.is_view or op in _UNDECLARED_VIEWS):
@@ -160,6 +185,7 @@ class _Dequantizing(Tensor):
 
 _aten = torch.ops.aten
 _ALIASES = (_aten.detach.default, _aten.alias.default)
+_MOVES = (_aten._to_copy.default, _aten._pin_memory.default, _aten.is_pinned.default)
 _UNDECLARED_VIEWS = (_aten.unsafe_split.Tensor, _aten.unsafe_split_with_sizes.default)
 _SCALINGS: dict[Op, Any] = {
     _aten.mul_.Tensor: torch.mul,
@@ -181,6 +207,8 @@ def _write(op: Op, args: Sequence[Any], kwargs: dict[str, Any], written: list[An
     _Dequantizing._writes += 1
     first = args[0]
     if op in _SCALINGS and isinstance(first, FpxWeight) and first._scale_rows(op, args[1]):
+        return first
+    if op is _aten.copy_.default and isinstance(first, FpxWeight) and first._copy_bytes(args[1]):
         return first
     weights = {id(whole.codes): whole for whole in wholes.values()}
     values = {key: weight.dense() for key, weight in weights.items()}
@@ -207,8 +235,8 @@ def _writable(weight: "FpxWeight | None") -> "FpxWeight":
 
 
 _DETACHED = (
-    "this quantized weight is read-only, because it has lost its layer in a pickle or in compiled "
-    "code. Write to layer.weight outside torch.compile, or work on layer.dequantize()"
+    "this quantized weight is read-only, because it has lost its layer in compiled code or an old "
+    "pickle. Write to layer.weight outside torch.compile, or work on layer.dequantize()"
 )
 
 
@@ -266,8 +294,41 @@ def _view(values: Tensor, whole: "FpxWeight | None") -> WeightView:
     return view
 
 
+class _Transposed(WeightView):
+    """weight.T, which is not dequantized for a product."""
+
+    _source: "tuple[FpxWeight, int]"
+
+    @staticmethod
+    def __new__(cls, weight: "FpxWeight") -> "_Transposed":
+        layout = {"strides": (1, weight.depth), "dtype": weight.dtype, "device": weight.device}
+        view: _Transposed = make_wrapper_subclass(cls, weight.shape[::-1], **layout)
+        forbid_data_ptr(view, _NO_MEMORY)
+        return view
+
+    def __init__(self, weight: "FpxWeight") -> None:
+        self._source = weight, _Dequantizing._writes
+
+    @cached_property
+    def values_(self) -> Tensor:  # type: ignore[override]
+        return self._source[0].dense().T
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _MATMULS and not kwargs and isinstance(args[1], cls):
+            return stock_linear(args[0], args[1]._source[0])
+        with without_torch_function():
+            return func(*args, **(kwargs or {}))
+
+
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+_TRANSPOSES = (Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t)  # type: ignore[attr-defined]
+
+
 class FpxWeight(_Dequantizing):
-    """F.linear and F.embedding run on the packed form. Any other op dequantizes first.
+    """F.linear, F.embedding and `to` run on the packed form. Any other op dequantizes first.
 
     `form` has the fields of a Form, for a weight that is not itself the packed matrix.
     """
@@ -275,18 +336,22 @@ class FpxWeight(_Dequantizing):
     _layer: Layer | None = None
     _is_alias = False  # such as `.data`, which keeps its values when the weight's data is replaced
     _new_data: Tensor | None = None
+    _is_read_out = False  # a layer's `weight.data` or `weight.detach()`, whose casts are dense
     form: Any = None
 
     @staticmethod
     def __new__(
         cls,
         codes: Tensor,
-        scales: Tensor,
-        format: str,
-        depth: int,
-        dtype: torch.dtype,
+        scales: Any = None,
+        format: str = "",
+        depth: int = 0,
+        dtype: torch.dtype | None = None,
         form: Any = None,
-    ) -> "FpxWeight":
+        requires_grad: bool = False,
+    ) -> Any:
+        if scales is None:  # accelerate rebuilds a parameter by calling its class.
+            return nn.Parameter(codes, requires_grad)
         with without_torch_function():
             shape, device = form[1] if form else (scales.shape[0], depth), codes.device
         weight: FpxWeight = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -297,14 +362,17 @@ class FpxWeight(_Dequantizing):
     def __init__(
         self,
         codes: Tensor,
-        scales: Tensor,
-        format: str,
-        depth: int,
-        dtype: torch.dtype,
+        scales: Any = None,
+        format: str = "",
+        depth: int = 0,
+        dtype: torch.dtype | None = None,
         form: Any = None,
+        requires_grad: bool = False,
     ) -> None:
+        if scales is None:
+            return
         self.codes = codes
-        self.scales = scales
+        self.scales: Tensor = scales
         self.format = format
         self.depth = depth
         self.form = form
@@ -315,7 +383,66 @@ class FpxWeight(_Dequantizing):
     def _alias(self) -> "FpxWeight":
         alias = FpxWeight(self.codes, self.scales, *self._description())
         alias._layer, alias._is_alias, alias._new_data = self._layer, True, self._replacement()
+        alias._is_read_out = self._is_dense_when_cast() or (
+            isinstance(self._layer, nn.Module) and not self._is_alias
+        )
         return alias
+
+    def _is_dense_when_cast(self) -> bool:
+        return self._is_read_out and not isinstance(self, nn.Parameter)
+
+    def _moves_packed(self, options: dict[str, Any]) -> bool:
+        if self._successor() is not None or self._is_dense_when_cast() or self.form:
+            return False
+        if torch.compiler.is_compiling():
+            # A write to a cast would raise in compiled code, and the backend sees through one.
+            is_moved = options.get("device") not in (None, self.device)
+            if torch.compiler.is_exporting() or not is_moved:
+                return False
+        is_split = hasattr(self.codes, "device_mesh")
+        return (options.get("dtype") or self.dtype) in _ops.DTYPE_NAMES and not is_split
+
+    def _moved(self, op: Op, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        """A copy, as the cast of a dense tensor is."""
+        options = {key: value for key, value in options.items() if key != "memory_format"}
+        dtype = options.pop("dtype", None) or self.dtype
+        codes, scales = (op(unguarded(part), *args, **options) for part in self._parts())
+        if op is _aten.is_pinned.default:
+            return codes and scales
+        copy = FpxWeight(codes, scales, self.format, self.depth, dtype)
+        if not torch.compiler.is_compiling():
+            is_held = isinstance(self, nn.Parameter)
+            copy._layer = _NoLayer(getattr(self._layer, "is_temporary", True) and not is_held)
+        return copy
+
+    def _parts(self) -> tuple[Tensor, Tensor]:
+        return self.codes, self.scales
+
+    def _copy_bytes(self, source: Any) -> bool:
+        """False unless it stands alone and the source is packed like it. It is then packed too."""
+        if not (isinstance(self._layer, _NoLayer) and is_packed_matrix(source)):
+            return False
+        if (source.shape, source.format) != (self.shape, self.format) or self.form:
+            return False
+        if self._replacement() is not None:
+            return False
+        for own, new in zip(self._parts(), source._parts(), strict=True):
+            with torch.inference_mode(own.is_inference()):
+                own.data = own.to(self.device)  # A move of its dense values left them behind.
+                own.copy_(unguarded(new))
+        if vars(self.codes).pop("_successor", None) is not None:
+            self._share_layout_of(FpxWeight(*self._parts(), *self._description()))
+        return True
+
+    def _share_layout_of(self, other: "FpxWeight") -> None:
+        with without_torch_function():
+            _DATA.__set__(self, other)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """What it takes, which hosts plan their memory by."""
+        successor = self._successor()
+        return self.codes.nbytes + self.scales.nbytes if successor is None else successor.nbytes
 
     def _successor(self) -> Tensor | None:
         """The dense parameter that has taken over since a write."""
@@ -370,7 +497,11 @@ class FpxWeight(_Dequantizing):
     @never_traced  # type: ignore[untyped-decorator]
     def _replace_data(self, values: Tensor) -> None:
         _Dequantizing._writes += 1
-        if (successor := _writable(self)._successor()) is not None:
+        if isinstance(self._layer, _NoLayer) and is_packed_matrix(values):
+            new = values._alias() if isinstance(values._layer, _NoLayer) else values._copied()
+            self._share_layout_of(new)
+            vars(self).update(vars(new), _is_alias=self._is_alias)
+        elif (successor := _writable(self)._successor()) is not None:
             successor.data = dense_values(values)
         else:
             self._new_data = vars(self.codes)["_replacement"] = self._hand_to_layer(values.detach())
@@ -378,14 +509,27 @@ class FpxWeight(_Dequantizing):
 
     def _refresh_memory(self) -> None:
         is_real = type(unguarded(self.codes)) in (Tensor, nn.Parameter) and not self.codes.is_meta
-        if is_real and (self._is_alias or self._successor() is not None):
+        is_shared = self._is_alias and not isinstance(self._layer, _NoLayer)
+        if is_real and (is_shared or self._successor() is not None):
             self._back_with(self.dense())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle stays packed, and leaves the layer behind."""
+        is_parameter = isinstance(self, nn.Parameter)
         if self._successor() is not None:
-            return super().__reduce_ex__(protocol)
-        return FpxWeight, (self.codes, self.scales, *self._description())
+            return self.__deepcopy__({}).__reduce_ex__(protocol)
+        parts = (unguarded(part).detach() for part in self._parts())
+        return restore_weight, (is_parameter, *parts, *self._description())
+
+    def _copied(self) -> "FpxWeight":
+        parts = (unguarded(part).clone() for part in self._parts())
+        return standalone(*parts, *self._description())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        is_parameter = isinstance(self, nn.Parameter)
+        is_of_layer = isinstance(self._layer, nn.Module) and not is_parameter
+        copy = self.clone() if is_of_layer or self._successor() is not None else self._copied()
+        return nn.Parameter(copy, False) if is_parameter else copy
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FpxWeight({self.format}, {[*self.shape]}, {self.dtype}, {self.device})"
@@ -408,15 +552,18 @@ class FpxWeight(_Dequantizing):
         kwargs = kwargs or {}
         if func is stock_linear:
             x, weight, bias = linear_operands(*args, **kwargs)
-            if _is_packed_matrix(weight) and not isinstance(x, _Dequantizing):
+            if is_packed_matrix(weight) and not isinstance(x, _Dequantizing):
                 return packed_linear(
                     x, weight.codes, weight.scales, weight.format, weight.depth, bias
                 )
         if func is nn.functional.embedding:
             indices, weight, max_norm = _embedding_operands(*args, **kwargs)
-            if _is_packed_matrix(weight) and max_norm is None:
+            if is_packed_matrix(weight) and max_norm is None:
                 packed = (weight.codes, weight.scales, weight.format, weight.depth)
                 return packed_embedding(indices, *packed, weight.dtype)
+        if not torch.compiler.is_compiling() and func in _TRANSPOSES and _is_for_a_product(*args):
+            with _mode_for_view_of(args[0]):
+                return _Transposed(args[0])
         if func in _IN_PLACE:
             return _call_in_place(func, args, kwargs)
         with without_torch_function():
@@ -429,8 +576,20 @@ class FpxWeight(_Dequantizing):
         return result
 
 
-def _is_packed_matrix(weight: Any) -> bool:
+def standalone(codes: Tensor, scales: Tensor, *description: Any) -> FpxWeight:
+    """A weight that belongs to no layer, on this memory."""
+    weight = FpxWeight(codes.detach(), scales.detach().view(torch.int32), *description)
+    weight._layer = _NoLayer(is_temporary=False)
+    return weight
+
+
+def is_packed_matrix(weight: Any) -> bool:
     return isinstance(weight, FpxWeight) and not weight.form and weight._successor() is None
+
+
+def _is_for_a_product(weight: Any = None) -> bool:
+    """The transposes of other weights have memory, which `dense.data = weight.T` needs."""
+    return is_packed_matrix(weight) and getattr(weight._layer, "_has_own_forward", False)
 
 
 def _only_reads(func: Any) -> bool:
@@ -454,7 +613,7 @@ def _call_in_place(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         return result
     result._refresh_memory()
     successor = result._successor()
-    return result if successor is None else successor
+    return result if successor is None or isinstance(result._layer, _NoLayer) else successor
 
 
 def packed_linear(

@@ -163,7 +163,7 @@ def write_to_a_replaced_weight(layer):
         (lambda m: m.weight.requires_grad_(), "cannot be trained"),
         (lambda m: setattr(m.weight, "requires_grad", True), "cannot be trained"),
         (lambda m: setattr(m, "weight", torch.zeros(6, 40)), "must be an nn.Parameter"),
-        (lambda m: pickle.loads(pickle.dumps(m.weight)).add_(1), "lost its layer"),
+        (lambda m: type(m.weight)(*m._packed("weight"), torch.float32).add_(1), "lost its layer"),
         (write_to_a_replaced_weight, "has had another weight"),
     ],
 )

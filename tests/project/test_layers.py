@@ -26,6 +26,7 @@ PYTHON_ORDER = [
     "_quantize",
     "_checkpoint",
     "_compile",
+    "_functional",
     "_integrations",
     "_load",
     "_cli",

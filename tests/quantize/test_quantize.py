@@ -54,11 +54,6 @@ def test_each_old_weight_is_freed_before_the_next_is_rounded(device, monkeypatch
     assert gradient() is None
 
 
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
 def with_attribute(name, value):
     layer = nn.Linear(8, 8)
     setattr(layer, name, value)
@@ -70,9 +65,8 @@ def with_attribute(name, value):
     ("make", "reason"),
     [
         (lambda: FpxLinear(8, 8, format="nvfp4"), "it is already nvfp4"),
-        (lambda: Doubled(8, 8), "Doubled is a subclass of nn.Linear"),
-        (lambda: nn.LazyLinear(8), "LazyLinear is a subclass of nn.Linear"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "is a subclass"),
+        (lambda: nn.LazyLinear(8), "LazyLinear is lazy or parametrized"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "parametrized"),
         (lambda: nn.utils.spectral_norm(nn.Linear(8, 8)), "not a plain, dense parameter"),
         (lambda: with_attribute("weight", nn.Parameter(torch.eye(8).to_sparse())), "not a plain"),
         (lambda: with_attribute("weight", nn.Parameter(torch.eye(8).to_sparse_csr())), "not a pl"),

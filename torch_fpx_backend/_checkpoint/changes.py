@@ -9,10 +9,9 @@ from torch import Tensor, nn
 from .._base.interrupts import run_to_the_end
 from .._formats.casts import check_device, describe
 from .._formats.packed_weight import PackedWeight
-from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over, take_over
+from .._kinds.recognize import forms_of, obstacle_to_take_over, take_over
 from .._layer.holder import Holder, as_parameters
 from .._ops import DTYPE_NAMES
-from .._quantize.layer_choice import is_plain_linear
 from .._quantize.parents import update_parents
 from .contents import attribute_of, owner_of
 from .module_state import ModuleState
@@ -132,12 +131,8 @@ def _misplaced(module: nn.Module, wanted: str) -> ValueError:
 def weight_place(key: str, places: Places, changes: Changes) -> Place:
     module, place = places.modules[owner_of(key)], places.tensors.get(key)
     form = forms_of(module).get(attribute_of(key))
-    if (
-        place is None
-        or form is None
-        or (kind_of(module) == "linear" and not is_plain_linear(module))
-    ):
-        raise _misplaced(module, "a plain nn.Linear, an embedding, a convolution or experts")
+    if place is None or form is None:
+        raise _misplaced(module, "a linear layer, an embedding, a convolution or experts")
     check_plain(place.attribute, place.tensor)
     shape = place.tensor.shape
     if place.tensor.dtype not in DTYPE_NAMES or len(shape) != len(form.axes) or 0 in shape:

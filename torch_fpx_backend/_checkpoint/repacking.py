@@ -14,7 +14,6 @@ from .._foreign.weight import Unsupported
 from .._formats.packed_weight import PackedWeight
 from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over
 from .._layer.holder import Holder, as_parameters
-from .._quantize.layer_choice import is_plain_linear
 from .._quantize.report import ConvertedLayer, describe_repacking
 from .changes import Changes, weight_place
 from .contents import attribute_of, join, owner_of
@@ -61,7 +60,7 @@ class Repacking:
     def _pack(self, name: str, weights: Mapping[str, LazyWeight]) -> None:
         module = self._places.modules[name]
         forms, kind = forms_of(module), kind_of(module)
-        if kind is None or (kind == "linear" and not is_plain_linear(module)):
+        if kind is None:
             raise Unsupported(f"a {type(module).__name__} cannot be quantized")
         if weights.keys() != {join(name, attribute) for attribute in forms}:
             raise Unsupported("the file has quantized only some of the layer's weights")

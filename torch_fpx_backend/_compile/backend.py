@@ -1,6 +1,7 @@
 """torch.compile(model, backend="fpx"), which torch finds by its entry point."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial, wraps
@@ -20,18 +21,21 @@ from .fusion.requantize import fallback
 from .fusion.rewrite import identity, rewrite
 from .graphs import (
     all_nodes,
+    decodes_weight,
     dequantized_inputs,
     is_experts_linear,
     is_fpx_linear,
     is_own_linear,
     is_torch_linear,
     op_name,
+    why_left,
 )
 from .kernel_choice import LinearCall
 from .likely_kernels import compile_likely_kernels
 from .lower_foreign import lower_foreign, note_on
 from .lower_linears import lower_linears
 from .options import Options, parse_options
+from .products import as_product
 
 _LONGEST_HELD_ROW = 8192
 _log = logging.getLogger("torch_fpx_backend.backend")
@@ -76,6 +80,8 @@ def backend(
         raise ValueError(f"strict is set, and {'; '.join(slower_paths)}")
     for reason in slower_paths:
         _log.warning("%s", reason)
+    if not slower_paths:
+        _warn_if_nothing_is_lowered(module)
 
     if Survey.current:
         return Survey.current.take(module, example_inputs, settings)
@@ -92,6 +98,20 @@ def backend(
 
 
 backend.reset = _torch_private.reset_cuda_graphs  # type: ignore[attr-defined]
+
+
+def _warn_if_nothing_is_lowered(module: GraphModule) -> None:
+    """Also under `strict` it is no error, as a graph break may leave a dense layer by itself."""
+    nodes = [*all_nodes(module)]
+    if any(is_fpx_linear(n) or is_experts_linear(n) or decodes_weight(n) for n in nodes):
+        return
+    products = filter(None, map(as_product, filter(is_torch_linear, nodes)))
+    if reasons := Counter(why_left(example(product.weight)) for product in products):
+        _log.warning(
+            "no linear of this graph is lowered, so it runs as under Inductor: %s. "
+            "Call quantize_ before compiling",
+            "; ".join(f"for {count} of them, {reason}" for reason, count in reasons.items()),
+        )
 
 
 def _reading_rows_once(settings: Options) -> AbstractContextManager[Any]:

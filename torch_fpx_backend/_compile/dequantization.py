@@ -51,7 +51,8 @@ class Dequantization:
         is_torchao = is_torchao_tensor(example(self.root))
         if is_torchao and all(step.kind != "dequantize" for step in self.steps):
             return read_for_linear(Part.of(self.root), self._is_flipped() != transposed)
-        self._check_writes(writes)
+        if self.steps:
+            self._check_writes(writes)
         if is_torchao:
             return read_values(Part.of(self.root), self._is_flipped() != transposed)
         return self._read_bytes(transposed, dtype)

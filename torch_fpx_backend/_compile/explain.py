@@ -18,7 +18,6 @@ from .._experts_op import count_experts
 from .._foreign.torchao.tensors import is_torchao_tensor
 from .._foreign.weight import is_byte_tensor
 from .._formats.packed_bytes import PackedBytes
-from .._linear import FpxLinear
 from .._ops import size_n_of
 from .._quantize.convert import diffusers_hook
 from .._quantize.layer_choice import quantized_weights
@@ -27,6 +26,7 @@ from .._weight import FpxWeight
 from .backend import run_passes
 from .explain_fusions import Fused, find_fusions
 from .graphs import (
+    NOT_QUANTIZED,
     dequantized_inputs,
     graph_modules,
     is_experts_linear,
@@ -34,6 +34,7 @@ from .graphs import (
     is_own_linear,
     is_torch_linear,
     op_name,
+    why_left,
 )
 from .kernel_choice import LinearCall, experts_m
 from .lower_foreign import note_on
@@ -130,7 +131,7 @@ class _Recorder:
         for name, holder in quantized_weights(owner).items():
             self._names[holder._codes(name.rpartition(".")[2])] = layer_name(name) or "the layer"
         for name, layer in self._layers.items():
-            self._names[layer.codes if isinstance(layer, FpxLinear) else layer.weight] = name
+            self._names[_key_of(layer)] = name
         self._numbers = itertools.count()
         self._records: dict[ExplainedLinear, None] = {}
 
@@ -138,7 +139,7 @@ class _Recorder:
         if weight not in self._names:
             self._names[weight] = f"weight {next(self._numbers)}"
         name = self._names[weight]
-        if facts.get("reason") == _NOT_QUANTIZED and _is_cast_by_hook(self._layers.get(name)):
+        if facts.get("reason") == NOT_QUANTIZED and _is_cast_by_hook(self._layers.get(name)):
             facts["reason"] = _CAST_BY_HOOK
         self._records[ExplainedLinear(name, **facts)] = None
 
@@ -148,22 +149,19 @@ class _Recorder:
         return Explanation((*self._records, *unseen))
 
 
+def _key_of(layer: nn.Linear) -> Tensor:
+    return layer.weight.codes if isinstance(layer.weight, FpxWeight) else layer.weight
+
+
 def _unseen(name: str, layer: nn.Linear) -> ExplainedLinear:
-    if isinstance(layer, FpxLinear):
-        shape = (layer.out_features, layer.in_features)
-        return ExplainedLinear(name, shape, False, _IN_NO_GRAPH, layer.format)
-    reason = _why_left(layer.weight)
+    if isinstance(weight := layer.weight, FpxWeight):
+        return ExplainedLinear(name, tuple(weight.shape), False, _IN_NO_GRAPH, weight.format)
+    reason = why_left(layer.weight)
     if _is_cast_by_hook(layer):
         reason = _CAST_BY_HOOK
     elif _is_foreign(layer.weight):
         reason = "no graph has a product with its weight in a form that the backend knows"
     return ExplainedLinear(name, tuple(layer.weight.shape), False, reason)
-
-
-def _why_left(weight: Tensor) -> str:
-    if type(weight) in (Tensor, nn.Parameter):
-        return _NOT_QUANTIZED
-    return f"its weight is a {type(weight).__name__}, which the backend cannot read"
 
 
 def _is_foreign(tensor: Tensor) -> bool:
@@ -174,7 +172,6 @@ def _is_cast_by_hook(layer: nn.Module | None) -> bool:
     return layer is not None and diffusers_hook(layer) is not None
 
 
-_NOT_QUANTIZED = "its weight is not quantized"
 _IS_ADAPTER = "dense, and part of a fused low-rank term"
 _IN_NO_GRAPH = "it is in no graph: it was not called, or ran outside compiled code"
 _CAST_BY_HOOK = "diffusers casts its weight outside the graph; convert_ repacks it"
@@ -269,4 +266,4 @@ def _saw_adapter(weight: Tensor) -> None:
 
 
 def _saw_torch_linear(weight: Tensor) -> None:
-    _record(weight, shape=tuple(weight.shape), lowered=False, reason=_why_left(weight))
+    _record(weight, shape=tuple(weight.shape), lowered=False, reason=why_left(weight))

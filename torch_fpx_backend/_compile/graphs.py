@@ -9,7 +9,7 @@ from .._experts_op import experts_linear_op
 from .._foreign.weight import example
 from .._native import core
 from .._ops import linear_no_grad_op, linear_op, strided_linear_no_grad_op, strided_linear_op
-from .._torch_private import HigherOrderOp, schema_name, tree_leaves
+from .._torch_private import FakeTensor, HigherOrderOp, schema_name, tree_leaves
 from .._weight import FpxWeight
 
 _TORCH_MODULES = (
@@ -74,6 +74,16 @@ def is_own_linear(node: Node) -> bool:
 
 def is_torch_linear(node: Node) -> bool:
     return node.target is torch.nn.functional.linear
+
+
+NOT_QUANTIZED = "its weight is not quantized"
+
+
+def why_left(weight: torch.Tensor) -> str:
+    """For a linear whose weight, real or fake, no pass knows."""
+    if type(weight) in (torch.Tensor, torch.nn.Parameter, FakeTensor):
+        return NOT_QUANTIZED
+    return f"its weight is a {type(weight).__name__}, which the backend cannot read"
 
 
 def dequantized_inputs(node: Node) -> list[Node]:

@@ -8,7 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from .._foreign.torchao.fpx_kernel import fpx_spec
 from .._foreign.torchao.tensors import is_torchao_tensor
-from .._foreign.weight import ForeignWeight, NotAWeight, Part, Unsupported, example
+from .._foreign.weight import ForeignWeight, NotAWeight, Part, Unsupported, example, is_byte_tensor
 from .._ops import DTYPE_NAMES
 from .._torch_private import can_fix_sizes, enters_forward_mode
 from .dequantization import Dequantization, find_dequantization
@@ -70,7 +70,7 @@ class _Lowering:
             node.meta[_NOTE] = Note(codes.name, str(obstacle))
 
     def lower_product(self, node: Node, product: Product) -> None:
-        found = _find_quantized_matrix(product.weight)
+        found = _find_quantized_matrix(product.weight) or _find_autocast_matrix(node, product)
         if found is None:
             self._note_left_operand(node, product)
             return
@@ -107,6 +107,11 @@ class _Lowering:
         # What a loop carries may need a gradient from its second turn on, and does not say so.
         if any(step.operand in self._carried for step in found.steps):
             raise Unsupported("its scales may need a gradient")
+        if not found.steps and is_plain(root := example(found.root)):
+            if root.requires_grad and example(node).requires_grad:
+                raise Unsupported("its weight needs a gradient")
+            if self._writes.may_change([found.root], [node]):
+                raise Unsupported("the graph may write to the weight")
         self._check_sizes(found.root)
         self._check_sizes(product.bias)
         for step in found.steps:
@@ -140,6 +145,14 @@ def _find_quantized_matrix(operand: Node) -> Dequantization | None:
     found = find_dequantization(operand) if example(operand).dim() == 2 else None
     # A product of integers, or of fp8 values, has no dequantization.
     return found if found and (found.steps or is_torchao_tensor(example(found.root))) else None
+
+
+def _find_autocast_matrix(node: Node, product: Product) -> Dequantization | None:
+    """An fp8 weight that autocast widens, in a cast that the graph does not show."""
+    weight = example(product.weight)
+    is_fp8 = is_plain(weight) and is_byte_tensor(weight) and weight.is_floating_point()
+    is_widened = example(node).dtype in (torch.float16, torch.bfloat16)
+    return Dequantization(product.weight) if is_fp8 and is_widened and weight.dim() == 2 else None
 
 
 def _check_operands(product: Product, weight: ForeignWeight, result: torch.Tensor) -> None:

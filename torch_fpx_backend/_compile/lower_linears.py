@@ -1,16 +1,20 @@
-"""Turns F.linear on a quantized weight into one fpx op, with the bias fused."""
+"""Turns a product with a quantized weight into one fpx op, with the bias fused."""
 
 from torch.fx import GraphModule, Node
 
 from .._foreign.weight import Part, example
+from .._ops import DTYPE_NAMES
 from .._weight import FpxWeight
-from .graphs import graph_modules, is_torch_linear
+from .graphs import graph_modules, is_torch_linear, torch_name
 from .products import as_product, lower_to_op
+
+_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
+_TRANSPOSES = ("T", "mT", "t")
 
 
 def lower_linears(root: GraphModule) -> None:
     for module in graph_modules(root):
-        for node in [*filter(is_torch_linear, module.graph.nodes)]:
+        for node in [*module.graph.nodes]:
             _lower(node)
         for node in [*module.graph.nodes]:
             if node.target is FpxWeight and not node.users:
@@ -19,13 +23,31 @@ def lower_linears(root: GraphModule) -> None:
 
 
 def _lower(node: Node) -> None:
-    if (product := as_product(node)) is None or product.obstacle:
+    product = as_product(node)
+    if product is None or product.obstacle or (product.bias and not is_torch_linear(node)):
         return
-    packed = example(product.weight)
-    if not isinstance(packed, FpxWeight) or isinstance(example(product.x), FpxWeight):
+    *steps, source = _way_to_weight(product.weight)
+    packed, x = example(source), example(product.x)
+    if not isinstance(packed, FpxWeight) or packed.form or isinstance(x, FpxWeight):
         return
-    is_made_here = product.weight.target is FpxWeight
-    attributes = map(Part.of(product.weight).attribute, ("codes", "scales"))
-    tensors = product.weight.args[:2] if is_made_here else attributes
+    if sum(torch_name(step) in _TRANSPOSES for step in steps) % 2 != product.transposed:
+        return
+    is_made_here = source.target is FpxWeight
+    attributes = map(Part.of(source).attribute, ("codes", "scales"))
+    tensors = source.args[:2] if is_made_here else attributes
     weight = (*tensors, packed.format, packed.depth)
     lower_to_op(node, Part.of(product.x), product.bias, weight, "default")
+    for step in steps:
+        if not step.users:
+            step.graph.erase_node(step)
+
+
+def _way_to_weight(node: Node) -> list[Node]:
+    """Back through casts and transposes that nothing else reads, and so nothing writes to."""
+    source, value = node.args[0] if node.args else None, example(node)
+    is_step = torch_name(node) in (*_CASTS, *_TRANSPOSES) and isinstance(source, Node)
+    if is_step and len(node.users) == 1 and not isinstance(value, FpxWeight):
+        assert isinstance(source, Node)
+        if value.dtype in DTYPE_NAMES and value.device == example(source).device:
+            return [node, *_way_to_weight(source)]
+    return [node]

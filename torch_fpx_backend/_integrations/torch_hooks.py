@@ -1,4 +1,4 @@
-"""Tells torch's exporter and compile caches about our ops, as each of them is imported.
+"""Tells torch's loader, exporter and compile caches about us, as each of them is imported.
 
 This file does not import torch, as the command line starts without it. Nor does it wait for torch
 itself: under TORCH_LOGS this package is imported in the middle of `import torch`.
@@ -10,6 +10,7 @@ from types import ModuleType
 
 from .._base.identity import code_digest
 from .._base.import_hook import when_imported
+from .._base.pickles import restore_weight
 
 
 def _define_ops(archive: ModuleType) -> None:
@@ -35,7 +36,12 @@ def _extend_precompile_keys(package: ModuleType) -> None:
     add_to_precompile_keys(package, _identity)
 
 
+def _allow_weights(serialization: ModuleType) -> None:
+    serialization.add_safe_globals([restore_weight])
+
+
 def watch_for_torch() -> None:
+    when_imported("torch.serialization", _allow_weights)
     when_imported("torch.export.pt2_archive", _define_ops)
     when_imported("torch._inductor.codecache", _extend_keys)
     when_imported("torch._dynamo.package", _extend_precompile_keys)

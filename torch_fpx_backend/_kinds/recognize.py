@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
 
 from .. import _ops
 from .._base.description import EXTRA_STATE, Description
@@ -21,6 +23,7 @@ from .conv import CONVOLUTIONS, PackedConv
 from .derived import Derived
 from .embedding import PackedEmbedding
 from .experts import PackedExperts, has_experts_interface
+from .linear import PackedLinear
 
 _DERIVED: dict[str, type[Derived]] = {
     "experts": PackedExperts,
@@ -57,7 +60,9 @@ def take_over(
     layer: nn.Module, weights: Mapping[str, PackedWeight], dtype: torch.dtype | None = None
 ) -> None:
     """Gives a dense or a quantized module these packed weights, by attribute."""
-    _DERIVED.get(str(kind_of(layer)), FpxLinear)._take_weights(layer, weights, dtype)
+    is_plain = type(layer) is nn.Linear or isinstance(layer, FpxLinear) or is_conv1d(layer)
+    linear: type[Holder] = FpxLinear if is_plain else PackedLinear
+    _DERIVED.get(str(kind_of(layer)), linear)._take_weights(layer, weights, dtype)
 
 
 def empty_weights(layer: nn.Module, format: str | Mapping[str, str]) -> dict[str, PackedWeight]:
@@ -76,8 +81,10 @@ def obstacle_to_take_over(layer: nn.Module) -> str | None:
         return "a hook holds Conv1D's forward, which needs a [K, N] weight"
     if is_conv1d(layer) and stock_forward(type(layer)) is None:
         return "a patch has replaced Conv1D.forward, and needs a [K, N] weight"
-    if isinstance(layer, nn.Linear) and type(layer) is not nn.Linear:
-        return f"{type(layer).__name__} is a subclass of nn.Linear, and may compute something else"
+    if isinstance(layer, LazyModuleMixin) or (
+        kind_of(layer) == "linear" and is_parametrized(layer)
+    ):
+        return f"a {type(layer).__name__} is lazy or parametrized"
     if isinstance(layer, nn.Embedding) and layer.max_norm is not None:
         return "max_norm writes to its weight at each call"
     if type(layer).get_extra_state is not nn.Module.get_extra_state:
@@ -104,5 +111,5 @@ def make_weights_dense(state_dict: dict[str, Any], prefix: str, layer: nn.Module
             matrix = _ops.dequantize(codes, scales, format, form.in_features, torch.float32)
             state_dict[key] = as_weight(matrix, form).to(weight.dtype).contiguous()
             state_dict.pop(prefix + EXTRA_STATE, None)
-        elif key in state_dict:
+        elif key in state_dict and weight.requires_grad:  # A frozen one may be a packed weight.
             state_dict[key] = dense_values(state_dict[key])

@@ -40,6 +40,7 @@ class Holder(nn.Module):
     _dtype: torch.dtype
     _was_conv1d = False
     _is_weight_initialized = True
+    _has_own_forward = False  # whether code that is not ours computes with the weight
     _was_trained = False
     _tie: Tie | None = None
 
@@ -317,6 +318,11 @@ class Holder(nn.Module):
     def get_extra_state(self) -> Tensor:
         descriptions = {name: self._description(name) for name in self._attributes}
         return _state_dict.encode(module_text(descriptions))
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """Some hosts read each key of a state dict as an attribute."""
+        return self.get_extra_state()
 
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing to set: it was read before any tensor was copied."""

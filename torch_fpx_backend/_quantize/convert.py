@@ -14,7 +14,8 @@ from .._foreign.torchao.repack import repack
 from .._foreign.torchao.tensors import is_torchao_tensor
 from .._foreign.weight import Unsupported, inner_tensors
 from .._formats.elements import BYTE_ELEMENTS
-from .._kinds.recognize import obstacle_to_take_over
+from .._formats.packed_weight import PackedWeight
+from .._kinds.recognize import obstacle_to_take_over, take_over
 from .._linear import FpxLinear
 from .._ops import DTYPE_NAMES
 from .convert_layers import Takeover, forget_quantizer, is_foreign_layer, plan_takeover
@@ -122,10 +123,11 @@ def _replace(layer: nn.Linear, new: FpxLinear) -> None:
     if diffusers_hook(layer):
         _remove_casting(layer, dtype)
     # A removed hook leaves the old class's method on the layer, where it would hide FpxLinear's.
-    if getattr(vars(layer).get("forward"), "__func__", None) is nn.Linear.forward:
+    if getattr(vars(layer).get("forward"), "__func__", None) is type(layer).forward:
         del layer.forward
     vars(layer).pop("extra_repr", None)  # torchao's describes its own tensor
-    FpxLinear._take_over(layer, codes, scales, new.format, dtype)
+    weight = PackedWeight(codes.detach(), scales.detach(), new.format, new.in_features)
+    take_over(layer, {"weight": weight}, dtype)
 
 
 def _remove_casting(layer: Any, dtype: torch.dtype) -> None:

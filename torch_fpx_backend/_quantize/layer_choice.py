@@ -12,7 +12,6 @@ from .._base.messages import first_names
 from .._kinds.recognize import forms_of, kind_of, obstacle_to_take_over
 from .._layer.conv1d import is_conv1d
 from .._layer.holder import Holder
-from .._linear import FpxLinear
 from .._native import core
 from .._ops import DTYPE_NAMES
 from .report import SkippedLayer
@@ -119,11 +118,6 @@ def _share(group: list[Owner], format: core.Format) -> Choice:
     owners = sorted(group, key=lambda owner: kind_of(owner.module) != "embedding")
     layers = {owner.name.rpartition(".")[0]: owner.module for owner in owners}
     return Choice(layers, forms_of(owners[0].module), format)
-
-
-def is_plain_linear(module: nn.Module | None) -> bool:
-    """Another subclass of nn.Linear may compute something else."""
-    return type(module) is nn.Linear or isinstance(module, FpxLinear) or is_conv1d(module)
 
 
 def quantized_layers(model: nn.Module) -> dict[str, Holder]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._base.messages import blaming
 from ..._foreign import bitsandbytes
@@ -11,7 +11,6 @@ from ..._foreign.lazy import LazyWeight
 from ..._formats.elements import FLOATS, FP8_ELEMENTS
 from ..._kinds.recognize import forms_of
 from ..._layer.conv1d import is_conv1d
-from ..._quantize.layer_choice import is_plain_linear
 from ..contents import ACTIVATION_SCALE, join, owner_of
 from ..conventions import Conventions
 from ..other_tensors import CHANGES_RESULT
@@ -67,7 +66,7 @@ def _is_quantized(parts: dict[str, Tensor], key: str, places: Places) -> bool:
         return place is not None and place.tensor.is_floating_point()
     if place is None:
         return weight.dim() == 2
-    return is_plain_linear(place.module) and not is_conv1d(place.module)
+    return isinstance(place.module, nn.Linear)
 
 
 def _read_layer(
