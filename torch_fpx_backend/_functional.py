@@ -32,6 +32,7 @@ def pack(
     """Quantize an [N, K] matrix on its device, to a tensor that any module can hold as a weight.
 
     The other arguments are those of `quantize_`. The result has the matrix's shape and dtype.
+    A weight that already has this format keeps its bits.
 
     Raises:
         ValueError: for a bad argument, or a matrix that holds NaN or Inf.
@@ -48,6 +49,8 @@ def pack(
     check_device("the weight is", weight.device)
     # Tensors made in inference mode could never take part in a backward pass.
     with torch.inference_mode(False), torch.no_grad():
+        if is_packed_matrix(weight) and weight.format == chosen.name:
+            return weight._copied()
         values = dense_values(weight).detach()
         if not largest_magnitude(values).isfinite():
             raise ValueError("the weight holds NaN or Inf")

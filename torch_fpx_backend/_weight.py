@@ -7,8 +7,8 @@ of ours keeps those dense values itself.
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from functools import cache, cached_property
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -70,8 +70,13 @@ class _NoLayer:
 
     def _write_weight(self, codes: Tensor, values: Tensor) -> Tensor:
         if not self.is_temporary:
-            _log.warning("a packed %s weight was written to, so it is now dense", [*values.shape])
+            _warn_of_write(tuple(values.shape))
         return dense_values(values)
+
+
+@cache  # A host writes to all of a model's weights at once.
+def _warn_of_write(shape: tuple[int, ...]) -> None:
+    _log.warning("a packed %s weight was written to, so it is now dense", [*shape])
 
 
 class _Dequantizing(Tensor):
@@ -583,7 +588,7 @@ def standalone(codes: Tensor, scales: Tensor, *description: Any) -> FpxWeight:
     return weight
 
 
-def is_packed_matrix(weight: Any) -> bool:
+def is_packed_matrix(weight: Any) -> TypeGuard[FpxWeight]:
     return isinstance(weight, FpxWeight) and not weight.form and weight._successor() is None
 
 

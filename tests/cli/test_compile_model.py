@@ -273,7 +273,7 @@ def test_the_passes_decide_for_the_target(fpx, built, tmp_path, grad_mode):
 
 
 def test_a_weight_that_is_dequantized(fpx, built, tmp_path, grad_mode):
-    path = script(tmp_path, "compile(lambda x: x @ a.weight.T)(x)")
+    path = script(tmp_path, "compile(lambda x: x @ a.weight.T.abs())(x)")
     assert fpx(*COMPILE, "--script", path)[0] == 0
     assert [(each["kernel"], each["k"]) for each in built] == [("dequantize", "32")]
 

@@ -265,7 +265,11 @@ def test_reduce_overhead_replays_on_new_inputs(tokens, device):
 
 @pytest.mark.parametrize(
     ("use", "op"),
-    [(lambda x, w: x @ w.t(), "t"), (lambda x, w: x @ w.T, "T"), (lambda x, w: x + w.sum(), "sum")],
+    [
+        (lambda x, w: x @ w.t().abs(), "t"),
+        (lambda x, w: x @ w.T[:, 1:], "T"),
+        (lambda x, w: x + w.sum(), "sum"),
+    ],
 )
 @torch.no_grad()
 def test_another_use_of_a_weight_is_logged_and_strict_refuses_it(use, op, device, caplog, traced):

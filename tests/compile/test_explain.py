@@ -28,7 +28,9 @@ class Mixed(nn.Module):
         return self.hidden(x)
 
     def forward(self, x, *, model=1):
-        out = self.called(x) + linear(x, self.functional.weight) + x @ self.transposed.weight.T
+        out = (
+            self.called(x) + linear(x, self.functional.weight) + x @ self.transposed.weight.T.abs()
+        )
         return (out + self.outside(x) + self.dense(x)) * model
 
 
@@ -134,7 +136,7 @@ def test_a_function_numbers_its_weights():
 def test_a_layer_called_twice_is_counted_once():
     class Twice(nn.Sequential):
         def forward(self, x):
-            return self[0](x) + x @ self[0].weight.T + self[1](x) + linear(x, self[1].weight)
+            return self[0](x) + x @ self[0].weight.T.abs() + self[1](x) + linear(x, self[1].weight)
 
     explanation = fpx.explain(Twice(*stack(2)), torch.ones(8))
     assert str(explanation).startswith("2 of 2 linears are lowered")

@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_fpx_backend as fpx
+from torch_fpx_backend._weight import _warn_of_write
 
 MODES = [torch.enable_grad, torch.inference_mode]
 PACKED_BYTES = 32 * 128 * 6 // 8 + 32 * 4
@@ -166,6 +167,7 @@ def test_a_cast_is_a_copy_that_can_be_written(mode, warnings):
 def test_a_merge_is_exact_and_its_backup_packs_the_weight_again(mode, device, caplog):
     layer, change = host(device), torch.randn(32, 128, device=device) * 1e-4
     values, x = fpx.dequantize(layer.weight), torch.randn(3, 128, device=device)
+    _warn_of_write.cache_clear()
     with mode():
         backup = layer.weight.to("cpu", copy=True)
         layer.weight += change

@@ -29,6 +29,7 @@ PYTHON_ORDER = [
     "_functional",
     "_integrations",
     "_load",
+    "_comfyui",
     "_cli",
     "__init__",
     "__main__",

@@ -51,6 +51,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         _write(tensors, contents.as_metadata() | _configs(places.modules[""]), file)
 
 
+def write_checkpoint(
+    tensors: dict[str, Tensor], contents: Contents, metadata: dict[str, str], file: Path
+) -> None:
+    """The same for tensors that no module holds."""
+    with blaming(file):
+        stored = _store_once(tensors, contents)
+        _write(stored, metadata | contents.as_metadata(), file)
+
+
 def _configs(model: Any) -> dict[str, str]:
     """With these, `load` can build the model again."""
     name, library = type(model).__name__, library_of(model)
