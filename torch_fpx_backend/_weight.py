@@ -396,10 +396,15 @@ class FpxWeight(_Dequantizing):
     def _is_dense_when_cast(self) -> bool:
         return self._is_read_out and not isinstance(self, nn.Parameter)
 
+    def _is_traced(self) -> bool:
+        """torch 2.11 does not say that it is compiling while it runs an op on fake tensors."""
+        is_real = type(unguarded(self.codes)) in (Tensor, nn.Parameter)
+        return torch.compiler.is_compiling() or not is_real
+
     def _moves_packed(self, options: dict[str, Any]) -> bool:
         if self._successor() is not None or self._is_dense_when_cast() or self.form:
             return False
-        if torch.compiler.is_compiling():
+        if self._is_traced():
             # A write to a cast would raise in compiled code, and the backend sees through one.
             is_moved = options.get("device") not in (None, self.device)
             if torch.compiler.is_exporting() or not is_moved:
@@ -415,7 +420,7 @@ class FpxWeight(_Dequantizing):
         if op is _aten.is_pinned.default:
             return codes and scales
         copy = FpxWeight(codes, scales, self.format, self.depth, dtype)
-        if not torch.compiler.is_compiling():
+        if not self._is_traced():
             is_held = isinstance(self, nn.Parameter)
             copy._layer = _NoLayer(getattr(self._layer, "is_temporary", True) and not is_held)
         return copy
@@ -513,7 +518,7 @@ class FpxWeight(_Dequantizing):
         self._refresh_memory()
 
     def _refresh_memory(self) -> None:
-        is_real = type(unguarded(self.codes)) in (Tensor, nn.Parameter) and not self.codes.is_meta
+        is_real = not (self._is_traced() or self.codes.is_meta)
         is_shared = self._is_alias and not isinstance(self._layer, _NoLayer)
         if is_real and (is_shared or self._successor() is not None):
             self._back_with(self.dense())

@@ -163,6 +163,24 @@ def test_a_cast_is_a_copy_that_can_be_written(mode, warnings):
     assert not warnings()
 
 
+@pytest.mark.slow
+def test_compiled_code_can_write_to_a_cast(fresh_dynamo):
+    layer, x = nn.Linear(128, 32), torch.randint(-1, 2, (3, 128)).half()
+    layer.weight.data = torch.randint(-4, 5, (32, 128)).float().index_fill(1, torch.tensor(0), 7.5)
+    fpx.quantize_(layer)  # Every value and sum is exact.
+
+    def run(x):
+        added, earlier = layer.weight.half(), layer.weight.half()
+        added.add_(1)
+        layer.weight.mul_(2)
+        return nn.functional.linear(x, added), nn.functional.linear(x, earlier)
+
+    for each in (run, torch.compile(run, backend="fpx")):
+        values = layer.dequantize().half()
+        with torch.no_grad():
+            assert_close(each(x), (x @ (values + 1).T, x @ values.T))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_merge_is_exact_and_its_backup_packs_the_weight_again(mode, device, caplog):
     layer, change = host(device), torch.randn(32, 128, device=device) * 1e-4

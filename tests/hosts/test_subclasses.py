@@ -92,8 +92,10 @@ def test_falcon(compiles, tmp_path, fresh_dynamo):
     model.save_pretrained(tmp_path)
     again = auto.from_pretrained(tmp_path)
     assert again.transformer.h[0].mlp.dense_h_to_4h.format == "fp6_e2m3"
+    twin.save_pretrained(tmp_path / "dense")
+    at_load = auto.from_pretrained(tmp_path / "dense", quantization_config=fpx.FpxConfig())
     if compiles:
         again = torch.compile(again, backend="fpx", options={"strict": True})
     with torch.no_grad():
-        for each in (model, again):
+        for each in (model, again, at_load):
             assert_close(each(tokens).logits, twin(tokens).logits)

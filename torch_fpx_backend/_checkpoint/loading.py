@@ -258,7 +258,7 @@ def _find_fp8(pending: Pending, conventions: Conventions, places: Places) -> set
         if stored.dtype == place.tensor.dtype:
             continue
         if stored.dim() > 1 and not conventions.allows_unscaled:
-            raise ValueError(f"{name} is scaled fp8, but is not the weight of a plain nn.Linear")
+            raise ValueError(f"{name} is scaled fp8, but is not the weight of an nn.Linear")
         widened.add(name)
     if widened:
         _log.info("casting %s from fp8 to the model's dtype", some(widened))

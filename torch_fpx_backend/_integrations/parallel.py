@@ -14,6 +14,7 @@ from .._formats.packed_bytes import unguarded
 from .._formats.split import cuts_between_tiles, repack_in_shards
 from .._kinds.derived import derive
 from .._kinds.embedding import PackedEmbedding
+from .._kinds.linear import PackedLinear
 from .._layer.holder import Holder
 from .._linear import FpxLinear, is_linear_patched
 from .._native import core, find_format
@@ -110,6 +111,10 @@ def embedding_by_rows(partition: Callable[..., None], *args: Any) -> None:
 def _partition(
     dim: int, partition: Callable[..., None], style: Any, name: str, layer: Any, mesh: DeviceMesh
 ) -> None:
+    if isinstance(layer, PackedLinear):
+        raise ValueError(
+            f"a quantized {type(layer).__name__} has its own forward, so cannot be split"
+        )
     if not isinstance(layer, FpxLinear | PackedEmbedding):
         return partition(style, name, layer, mesh)
     if find_format(layer.format).is_permuted:
