@@ -137,7 +137,7 @@ def test_loading_holds_one_dense_stack_at_a_time(tmp_path, monkeypatch):
     assert len(stacks) == 6
 
 
-@pytest.mark.parametrize("factor", [1, -1])
+@pytest.mark.parametrize("factor", [1, -1, 2])
 def test_a_head_that_the_checkpoint_has_too_is_tied_only_if_it_is_equal(factor, tmp_path):
     model = tied_llama()
     model.save_pretrained(tmp_path)
@@ -149,12 +149,21 @@ def test_a_head_that_the_checkpoint_has_too_is_tied_only_if_it_is_equal(factor, 
     loaded.save_pretrained(tmp_path / "packed")
     for each in (loaded, type(model).from_pretrained(tmp_path / "packed")):
         head, table = each.lm_head, each.model.embed_tokens
-        assert (head.codes is table.codes) == (factor == 1)
+        assert (head.codes is table.codes) == (head.scales is table.scales) == (factor == 1)
         assert torch.equal(head.dequantize(), factor * table.weight)
 
 
-@pytest.mark.parametrize("table", ["shared", "encoder.embed_tokens"])
-def test_embeddings_that_are_left_out_follow_their_own_table_and_not_the_head(table, tmp_path):
+@pytest.mark.parametrize(
+    ("table", "include", "on_load"),
+    [
+        ("shared", ALL_KINDS, True),
+        ("encoder.embed_tokens", ALL_KINDS, True),
+        ("shared", ["embedding"], False),
+        ("shared", ["linear"], False),
+        ("shared", ["linear", "embedding=fp6_e2m3"], False),
+    ],
+)
+def test_embeddings_follow_their_own_table_and_not_the_head(table, include, on_load, tmp_path):
     """Flan-T5 declares four weights as tied, and stores two that differ."""
     config = transformers.T5Config(vocab_size=72, d_model=32, d_ff=32, num_layers=1, num_heads=1)
     build = partial(transformers.T5ForConditionalGeneration, config)
@@ -163,13 +172,14 @@ def test_embeddings_that_are_left_out_follow_their_own_table_and_not_the_head(ta
     tensors[f"{table}.weight"] = rows = tensors.pop("shared.weight")
     tensors["lm_head.weight"] = head = torch.randn_like(rows)
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    model = build.func.from_pretrained(
-        tmp_path, quantization_config=fpx.FpxConfig("int8", include=ALL_KINDS)
-    )
+    options = {"quantization_config": fpx.FpxConfig("int8", include=include)} if on_load else {}
+    model = build.func.from_pretrained(tmp_path, **options)
+    if not on_load:
+        fpx.quantize_(model, "int8", include=include)
     assert_near(model.lm_head.weight, head, 0.01)
     for part in (model.encoder, model.decoder):
-        assert_near(part.embed_tokens.weight, rows, 0.01)
-        assert part.embed_tokens.codes is model.shared.codes
+        assert_near(part.embed_tokens.weight, rows, 0.04)
+        assert {*part.embed_tokens.parameters()} == {*model.shared.parameters()}
 
     model.save_pretrained(folder := tmp_path / "packed")
     fpx.save(model, file := tmp_path / "packed.safetensors")

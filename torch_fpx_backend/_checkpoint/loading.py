@@ -227,12 +227,16 @@ def _share_tied_weights(
     changes: Changes,
     is_mapped: bool,
 ) -> None:
-    """A tied weight may be stored under one of its names."""
+    """A tied weight may be stored under one of its names. A table serves before a head."""
     for tied in places.tied_names():
-        source = next(filter(packed.__contains__, tied), None)
-        if source and not any(attribute_of(key) in pending[owner_of(key)] for key in tied):
+        dense = [key for key in tied if attribute_of(key) in pending[owner_of(key)]]
+        stored = (key for key in tied if key in packed or key in dense)
+        source = min(
+            stored, key=lambda k: kind_of(places.tensors[k].module) == "linear", default=""
+        )
+        if source in packed:
             for key in tied:
-                if not changes.has_weight_for(places.tensors[key]):
+                if key not in dense and not changes.has_weight_for(places.tensors[key]):
                     with blaming(layer_name(key)):
                         place = _sharing_place(key, places.tensors[source], places, changes)
                     changes.set_weight(place, packed[source], is_mapped)

@@ -94,6 +94,11 @@ class StoredLayers:
         self.is_quantized = bool(self.weights or packed_weights(tensors))
         self.other_keys = tensors.keys() - {p for key in self.weights for p in part_names(key)}
 
+    def parts_of(self, key: str) -> list[Tensor]:
+        """Empty for a tensor that is not a quantized weight."""
+        parts = part_names(key) if key in self.weights else ()
+        return [self._tensors[part] for part in parts if part in self._tensors]
+
     def prepare(
         self, model: nn.Module, name_in_model: Callable[[str], str] = str
     ) -> dict[str, Holder]:

@@ -108,8 +108,9 @@ class FpxQuantizer(Quantizer, HfQuantizer):
         keys = stored.other_keys | stored.weights.keys()
         self._has_own_names = keys - self.unplaced <= own
         locate = self.locator(model)
+        parts = {key: stored.parts_of(key) for key in keys}
         weights = stored.prepare(model, lambda key: locate(key)[0])
-        self._ties.share_stored(weights, lambda: {locate(key)[0] for key in keys})
+        self._ties.share_stored(weights, lambda: {locate(key)[0]: parts[key] for key in keys})
         self._hooks = hook_state_dicts(model, drop_description)
         for key, layer in weights.items():
             if self._stays_in_float32(model, key):

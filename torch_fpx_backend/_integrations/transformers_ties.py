@@ -6,6 +6,7 @@ That list names dense weights, and transformers looks them up as parameters whil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._base.form import layer_name, part_names
@@ -32,25 +33,38 @@ class Loading:
                 self._suspended[alias] = source
                 ties.pop(alias, None)
 
-    def share_stored(self, packed: Mapping[str, Holder], stored: Callable[[], set[str]]) -> None:
-        """Has transformers tie the codes and scales. A head that is stored apart leaves its tie."""
+    def share_stored(
+        self, packed: Mapping[str, Holder], stored: Callable[[], dict[str, list[Tensor]]]
+    ) -> None:
+        """Has transformers tie the codes and scales. A head that is stored apart leaves its tie.
+
+        `stored` gives the checkpoint's names, each with its codes and scales if it has them.
+        """
         self.suspend(packed)
-        names = stored() if self._suspended else set()
+        names = stored() if self._suspended else {}
         for source in dict.fromkeys(self._suspended.values()):
             keys = [source, *(k for k, v in self._declared.items() if v == source)]
             dense = [key for key in keys if key in names and key not in packed]
             absent = [key for key in keys if key not in names]
-            if dense:
+            first, *others = filter(names.__contains__, keys)
+            if first in dense:
                 self._tie([*dense, *absent], lambda key: (key,))
                 continue
-            first, *others = filter(names.__contains__, keys)
+            self._tie(dense, lambda key: (key,))
+            others = [key for key in others if key not in dense]
             for key in absent:
                 layer = self._model.get_submodule(owner_of(key))
                 if not _can_share(layer, key, packed[first]):
                     raise ValueError(f"{layer_name(key)} cannot share the quantized {first}")
                 if not isinstance(layer, Holder):
                     make_empty([layer], packed[first].format)
-            alike = [key for key in others if packed[key].format == packed[first].format]
+            # transformers would compare the codes and the scales apart, and might tie only one.
+            alike = [
+                key
+                for key in others
+                if packed[key].format == packed[first].format
+                and all(map(torch.equal, names[key], names[first]))
+            ]
             self._tie([first, *alike, *absent], part_names)
 
     def _tie(self, keys: list[str], parameters_of: Callable[[str], Iterable[str]]) -> None:
