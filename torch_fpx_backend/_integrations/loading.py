@@ -159,7 +159,7 @@ class Arrivals:
         layers = tuple(self._done[key] for key in self._order if key in self._done)
         if not layers:
             reasons = "; ".join(dict.fromkeys(layer.reason for layer in self._skipped))
-            cause = printable(reasons) or "it has no linear layer"
+            cause = printable(reasons) or "it has no layer of the kinds to include"
             _log.warning("FpxConfig has quantized nothing in %s: %s", self._kind, cause)
         return Report(self._format.name, layers, tuple(self._skipped))
 
