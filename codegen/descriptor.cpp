@@ -205,7 +205,7 @@ WeightSpec::WeightSpec(std::string_view text) {
   format = &find_format(fields.word());
   if (fields.at_end()) return;
   const Element element = format->layout.element;
-  fields.check(format->in_order == nullptr &&
+  fields.check(!format->is_permuted &&
                (element.is_float() || element.encoding == Encoding::integer));
   packing = static_cast<Packing>(1 + fields.choice(std::span(kPackings).subspan(1)));
   size_n = fields.number(' ', 0);
@@ -232,7 +232,7 @@ WeightDescriptor describe_weight(const WeightSpec& spec, i64 size_k, const Weigh
 }
 
 std::array<std::int64_t, 3> packed_shape(const Format& format, i64 size_n, i64 size_k) {
-  return {ceil_div(size_n, kTileN) + (format.in_order != nullptr ? 1 : 0), ceil_div(size_k, kTileK),
+  return {ceil_div(size_n, kTileN) + (format.is_permuted ? 1 : 0), ceil_div(size_k, kTileK),
           format.layout.tile_bytes()};
 }
 

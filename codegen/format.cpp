@@ -143,7 +143,7 @@ std::vector<Format> make_permuted_formats() {
     const Layout& layout = format.layout;
     if (!layout.element.is_integer() || bytes_of(layout.block_scale) < 2) continue;
     formats.push_back(
-        {format.name + "_perm", layout, format.element_index, format.index, false, &format});
+        {format.name + "_perm", layout, format.element_index, format.index, false, true});
   }
   return formats;
 }
@@ -184,7 +184,7 @@ const Format& find_format(std::string_view name) {
 }
 
 void require_in_order(const Format& format, std::string_view user) {
-  if (format.in_order == nullptr) return;
+  if (!format.is_permuted) return;
   throw std::invalid_argument(
       fmt::format("{} cannot take {}, whose columns are permuted", user, format.name));
 }

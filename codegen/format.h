@@ -64,11 +64,11 @@ struct Format {
   std::string name;
   Layout layout;
   std::size_t element_index;  // in kElements
-  std::size_t index;          // in all_formats
+  std::size_t index;          // in all_formats, of the format without any permutation
   bool is_listed;             // whether lists of formats show it
-  // Set in a format whose name ends in _perm. Its columns are stored in another order, which one
-  // more row of tiles holds, and the rows before that are a weight in this format.
-  const Format* in_order = nullptr;
+  // Whether its name ends in _perm. Its columns are stored in another order, which one
+  // more row of tiles holds, and the rows before that are a weight in the plain format.
+  bool is_permuted = false;
 };
 
 // Every element with one scale a row, the standard block formats, and every element in groups.
@@ -80,9 +80,7 @@ const std::vector<Format>& all_formats();
 const Format& find_format(std::string_view name);
 
 // The format that kernels see.
-inline const Format& in_order(const Format& format) {
-  return format.in_order != nullptr ? *format.in_order : format;
-}
+inline const Format& in_order(const Format& format) { return all_formats()[format.index]; }
 
 // Throws std::invalid_argument for a format with a permutation, which `user` cannot apply.
 void require_in_order(const Format& format, std::string_view user);

@@ -105,7 +105,7 @@ void bind_formats(py::module_& module) {
       .def_property_readonly("table", table_of)
       .def_property_readonly("field_bits", [](F f) { return f.layout.field_bits; })
       .def_property_readonly("record_bytes", [](F f) { return f.layout.record_bytes(); })
-      .def_property_readonly("is_permuted", [](F f) { return f.in_order != nullptr; })
+      .def_readonly("is_permuted", &Format::is_permuted)
       .def_property_readonly("in_order", in_order, py::return_value_policy::reference)
       .def_property_readonly("is_integer", [](F f) { return f.layout.element.is_integer(); })
       .def_property_readonly("has_nan", [](F f) { return f.layout.element.has_nan(); })

@@ -60,7 +60,7 @@ Weight::Weight(const WeightSpec& spec, i64 size_k, Tensor codes, std::optional<T
   view_ = {describe_weight(spec, size_k, shapes),
            {codes_.data<const u8>(), address_of(scales_), address_of(block_scales_),
             address_of(zeros_)}};
-  if (spec.format->in_order == nullptr) return;
+  if (!spec.format->is_permuted) return;
   const auto shape_in_order = packed_shape(*view_.format, size_n(), size_k);
   const auto [n_tiles, k_tiles, bytes] = shape_in_order;
   order_ = codes_.view(dims(k_tiles, bytes), dims(bytes, 1), n_tiles * k_tiles * bytes);
