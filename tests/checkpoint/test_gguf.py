@@ -68,6 +68,16 @@ def test_llamas_rows_are_put_back_and_its_head_shares_the_embedding(tmp_path):
     assert model.config.vocab_size == 40
 
 
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.device("meta")])
+def test_the_callers_mode_and_default_device_change_nothing(context, tmp_path):
+    expected = fpx.load(path := write_llama(tmp_path / "llama.gguf", llama_tensors()))
+    with context():
+        model = fpx.load(path, "cpu")
+        fpx.load_(expected, path)
+    assert contents(model) == contents(expected)
+    assert not any(each.is_inference() for each in (*model.parameters(), *model.buffers()))
+
+
 def test_llama_3s_rotary_divisors_become_its_config(tmp_path):
     scaling = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
     scaling |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}

@@ -111,6 +111,14 @@ def test_values_are_unchanged_in_a_linear_and_in_an_embedding(name, device, tmp_
     assert torch.equal(model.layer(torch.arange(5, device=device)), layer.dequantize()[:5])
 
 
+def test_compressed_tensors_has_a_scheme_for_embeddings(tmp_path):
+    table, groups = integers(3, 64), integers(4, 32).config["config_groups"]
+    groups["other"] = table.config["config_groups"]["group_0"] | {"targets": ["Embedding"]}
+    model = nn.ModuleDict({"layer": nn.Embedding(*table.weight.shape)})
+    fpx.load_(model, with_config(table, config_groups=groups).write(tmp_path))
+    assert torch.equal(model.layer.weight.double(), table.weight)
+
+
 class Doubled(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)

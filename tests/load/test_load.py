@@ -57,6 +57,13 @@ def test_a_bare_file_takes_its_config_in_any_form(tmp_path):
         assert torch.equal(output(fpx.load(file, config=config)), output(model))
 
 
+def test_a_config_that_is_not_json_does_not_stop_a_save(tmp_path, caplog):
+    (model := llama()).config.mine = object()
+    fpx.save(model, file := tmp_path / "a.safetensors")
+    assert "load will need config=" in caplog.text
+    assert torch.equal(output(fpx.load(file, config=llama().config)), output(model))
+
+
 @pytest.mark.parametrize("name", ["", "model.safetensors"])
 def test_a_missing_weight_is_not_made_up(name, tmp_path):
     llama().save_pretrained(tmp_path)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.aten_graphs import skip_codegen
+from support.gguf_files import llama_tensors, write_llama
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -13,9 +14,15 @@ PAGES = sorted(ROOT.glob("docs/*.md"))
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
-def test_the_readmes_code_runs(capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
+def test_the_readmes_code_runs(capsys, monkeypatch, tmp_path):
+    file = write_llama(tmp_path / "tiny.gguf", llama_tensors())
+    monkeypatch.setattr("torch_fpx_backend._load.load.resolve", lambda name: file)
+    opening, code = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
     names = {}
+    with monkeypatch.context() as quick:
+        skip_codegen(quick)
+        exec(opening, names)
+    assert names["logits"].shape == (1, 3, 40)
     exec(code, names)
     assert "Quantized 2 of 2" in capsys.readouterr().out
     assert names["y"].shape == (4, 512)

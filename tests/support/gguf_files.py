@@ -20,8 +20,8 @@ def blocks(type, *shape):
     """The type, its bytes, and their float32 values, which are all below 1."""
     size, nbytes = gguf.GGML_QUANT_SIZES[TYPES[type]]
     count, kept = np.prod(shape) // size, np.empty((0, nbytes), np.uint8)
-    while len(kept) < count:
-        data = torch.randint(256, (4 * count + 64, nbytes), dtype=torch.uint8).numpy()
+    while len(kept) < min(count, 200):
+        data = torch.randint(256, (1000, nbytes), dtype=torch.uint8).numpy()
         if type == "TQ2_0":
             data[:, :64] &= ~(data[:, :64] << 1 & 0xAA)  # 3 is no code
         if type == "NVFP4":
@@ -29,7 +29,8 @@ def blocks(type, *shape):
         with np.errstate(all="ignore"):
             peaks = np.abs(gguf.dequantize(data, TYPES[type])).max(1)
         kept = np.concatenate([kept, data[(peaks < 1) & (peaks > 1e-20)]])
-    data = kept[:count].reshape(*shape[:-1], -1) if shape[-1] % size == 0 else kept[:count]
+    data = kept[torch.randint(len(kept), (count,)).numpy()]
+    data = data.reshape(*shape[:-1], -1) if shape[-1] % size == 0 else data
     return TYPES[type], data, torch.from_numpy(gguf.dequantize(data, TYPES[type])).view(shape)
 
 

@@ -66,8 +66,8 @@ class Conventions:
             self.producer is None and not has_scales(checkpoint.tensors)
         )
 
-    def scheme_of(self, layer: str) -> Scheme:
-        found = {scheme_of(layer) for scheme_of in self._schemes} - {Scheme()}
+    def scheme_of(self, layer: str, kind: str) -> Scheme:
+        found = {scheme_of(layer, kind) for scheme_of in self._schemes} - {Scheme()}
         if len(found) > 1:
             raise ValueError("the configs disagree about it")
         if found:

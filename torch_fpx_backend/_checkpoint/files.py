@@ -1,9 +1,12 @@
 """Opens a safetensors or GGUF file, or a folder of shards. Tensors are mapped, not read."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -22,6 +25,17 @@ class Checkpoint:
     config: Json | None = None  # the caller's, in addition to the folder's config.json
 
 
+@contextmanager
+def reading() -> Iterator[None]:
+    """Puts aside the caller's default device and inference mode."""
+    # A device context sends every torch call through Python, so it is entered only where needed.
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    # Tensors made in inference mode could never take part in a backward pass.
+    with torch.inference_mode(False), torch.no_grad(), on_cpu:
+        yield
+
+
+@reading()
 def open_checkpoint(path: Path) -> Checkpoint | GgufFile:
     try:
         if is_gguf(path := find_checkpoint(path)):

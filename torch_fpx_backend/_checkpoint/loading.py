@@ -4,7 +4,6 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from . import own_format
 from .changes import Changes, weight_place
 from .contents import attribute_of, join, owner_of, unplaced_names
 from .conventions import Conventions, Request
-from .files import Checkpoint, open_checkpoint
+from .files import Checkpoint, open_checkpoint, reading
 from .foreign import gguf_weights, library_of, safetensors_weights
 from .leftovers import check_leftovers
 from .meta_buffers import rebuild_buffer
@@ -83,10 +82,7 @@ def load_into(
     default = torch.get_default_device()
     device = torch.device("cpu") if default.type == "meta" else default
     changes = Changes(device, ModuleState(places, strict))
-    # A device context sends every torch call through Python, so it is entered only where needed.
-    on_cpu = nullcontext() if default.type == "cpu" else torch.device("cpu")
-    # Tensors made in inference mode could never take part in a backward pass.
-    with torch.inference_mode(False), torch.no_grad(), on_cpu:
+    with reading():
         layers: list[ConvertedLayer] = []
         if isinstance(checkpoint, Checkpoint) and checkpoint.contents is not None:
             _plan_own(checkpoint, request, strict, places, changes)

@@ -1,6 +1,7 @@
 """Writes a model to one safetensors file."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from .folders import SavedName, rivals_of
 from .foreign import CONFIG_KEY, library_of
 from .headers import read_headers
 from .places import Places, check_plain, identity, is_plain, translate
+
+_log = logging.getLogger("torch_fpx_backend.checkpoint")
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -62,10 +65,16 @@ def write_checkpoint(
 
 def _configs(model: Any) -> dict[str, str]:
     """With these, `load` can build the model again."""
-    name, library = type(model).__name__, library_of(model)
-    if library is None:
+    try:
+        return _described(model) if library_of(model) else {}
+    except (TypeError, ValueError) as error:  # The weights must be saved all the same.
+        _log.warning("the model's config is not JSON, so load will need config=: %s", error)
         return {}
-    if library == "diffusers":
+
+
+def _described(model: Any) -> dict[str, str]:
+    name = type(model).__name__
+    if library_of(model) == "diffusers":
         configs = {CONFIG_KEY: json.loads(model.to_json_string()) | {"_class_name": name}}
     else:
         own = json.loads(model.config.to_json_string(use_diff=False))

@@ -34,8 +34,8 @@ class Scheme:
         return int(found[0]) if (found := re.search(r"\d", self.element or "")) else None
 
 
-# From a layer's name. Called only for layers that the file has quantized.
-SchemeOf = Callable[[str], Scheme]
+# From the names of a layer and of its class. Called only for layers that the file has quantized.
+SchemeOf = Callable[[str, str], Scheme]
 
 
 def is_fp8(element: str | None) -> bool:
@@ -102,10 +102,10 @@ def compressed_tensors(config: Json) -> SchemeOf:
     expressions = _checked_patterns(sorted(each for each in by_target if each.startswith("re:")))
     parsed = {target: parse_pattern(target[3:]) for target in expressions}
 
-    def scheme_of(layer: str) -> Scheme:
+    def scheme_of(layer: str, kind: str) -> Scheme:
         matcher = Matcher(layer)
         patterns = (target for target in parsed if matcher.matches(parsed[target]))
-        for target in (layer, *patterns, "Linear"):
+        for target in (layer, *patterns, kind, "Linear"):
             if by_target.get(target):
                 return _compressed_tensors_scheme(by_target[target])
         return Scheme()
@@ -150,7 +150,7 @@ def modelopt(config: Json) -> SchemeOf:
     config = field(config, "quantization", dict, config)
     layers = field(config, "quantized_layers", dict, {})
 
-    def scheme_of(layer: str) -> Scheme:
+    def scheme_of(layer: str, kind: str) -> Scheme:
         source = field(layers, layer, dict, config)
         size = field(source, "group_size", int, 0)
         match field(source, "quant_algo", str, "").upper():
@@ -180,7 +180,7 @@ def deepseek(config: Json) -> SchemeOf:
     scheme = Scheme(
         ANY_FP8, _block(sizes) if sizes else None, scale_type=_scale_type(config, "scale_fmt")
     )
-    return lambda layer: scheme
+    return lambda layer, kind: scheme
 
 
 def _integers(config: Json, overrides: str, *width_keys: str) -> Scheme:
@@ -213,7 +213,7 @@ def gptq(config: Json) -> SchemeOf:
         is_reordered = field(config, "desc_act", bool, False) and scheme.block != ROW
         is_reordered &= not config.get("static_groups")
         scheme = replace(scheme, symmetric=config.get("sym") is True, reordered=is_reordered)
-    return lambda layer: scheme
+    return lambda layer, kind: scheme
 
 
 def awq(config: Json) -> SchemeOf:
@@ -225,7 +225,7 @@ def awq(config: Json) -> SchemeOf:
     scheme = _integers(config, "dynamic", "bits", "w_bit")
     if scheme.bits not in (None, 4):
         raise _unsupported(f"{scheme.bits}-bit AWQ")
-    return lambda layer: scheme
+    return lambda layer, kind: scheme
 
 
 # By auto-round's packing_format.
@@ -249,7 +249,7 @@ def without_auto_round(config: Json) -> Json:
 
 def self_describing(config: Json) -> SchemeOf:
     """The tensors of bitsandbytes and of gpt-oss say all that there is to know."""
-    return lambda layer: Scheme()
+    return lambda layer, kind: Scheme()
 
 
 # These leave nothing to do at run time.
@@ -270,7 +270,7 @@ def quark(config: Json) -> SchemeOf:
     general = field(by_type, "Linear", dict, field(config, "global_quant_config", dict, {}))
     wildcards = _checked_patterns([name for name in by_name if any(c in name for c in "*?[")])
 
-    def scheme_of(layer: str) -> Scheme:
+    def scheme_of(layer: str, kind: str) -> Scheme:
         named = (by_name[pattern] for pattern in wildcards if fnmatchcase(layer, pattern))
         source = by_name.get(layer) or next(named, general)
         if isinstance(source, dict) and isinstance(source.get("weight"), list):

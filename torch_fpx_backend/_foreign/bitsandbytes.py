@@ -83,7 +83,9 @@ def _four_bits(name: str, parts: Parts, size: int) -> Source:
         raise ValueError(f"its weight has {len(data)} bytes, but its quant_state says {shape}")
     size_n, size_k = shape
     table = _part(parts, "weight.quant_map", 16, *FLOATS).cpu()
-    if not torch.allclose(table.float(), torch.tensor(find_format(element).table), 1e-6, 0):
+    if not torch.allclose(
+        table.float(), table.float().new_tensor(find_format(element).table), 1e-6, 0
+    ):
         raise ValueError(f"its weight.quant_map is not the table of {element[:3].upper()}")
     count = -(-size_n * size_k // block)
     is_nested = "nested_blocksize" in state or "weight.nested_absmax" in parts

@@ -63,7 +63,9 @@ def gguf_weight(
 
         arrays = {key: as_rows(each) for key, each in codes.arrays.items()}
         if scale is not None:
-            matrices = torch.arange(rows.start, rows.stop) // (size_n // scale.numel())
+            matrices = torch.arange(rows.start, rows.stop, device="cpu") // (
+                size_n // scale.numel()
+            )
             arrays["row_scales"] = scale.flatten()[matrices].to(device)
         return replace(codes, arrays=arrays)
 

@@ -73,7 +73,7 @@ class LazyWeight(Tensor):
 
     @classmethod
     def of(cls, source: Source) -> "LazyWeight":
-        ids = torch.arange(source.size_n)[:, None] + (source.number << ROW_BITS)
+        ids = torch.arange(source.size_n, device="cpu")[:, None] + (source.number << ROW_BITS)
         return cls((source.size_n, source.size_k), {source.number: source}, Rows(ids, 1))
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -149,5 +149,5 @@ def _moved_tiles(rows: Rows, columns: Tensor, size_k: int) -> list[Rows] | None:
     if columns.shape != (size_k,) or size_k % core.TILE_K:
         return None
     tiles = columns[:: core.TILE_K] // core.TILE_K
-    whole = (tiles[:, None] * core.TILE_K + torch.arange(core.TILE_K)).flatten()
+    whole = (tiles[:, None] * core.TILE_K + torch.arange(core.TILE_K, device="cpu")).flatten()
     return [replace(rows, tiles=tiles)] if torch.equal(whole, columns) else None

@@ -122,7 +122,7 @@ def _batches(rows: Tensor, size_k: int) -> tuple[Tensor, ...]:
 
 def _pick(codes: Codes, rows: Tensor) -> Codes:
     first = int(rows[0])
-    if torch.equal(rows, torch.arange(first, first + len(rows))):
+    if torch.equal(rows, torch.arange(first, first + len(rows), device="cpu")):
         return codes.rows(slice(first, first + len(rows)))
     return codes.rows(rows.to(codes.arrays["codes"].device))
 

@@ -1,6 +1,7 @@
 """Opens a model in one call."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from .._base.json_objects import Json, read_object
 from .._base.messages import blaming, some
 from .._base.optional import in_one_line, need
 from .._checkpoint.conventions import Request
-from .._checkpoint.files import Checkpoint, open_checkpoint
+from .._checkpoint.files import Checkpoint, open_checkpoint, reading
 from .._checkpoint.folders import SavedName, find_checkpoints
 from .._checkpoint.loading import load_into
 from .._checkpoint.places import Places
@@ -72,13 +73,15 @@ def _load_model(
     checkpoint = open_checkpoint(path)
     if config is not None and isinstance(checkpoint, Checkpoint):
         checkpoint.config = config
-    config = config or find_config(checkpoint, folder)
-    model: Any = build_empty(config, dtype or _usual_dtype(config, checkpoint, device))
+    with reading():
+        config = config or find_config(checkpoint, folder)
+        model: Any = build_empty(config, dtype or _usual_dtype(config, checkpoint, device))
     take_generation_config(model, checkpoint, folder)
-    with device:
+    with nullcontext() if device == torch.get_default_device() else device:
         model.fpx_report = load_into(model, Places(model), checkpoint, Request(), strict=True)
     _forget_broken_ties(model)
-    return model.to(device)  # The buffers that the model has computed itself.
+    with reading():
+        return model.to(device)  # The buffers that the model has computed itself.
 
 
 def _forget_broken_ties(model: Any) -> None:

@@ -95,7 +95,6 @@ def build_empty(config: Json, dtype: torch.dtype) -> nn.Module:
     with (
         in_one_line(f"its config makes no {kind.__name__}", ValueError),
         empty,
-        torch.device("cpu"),
     ):
         if "_class_name" in config:
             model = kind.from_config(config)

@@ -1,6 +1,7 @@
 """Runs transformers' conversions, which rename a checkpoint's tensors and stack its experts."""
 
 import copy
+import logging
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -8,8 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._base.messages import some
 from ..._base.optional import in_one_line, need
 from ..places import Places
+
+_log = logging.getLogger("torch_fpx_backend.checkpoint")
 
 
 def from_checkpoint(tensors: dict[str, Tensor], places: Places) -> dict[str, Tensor]:
@@ -62,8 +66,7 @@ def without_ignored(tensors: dict[str, Tensor], places: Places) -> dict[str, Ten
     """The library lists tensors that its checkpoints have and its models do not use."""
     patterns = getattr(places.modules[""], "_keys_to_ignore_on_load_unexpected", None) or ()
     patterns = [*patterns, r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$"]
-    return {
-        name: tensor
-        for name, tensor in tensors.items()
-        if name in places.tensors or not any(re.search(each, name) for each in patterns)
-    }
+    others = tensors.keys() - places.tensors.keys()
+    if ignored := {name for name in others if any(re.search(each, name) for each in patterns)}:
+        _log.info("ignoring %s, which the model's class does not use", some(ignored))
+    return {name: tensor for name, tensor in tensors.items() if name not in ignored}

@@ -34,12 +34,16 @@ def _is_gptq_or_awq(parts: dict[str, Tensor]) -> bool:
 
 
 def layer_source(
-    name: str, parts: dict[str, Tensor], conventions: Conventions, shape: tuple[int, int] | None
+    name: str,
+    parts: dict[str, Tensor],
+    conventions: Conventions,
+    shape: tuple[int, int] | None,
+    class_name: str = "Linear",
 ) -> Source:
     """Takes its tensors out of `parts`. `shape` is the model's, if it has a layer of this name."""
     is_packed = _is_gptq_or_awq(parts)
     own = {key: parts.pop(key) for key in parts.keys() & (gptq.PARTS if is_packed else _PARTS)}
-    scheme, kind = conventions.scheme_of(name), conventions.producer or "safetensors"
+    scheme, kind = conventions.scheme_of(name, class_name), conventions.producer or "safetensors"
     reader: Callable[[StoredWeight], Codes]
     if not is_packed:
         reader, (size_n, size_k) = _read, shape or _stored_shape(own, scheme)

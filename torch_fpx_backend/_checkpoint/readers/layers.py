@@ -9,7 +9,7 @@ from ..._base.messages import blaming
 from ..._foreign import bitsandbytes
 from ..._foreign.lazy import LazyWeight
 from ..._formats.elements import FLOATS, FP8_ELEMENTS
-from ..._kinds.recognize import forms_of
+from ..._kinds.recognize import forms_of, kind_of
 from ..._layer.conv1d import is_conv1d
 from ..contents import ACTIVATION_SCALE, join, owner_of
 from ..conventions import Conventions
@@ -82,7 +82,8 @@ def _read_layer(
     elif is_transposed and "qweight" not in parts:
         raise ValueError("it is a Conv1D, and the file may hold its weight either way round")
     else:
-        source = layer_source(name, parts, conventions, shape)
+        kind = "Embedding" if kind_of(module) == "embedding" else "Linear"
+        source = layer_source(name, parts, conventions, shape, kind)
     return LazyWeight.of(source).T if is_transposed else LazyWeight.of(source)
 
 
