@@ -119,9 +119,10 @@ def test_compressed_tensors_has_a_scheme_for_embeddings(tmp_path):
     assert torch.equal(model.layer.weight.double(), table.weight)
 
 
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
+class Router(nn.Module):
+    def __init__(self, depth, rows, _):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(rows, depth))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ class Doubled(nn.Linear):
         (lambda: gptq(group=8), nn.Linear, "groups of 8"),
         (lambda: nf4(5, 27), nn.Linear, "groups of 1"),
         (lambda: integers(4, 24, False, depth=96), nn.Linear, "groups of 24"),
-        (nvfp4, Doubled, "a Doubled cannot be quantized"),
+        (nvfp4, Router, "a Router cannot be quantized"),
     ],
 )
 def test_what_no_format_holds_is_loaded_dense_and_reported(make, kind, note, tmp_path, caplog):
