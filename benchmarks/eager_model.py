@@ -56,7 +56,7 @@ def prepare_eager(
             packed.factors.extend(factors)
             exact.copy_(fpx.dequantize(packed.weight, torch.float32))
         if factors:
-            exact += factors[1].float() @ factors[0].float()
+            exact.addmm_(factors[1].float(), factors[0].float())
         if not format:
             layer.weight.copy_(exact)
     return twin

@@ -162,7 +162,8 @@ def _fused_linear(
             format = new_format
     biases = [] if bias is None else [bias]
     operands = ([codes], [scales], biases, len(biases), lows, ups, len(lows))
-    no_norm, no_epilogue = ("", 0.0, []), (0, 0, "identity", False, "", None, None)
+    no_norm: tuple[Any, ...] = ("", 0.0, [])
+    no_epilogue = (0, 0, "identity", False, "", None, None)
     outputs: list[Tensor] = _ops.fused_linear_op(
         x, *operands, *no_norm, format, size_k, *no_epilogue, x_scales, dtype, False
     )

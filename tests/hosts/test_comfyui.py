@@ -125,7 +125,7 @@ def test_loras_are_added_changed_stacked_and_removed(server, twins):
 
 
 def test_partial_loading(server, twins):
-    for index, share in ((3, 0.7), (3, 0.6), (3, 0.9), (1, 0.7), (0, 0.3)):
+    for index, share in ((3, 0.7), (3, 0.9), (1, 0.7), (0, 0.3)):
         nodes = workflow(server, STACKS[index])
         nodes["limit"] = "Limit", {"model": nodes["8"][1]["model"], "share": share}
         nodes["8"][1]["model"] = ["limit", 0]
@@ -229,4 +229,4 @@ def test_eight_bit_activations(server, twins):
 def test_compiled(server, twins):
     for index in (1, 2, 0):
         assert_match(server.run(workflow(server, STACKS[index], compile=True)), twins[index])
-    assert "no linear of this graph is lowered" not in server.log()
+    assert "with low rank" in server.log()

@@ -3,8 +3,11 @@
 import copy
 import io
 import logging
+import re
 import subprocess
 import sys
+from argparse import Namespace
+from pathlib import Path
 
 import accelerate
 import pytest
@@ -209,3 +212,26 @@ def test_the_backend_lowers_it(device, fresh_dynamo):
     with torch.no_grad():
         (record,) = fpx.explain(model, x).linears
     assert (record.name, record.lowered, record.fusions) == ("0", True, ("bias", "gelu"))
+
+
+def snippets(page):
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_manuals_example_runs():
+    exec(snippets("packed-weights.md")[0], names := {})
+    assert names["adapted"].shape == names["plain"].shape == (256, 2048)
+
+
+@pytest.mark.parametrize("recipe", [0, 1], ids=["A1111", "SD.Next"])
+def test_a_recipe_packs_each_checkpoint_that_its_host_loads(recipe, monkeypatch, caplog):
+    callbacks, unet = [], nn.Linear(128, 32)
+    registry, shared = Namespace(on_model_loaded=callbacks.append), Namespace(opts=Namespace())
+    monkeypatch.setitem(sys.modules, "modules", Namespace(script_callbacks=registry, shared=shared))
+    exec(snippets("web-uis.md")[recipe], {})
+    for checkpoint in (nn.Linear(128, 32), nn.Linear(128, 32)):
+        unet.load_state_dict(checkpoint.state_dict())
+        for callback in callbacks * 2:  # Loading a VAE calls them too.
+            callback(Namespace(unet=unet, model=Namespace(diffusion_model=unet)))
+        assert_runs_packed(unet, fpx.dequantize(fpx.pack(checkpoint.weight)), caplog)

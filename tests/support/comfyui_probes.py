@@ -4,7 +4,7 @@ import torch
 
 
 class Limit:
-    """ComfyUI never loads a model in part on the CPU, so this gives its patcher a budget."""
+    """ComfyUI never loads a model in part on the CPU, so this loads a share and unloads some."""
 
     FUNCTION, RETURN_TYPES = "run", ("MODEL",)
 
@@ -15,8 +15,10 @@ class Limit:
     def run(self, model, share):
         class Limited(type(model)):
             def partially_load(self, device, extra_memory=0, **options):
-                room = share * self.model_size() - self.loaded_size()
-                return super().partially_load(device, room, **options)
+                # With a shrinking budget, ComfyUI would patch its own dense layers twice.
+                self.detach()
+                super().partially_load(device, share * self.model_size(), **options)
+                return super().partially_load(device, -0.05 * self.model_size(), **options)
 
         limited = model.clone()
         limited.__class__ = Limited

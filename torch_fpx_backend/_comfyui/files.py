@@ -48,7 +48,8 @@ def read_weights(path: Path, device: torch.device) -> tuple[dict[str, Tensor], M
 
 def write_weights(tensors: Mapping[str, Tensor], metadata: Metadata, path: Path) -> None:
     """In the format of `save`."""
-    contents, stored = Contents({}, {}, []), {}
+    contents = Contents({}, {}, [])
+    stored: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if is_packed_matrix(tensor) and name.endswith(".weight"):
             form = Form("linear", tuple(tensor.shape))

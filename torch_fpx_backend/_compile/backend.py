@@ -109,7 +109,7 @@ def _warn_if_nothing_is_lowered(module: GraphModule) -> None:
     if reasons := Counter(why_left(example(product.weight)) for product in products):
         _log.warning(
             "no linear of this graph is lowered, so it runs as under Inductor: %s. "
-            "Call quantize_ before compiling",
+            "Unless a graph break has cut it from a quantized model, call quantize_ first",
             "; ".join(f"for {count} of them, {reason}" for reason, count in reasons.items()),
         )
 
