@@ -27,6 +27,7 @@ from support.checkpoint_files import (
     nvfp4,
     write_shards,
 )
+from support.integer_files import awq, gptq, nf4
 from torch import nn
 
 import torch_fpx_backend as fpx
@@ -145,6 +146,9 @@ SEEDS = {
         mark={"format": "nvfp4"},
     ),
     "compressed nvfp4": theirs(lambda: compressed_nvfp4(3, 32)),
+    "gptq": theirs(lambda: gptq(4, 16, 8, 32, shuffled=True, version=1)),
+    "awq": theirs(lambda: awq(16, 8, 32)),
+    "bitsandbytes": theirs(lambda: nf4(3, 32)),
     "compressed int4": theirs(lambda: integers(4, 16, False, rows=3, depth=32)),
     "compressed fp8": theirs(
         lambda: fp8((2, 16), size=(3, 32)), compressed_tensors_config(["re:l.*"], **BLOCKS)

@@ -164,6 +164,8 @@ def test_what_is_not_supported_is_named(tmp_path):
     write_gguf(path, {"layer.weight": torch.ones(1, 256)}, endianess=gguf.GGUFEndian.BIG)
     with refused(model, "big-endian"):
         fpx.load_(model, path)
+    with pytest.raises(ValueError, match=r"llama\.block_count does not fit"):
+        fpx.load(write_llama(path, llama_tensors(), {"block_count": 2**30}))
     with pytest.raises(ValueError, match="no mapping for the GGUF architecture 'olmo'"):
         fpx.load(write_gguf(path, llama_tensors(), "olmo"))
 

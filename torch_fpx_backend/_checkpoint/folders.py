@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,13 +70,13 @@ def gguf_models(names: Iterable[str]) -> set[str]:
 
 
 def is_gguf(file: Path) -> bool:
-    try:
-        if not file.is_file():
-            return file.suffix == ".gguf"
-        with file.open("rb") as opened:
-            return opened.read(4) == b"GGUF"
-    except OSError:
-        return file.suffix == ".gguf"
+    """By its first bytes, or by its name if those are damaged."""
+    start = b""
+    if file.is_file():
+        with suppress(OSError), file.open("rb") as opened:
+            start = opened.read(9)
+    is_other = start.startswith(b"version ") or start.endswith(b"{")  # Git LFS, safetensors
+    return start.startswith(b"GGUF") or (file.suffix == ".gguf" and not is_other)
 
 
 def find_checkpoints(folder: Path) -> list[Path]:

@@ -39,7 +39,10 @@ _ROPE_KEYS = {
 
 def gguf_config(file: GgufFile) -> Any:
     check_architecture(file)
-    transformers = need("transformers")
+    transformers, key = need("transformers"), f"{file.architecture}.block_count"
+    # Building the model would take as long as this says.
+    if file.metadata.get(key) not in range(1, len(file.tensors) + 1):
+        raise ValueError(f"its {key} does not fit its {len(file.tensors)} tensors")
     with in_one_line("its metadata makes no config, so pass config=", ValueError):
         newer = need("transformers.integrations.gguf.gguf_config_mapping")
         if file.architecture in newer.GGUF_CONFIG_ARCHS:
