@@ -190,11 +190,13 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
     if (multiplies_in_float32(problem, target) && config.block_m > 16) continue;
     // Each further set of accumulators takes the place of some, and so does a scale a step.
     const Layout layout = problem.layout();
-    // So do a GLU's two sets of minimums, as they are decoded.
-    const bool gates_minimums = layout.has_two_levels() && accumulator_sets(problem) > 4;
+    // On RDNA, so do the offsets of a GLU's small groups.
+    const bool is_rdna =
+        target.family->vendor == Vendor::amd && target.family->hardware.lanes == 32;
+    const bool has_many_offsets = is_rdna && layout.groups() >= 4 && accumulator_sets(problem) > 4;
     const bool has_many_params =
-        gates_minimums || (layout.scales_accumulators() && layout.groups() == kSteps);
-    if (gates_minimums && unit.cycles == 0) config.block_m = std::min(config.block_m, 16);
+        has_many_offsets || (layout.scales_accumulators() && layout.groups() == kSteps);
+    if (has_many_offsets && unit.cycles == 0) config.block_m = std::min(config.block_m, 16);
     for (int sets = accumulator_sets(problem) << has_many_params; sets > 1; sets = (sets + 1) / 2) {
       const int threads = config.waves * target.family->hardware.lanes;
       const int tokens_per_load = threads * kVectorK / (config.stage_steps * kStepK);
