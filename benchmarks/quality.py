@@ -17,6 +17,7 @@ import torch_fpx_backend as fpx
 FORMATS = (
     *("int8", "mxfp8_e4m3", "fp8_e4m3", "fp6_e2m3", "mxfp6_e2m3", "mxfp6_e3m2", "fp6_e3m2"),
     *("fp5_e2m2", "nvfp4", "int4_zp", "mxfp4", "int4", "fp4_e2m1"),
+    *("q6_k", "iq4_xs", "nf4", "q4_k"),
 )
 
 
