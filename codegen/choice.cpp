@@ -56,7 +56,10 @@ std::vector<Kind> small_m_paths(const Problem& problem, const Target& target, i6
   if (size_m > 16) return {Kind::warpgroup, Kind::small_m, Kind::vendor_gemm};
   const SmallMConfig small_m = choose_small_m_config(problem, target, size_m);
   // Memory idles between rounds of small-M blocks, while the warpgroup kernel's copies go on.
-  const bool warpgroup_leads = (size_m == 16 && !runs_at_once(problem, small_m, target)) ||
+  // Two levels of scales leave the small-M kernel no registers to hide its loads with.
+  const bool small_m_stalls =
+      problem.layout().has_two_levels() || !runs_at_once(problem, small_m, target);
+  const bool warpgroup_leads = (size_m == 16 && small_m_stalls) ||
                                estimate_microseconds(problem, configs.front(), target, size_m) <
                                    estimate_microseconds(problem, small_m, target);
   // The estimates were not fitted to a K so short that the pipeline never fills.
