@@ -46,7 +46,7 @@ SUFFIXES: dict[str, dict[str, Any]] = {
     "unfused": {"fuse": False},
     "autotune": {"max_autotune": True},
 }
-ROUNDS, PROFILED_STEPS = 5, 3
+PROFILED_STEPS = 3
 # Steps follow each other with no wait, as in a pipeline, and so reach the card's power limit.
 SHORTEST_TIMING_MS = 200
 
@@ -221,6 +221,7 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=1, help="the variants that warm up together")
     parser.add_argument("--patience", type=int, default=3600, help="the seconds for all to warm up")
     parser.add_argument("--kernels", type=int, default=16, help="the lines of each profile")
+    parser.add_argument("--rounds", type=int, default=5, help="the timings of each variant")
     arguments = parser.parse_args()
     suffixes = {suffix for variant in arguments.variants for suffix in variant.split("+")[1:]}
     if unknown := suffixes - {*SUFFIXES}:
@@ -238,8 +239,12 @@ def main() -> None:
     deadline = time.monotonic() + arguments.patience
     for worker in workers:
         worker.wait_until_warm(deadline)
-    for worker in workers * ROUNDS:
+    for worker in workers * arguments.rounds:
         worker.times += worker.ask("time", [])
+    for worker in workers:  # Profiling takes long, and may be interrupted.
+        times = " ".join(f"{each:.3f}" for each in worker.times)
+        facts = f"{worker.weight_bytes / 1e6:.0f} MB, error {worker.error:.1e}"
+        print(f"{worker.subject}, {worker.variant}: {times} ms, {facts}", flush=True)
 
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}, random weights.")
     print("The error is relative, against the variant's own dequantized weights in float32.")

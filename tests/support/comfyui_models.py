@@ -1,6 +1,6 @@
 """Small random models in the files that ComfyUI's users have."""
 
-import gguf
+import pytest
 import torch
 
 import torch_fpx_backend as fpx
@@ -107,6 +107,7 @@ def scaled_fp8(tensors):
 
 def write_gguf(path, architecture, tensors):
     """Matrices get Q4_0. Returns the values as the gguf package reads them."""
+    gguf = pytest.importorskip("gguf")
     writer, values, kind = gguf.GGUFWriter(path, architecture), {}, gguf.GGMLQuantizationType.Q4_0
     for name, each in tensors.items():
         if each.dim() == 2 and each.shape[1] % 32 == 0:
