@@ -80,3 +80,11 @@ def test_extreme_weights_and_dead_inputs(format, dtype, device):
         found = quantized(scaled, format, calibration=[x]).dequantize().double()
         assert not found[1].any()
         assert (found - scaled).norm() < 0.6 * scaled.double().norm()
+
+
+def test_inputs_that_the_batches_left_silent_are_not_sacrificed(device):
+    weight, x = torch.randn(64, 256, device=device), correlated(1024, 256, device)
+    seen = x * torch.where(torch.arange(256, device=device) % 8 == 0, 1, 0.01)
+    calibrated, plain = (values(weight, "int4", **each) for each in ({"calibration": [seen]}, {}))
+    # Damped by their own size alone, they would get nine times the error.
+    assert (calibrated - weight).norm() < 2 * (plain - weight).norm()

@@ -15,6 +15,7 @@ _BY_NORM = 0.25
 _FAINTEST = 0.02  # Below this part of the typical squared norm, a token counts for less.
 # Correlations in the batches hold only in part for other data, and less so for few tokens.
 _DIAGONAL_DAMPING, _DAMPING_OF_SCARCITY, _UNIFORM_DAMPING = 0.05, 0.4, 0.25
+_LEAST_TYPICAL = 0.125  # of the mean of the diagonal
 _FEWEST_TOKENS, _MOST_COLUMNS_A_TOKEN = 32, 16
 
 
@@ -65,8 +66,10 @@ class Moments:
         diagonals = hessians.diagonal(dim1=1, dim2=2)
         hessians /= diagonals.mean(1)[:, None, None]
         tokens = hessians.new_tensor([self._tokens[index] for index in indices])[:, None]
-        # The mean would be that of a few outlying channels.
-        typical = diagonals.median(1, keepdim=True).values.clamp(min=1e-3)
+        # The median, as the mean may be that of a few outliers. Channels that were silent in the
+        # batches may speak later, so it has a floor. A GPU's median() is not deterministic.
+        middle = diagonals.sort(1).values[:, (hessians.shape[1] - 1) // 2, None]
+        typical = middle.clamp(min=_LEAST_TYPICAL)
         diagonals *= 1 + _DIAGONAL_DAMPING + _DAMPING_OF_SCARCITY * hessians.shape[1] / tokens
         diagonals += typical * (_UNIFORM_DAMPING + _FEWEST_TOKENS / tokens)
         return hessians
