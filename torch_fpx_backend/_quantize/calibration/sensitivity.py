@@ -121,9 +121,10 @@ def _probe(result: Any, seed: int) -> tuple[Tensor, Tensor]:
     leaves = (each for each in tree_leaves((logits, fields)) if isinstance(each, Tensor))
     if (output := next((each for each in leaves if each.requires_grad), None)) is None:
         raise TypeError("it returns no tensor that has one")
+    are_logits = output is logits
     generator = torch.Generator(output.device).manual_seed(seed)
     signs = torch.empty_like(output).bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
-    if output is not logits or output.shape[-1] == 1:
+    if not are_logits or output.shape[-1] == 1:
         return output, signs
     probabilities = output.detach().softmax(-1, dtype=torch.float32)
     direction = probabilities.sqrt().mul_(signs)

@@ -49,7 +49,7 @@ def survey(runner: Runner, names: dict[nn.Module, str]) -> Survey:
     if names and not marks:
         raise ValueError("no calibration batch reaches a layer that is to be quantized")
 
-    groups = defaultdict(list)
+    groups: dict[object, list[nn.Module]] = defaultdict(list)
     for layer in sorted(marks, key=places.__getitem__):
         is_linear = kind_of(layer) == "linear"
         groups[(*marks[layer].tolist(),) if is_linear and marks[layer].any() else layer] += [layer]
