@@ -195,17 +195,19 @@ class Worker:
 
 
 def report(workers: list[Worker], kernels_shown: int) -> None:
-    profiles = {worker: worker.ask("profile", []) for worker in workers}
     medians = {worker: statistics.median(worker.times) for worker in workers if worker.times}
     print(f"\n## {workers[0].subject}; speed-ups are over {workers[0].variant}\n")
     print("| variant | ms | speed-up | ms in kernels | kernels | weights, MB | error |")
     print("|---" * 7 + "|")
+    profiles = {}
     for worker, median in medians.items():
         speed_up = medians.get(workers[0], float("nan")) / median
+        profiles[worker] = worker.ask("profile", [])
         count, busy = (sum(row[column] for row in profiles[worker]) for column in (1, 2))
         print(
             f"| {worker.variant} | {median:.3f} | {speed_up:.3f} | {busy:.3f} | {count:.0f} "
-            f"| {worker.weight_bytes / 1e6:.0f} | {worker.error:.1e} |"
+            f"| {worker.weight_bytes / 1e6:.0f} | {worker.error:.1e} |",
+            flush=True,
         )
     for worker, rows in profiles.items():
         print(f"\n{worker.variant}: ms a step, launches, µs a launch, kernel")

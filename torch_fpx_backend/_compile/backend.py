@@ -17,6 +17,7 @@ from .._formats.packed_bytes import PackedBytes
 from .ahead import Survey
 from .fix_floats import fix_floats
 from .fusion import eight_bits
+from .fusion.low_rank import may_have_adapters
 from .fusion.requantize import fallback
 from .fusion.rewrite import identity, rewrite
 from .graphs import (
@@ -91,6 +92,9 @@ def backend(
     if count or any(map(is_experts_linear, all_nodes(module))):
         aten_pass = partial(_rewrite_aten_graph, settings)
         patches = _torch_private.with_aten_pass(patches, aten_pass, identity(settings))
+    if count and settings.fuse and may_have_adapters(example_inputs):
+        # Inductor pads a product's operands if a timing favours that, which hides a low-rank term.
+        patches = {"shape_padding": False, **patches}
     with _reading_rows_once(settings) if count else nullcontext():
         compiled = _torch_private.compile_with_inductor(module, example_inputs, patches)
     has_packed_bytes = any(isinstance(each, PackedBytes) for each in example_inputs)

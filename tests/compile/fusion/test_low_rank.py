@@ -15,6 +15,7 @@ from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
 import torch_fpx_backend as fpx
+from torch_fpx_backend import _torch_private
 from torch_fpx_backend._compile.fusion import emit_low_rank
 
 
@@ -205,3 +206,25 @@ def test_adapters_still_get_their_gradients(graphs):
             for run in (compiled(block), block)
         )
     assert_close(ours, eager)
+
+
+@pytest.mark.parametrize(
+    ("function", "pads"),
+    [
+        (lambda m, x, y, g: m.a(x) + (x @ m.first.T) @ m.second.T, False),
+        (lambda m, x, y, g: m.a(x) @ m.second, True),
+    ],
+)
+def test_inductor_may_not_pad_the_products_of_an_adapter(function, pads, monkeypatch):
+    given = []
+    monkeypatch.setattr(
+        _torch_private,
+        "compile_with_inductor",
+        lambda graph, _, patches: given.append(patches) or graph,
+    )
+    model = Layers(function, "cpu", torch.float32)
+    model.first, model.second = (
+        torch.nn.Parameter(torch.ones(each)) for each in ((5, WIDTH), (WIDTH, 5))
+    )
+    compiled(model)(*random_inputs("cpu", torch.float32, 2, 3))
+    assert given[0].get("shape_padding", True) == pads

@@ -1,11 +1,14 @@
 """Fuses `linear(x) + scale * up(down(x))`, as a LoRA computes it, and sums of such terms."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..._torch_private import without_symbols
 from .launch import Launch, Result, Term
 from .nodes import (
     CASTS,
@@ -25,6 +28,14 @@ from .shared_inputs import SharedInputs
 MAX_RANK = 1024
 _SUMS = (aten.add.Tensor, aten.addmm.default)
 _PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
+
+
+def may_have_adapters(inputs: Iterable[object]) -> bool:
+    """Whether two of a graph's inputs are shaped like the factors of a term."""
+    matrices = (each for each in inputs if isinstance(each, Tensor) and each.dim() == 2)
+    shapes = (without_symbols(each).shape for each in matrices if each.is_floating_point())
+    ranks = Counter(min(shape) for shape in shapes if min(shape) <= min(MAX_RANK, max(shape) // 2))
+    return any(count > 1 for count in ranks.values())
 
 
 def fuse_low_rank(launches: list[Launch], order: Order, inputs: SharedInputs) -> None:
