@@ -143,7 +143,9 @@ def without_symbols(value: Any) -> Any:
 
     sizes, strides, offset = tree_map_only(torch.SymInt, number, layout)
     extent = offset + 1 + sum(size * stride for size, stride in zip(sizes, strides, strict=True))
-    return torch.empty(extent, dtype=value.dtype, device="meta").as_strided(sizes, strides, offset)
+    with outside_fake_mode():  # which would take most of the time of our passes
+        memory = torch.empty(extent, dtype=value.dtype, device="meta")
+        return memory.as_strided(sizes, strides, offset)
 
 
 def is_known(condition: Any) -> bool:
