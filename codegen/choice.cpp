@@ -49,6 +49,12 @@ TiledConfig for_two_whole_rows(TiledConfig config, const Problem& problem, const
   return config;
 }
 
+// A GLU with offsets in small groups, whose widest tiles would spill there.
+bool crowds_rdna(const Problem& problem, const Target& target) {
+  const bool is_rdna = target.family->vendor == Vendor::amd && target.family->hardware.lanes == 32;
+  return is_rdna && problem.layout().groups() >= 4 && accumulator_sets(problem) > 4;
+}
+
 // Where both kernels read the weight once, and neither rounds it.
 std::vector<Kind> small_m_paths(const Problem& problem, const Target& target, i64 size_m) {
   const std::vector<WarpgroupConfig> configs = warpgroup_configs(problem, target, size_m);
@@ -191,12 +197,9 @@ std::vector<TiledConfig> tiled_configs(const Problem& problem, const Target& tar
   const MatrixUnit& unit = tiled_unit(target, problem.input);
   for (TiledConfig config : unit.tiled) {
     if (multiplies_in_float32(problem, target) && config.block_m > 16) continue;
-    // Each further set of accumulators takes the place of some, and so does a scale a step.
+    // Each further set of accumulators takes the place of some, and so do many scales.
     const Layout layout = problem.layout();
-    // On RDNA, so do the offsets of a GLU's small groups.
-    const bool is_rdna =
-        target.family->vendor == Vendor::amd && target.family->hardware.lanes == 32;
-    const bool has_many_offsets = is_rdna && layout.groups() >= 4 && accumulator_sets(problem) > 4;
+    const bool has_many_offsets = crowds_rdna(problem, target);
     const bool has_many_params =
         has_many_offsets || (layout.scales_accumulators() && layout.groups() == kSteps);
     if (has_many_offsets && unit.cycles == 0) config.block_m = std::min(config.block_m, 16);
