@@ -6,6 +6,8 @@ from torch.fx import Graph, Node
 
 from .nodes import are_equal, aten, erase_replaced, have_one_shape, is_contiguous, is_view, value
 
+_SLICE_DEFAULTS: Any = (None, 0, None, None, 1)
+
 
 def rejoin_slices(graph: Graph) -> None:
     replaced = []
@@ -27,8 +29,7 @@ def _sliced(joined: Node) -> Node | None:
     rank = value(whole).dim()
     along: Any = joined.args[1] if len(joined.args) > 1 else joined.kwargs.get("dim", 0)
     for part in parts:
-        defaults: list[Any] = [None, 0, None, None, 1]
-        source, dim, start, _, step = [*part.args, *defaults[len(part.args) :]]
+        source, dim, start, _, step = part.args + _SLICE_DEFAULTS[len(part.args) :]
         if source is not whole or (dim % rank, step) != (along % rank, 1):
             return None
         if not are_equal(0 if start is None else value(start), end):
