@@ -110,6 +110,22 @@ def test_a_bad_request_changes_nothing(options, message):
     assert snapshot(model) == before
 
 
+def test_a_model_that_was_made_in_inference_mode_gets_the_same_weights():
+    def quantized():
+        torch.manual_seed(0)
+        norms = nn.LayerNorm(128), nn.BatchNorm1d(128)
+        model = nn.Sequential(nn.Linear(128, 128), *norms, nn.Linear(128, 128), nn.Linear(128, 16))
+        fpx.quantize_(model[3:4], "int8")
+        weight = model[1].weight
+        fpx.quantize_(model, bits=4.5, calibration=[torch.randn(64, 128)])
+        assert model[1].weight is weight
+        return [model[index].dequantize() for index in (0, 3, 4)]
+
+    expected = quantized()
+    with torch.inference_mode():
+        assert all(map(torch.equal, quantized(), expected))
+
+
 def test_an_output_without_a_gradient_is_refused():
     model = mlp(128, 16)
     model.register_forward_hook(lambda _, __, out: out.argmax(-1))

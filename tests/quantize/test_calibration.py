@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from support.calibration import correlated, mlp, notes, snapshot
 from support.hub_models import flux_pipeline, llama, mixtral, picture
 from support.kinds import ALL_KINDS, gpt_oss, tied_llama
@@ -172,6 +173,22 @@ def test_modes_statistics_and_batches_are_kept():
     assert all(each.grad is None for each in model.parameters())
     assert x.min() < 0
     model(x.requires_grad_().clone()).sum().backward()
+
+
+def test_a_loader_may_fill_one_tensor_again():
+    batches, buffer = [*torch.randn(4, 32, 32)], torch.empty(32, 32)
+    listed = copy.deepcopy(streamed := nn.Linear(32, 16))
+    fpx.quantize_(listed, "int4", calibration=batches)
+    fpx.quantize_(streamed, "int4", calibration=map(buffer.copy_, batches))
+    assert torch.equal(streamed.dequantize(), listed.dequantize())
+
+
+def test_a_cache_of_earlier_tokens_is_refused():
+    cache = transformers.DynamicCache()
+    batch = {"input_ids": torch.zeros(1, 8, dtype=torch.long), "past_key_values": cache}
+    with pytest.raises(ValueError, match="batch 0 holds a cache of earlier tokens"):
+        fpx.quantize_(llama(), calibration=[batch])
+    assert cache.get_seq_length() == 0
 
 
 def test_torchs_own_encoder_is_seen():

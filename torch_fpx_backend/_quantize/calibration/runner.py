@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..._base.messages import printable
-from ..._torch_private import tree_map_only
 from ..layer_choice import Choice
 from .batches import Batch
 
@@ -35,9 +34,7 @@ class Runner:
 
     def run(self, batch: Batch) -> Any:
         """On copies, since a model may write to its input, and each batch runs several times."""
-        args, kwargs = tree_map_only(
-            Tensor, lambda t: t.detach().clone(), (batch.args, batch.kwargs)
-        )
+        _, args, kwargs = batch.cloned()
         try:
             return self.model(*args, **kwargs)
         finally:
@@ -62,6 +59,19 @@ class Runner:
             if self.host:
                 stack.callback(self.model.cpu)
                 self._move_to(self.host, {m for c in chosen for m in c.layers.values()}, stack)
+            yield
+
+    @contextmanager
+    def differentiable(self) -> Iterator[None]:
+        """Autograd saves no tensor that was made in inference mode, so aliases stand in."""
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                tables: tuple[Any, ...] = (module._parameters, module._buffers, vars(module))
+                for table in tables:
+                    for name, each in [*table.items()]:
+                        if isinstance(each, Tensor) and each.is_inference():
+                            stack.callback(table.__setitem__, name, each)
+                            table[name] = _normal_alias(each)
             yield
 
     def _move_to(self, host: torch.device, large: set[nn.Module], stack: ExitStack) -> None:
@@ -107,6 +117,14 @@ class Runner:
         """With `most`, that many which are evenly spaced."""
         step = -(-len(self.batches) // most) if most else 1
         return tqdm(self.batches[::step], title, unit="batch", delay=1, leave=False)
+
+
+def _normal_alias(tensor: Tensor) -> Tensor:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return tensor
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return nn.Parameter(alias, False) if isinstance(tensor, nn.Parameter) else alias
 
 
 def _in_order(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

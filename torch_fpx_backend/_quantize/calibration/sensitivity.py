@@ -99,7 +99,7 @@ def measure(runner: Runner, layers: list[nn.Module]) -> dict[nn.Module, dict[str
 
     # Autograd would keep every dense weight on the GPU.
     saving = torch.autograd.graph.save_on_cpu() if runner.host else nullcontext()
-    with runner.watching(layers, watch), torch.enable_grad(), saving:
+    with runner.differentiable(), runner.watching(layers, watch), torch.enable_grad(), saving:
         for seed, batch in enumerate(runner.each_batch("measuring sensitivity", _MOST_BATCHES)):
             with refusing(f"bits= needs the gradient of the model's output for {batch.name}"):
                 output, direction = _probe(runner.run(batch), seed)
