@@ -52,9 +52,9 @@ class Requests(TorchDispatchMode):
         elif name == "fpx::requantize":
             self.add([core.emit_requantize(*args[2:], TARGET)])
         elif name == "fpx::round_tokens":
-            parts, rounded = args
-            widths = [part.shape[-1] for part in parts]
-            self.add([core.emit_round_tokens(dtype_name(parts[0].dtype), widths, rounded, TARGET)])
+            parts, rounded, norm, _, _, keeps_values = args
+            problem = (dtype_name(parts[0].dtype), [part.shape[-1] for part in parts], rounded)
+            self.add([core.emit_round_tokens(*problem, TARGET, norm, keeps_values)])
         return op(*args, **(kwargs or {}))
 
     def add(self, sources):

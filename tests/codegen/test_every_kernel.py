@@ -69,7 +69,13 @@ def test_both_main_loops_fit_under_every_compiler(toolchain):
 
 @pytest.mark.parametrize(
     "toolchain",
-    [f"hiprtc7-{target}" for target in ("gfx950", "gfx1201", "gfx1100", "gfx942")],
+    [
+        *(f"hiprtc7-{target}" for target in ("gfx950", "gfx1201")),
+        *(
+            pytest.param(f"hiprtc7-{each}", marks=pytest.mark.slow)
+            for each in ("gfx1100", "gfx942")
+        ),
+    ],
     indirect=True,
 )
 def test_the_other_kinds_fit_and_disassemble_under_every_compiler(toolchain):

@@ -80,10 +80,19 @@ def races(source):
 def test_no_weight_is_overwritten_before_its_product(format, input, sizes):
     pick = random.Random(f"{format} {input} {sizes}")
     dtype = pick.choice(["float16", "bfloat16"])
-    count, epilogue = pick.choice([(1, "identity"), (2, "geglu")])
-    problem = core.Problem(format, dtype, 4096, [(4096, True)] * count, epilogue, input)
-    configs = core.warpgroup_configs(problem, HOPPER, max(sizes))
-    config = pick.choice([config for config in configs if config.block_m in sizes])
+    problems = [
+        core.Problem(format, dtype, 4096, [(4096, True)] * count, epilogue, input)
+        for count, epilogue in [(1, "identity"), (2, "geglu")]
+    ]
+    # A GLU of 8-bit weights has no room for many tokens.
+    problem, config = pick.choice(
+        [
+            (problem, config)
+            for problem in problems
+            for config in core.warpgroup_configs(problem, HOPPER, max(sizes))
+            if config.block_m in sizes
+        ]
+    )
     assert not races(core.emit_warpgroup(problem, config, HOPPER))
 
 

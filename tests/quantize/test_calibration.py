@@ -114,7 +114,9 @@ def test_too_few_tokens_give_plain_rounding():
     x = torch.randn(8, 64)
     ratio, report = gain(mlp(64, 8), [x], [x])
     assert ratio == 1
-    assert "not calibrated: 0: it saw too little data (under 32 tokens)" in str(report)
+    assert "not calibrated: 0: it saw too little data (under 32 tokens, or only zeros" in str(
+        report
+    )
 
 
 def test_a_tied_head_stays_tied():

@@ -3,6 +3,7 @@ import torch
 from support.aten_graphs import skip_codegen
 from support.twins import sharpest_dtype
 
+from torch_fpx_backend._compile import backend
 from torch_fpx_backend._compile.fusion import eight_bits
 
 
@@ -20,6 +21,8 @@ def eight_bits_for_small_layers(monkeypatch):
 
 @pytest.fixture
 def graphs(monkeypatch):
+    # No test here runs the kernels of a GPU that it only assumes.
+    monkeypatch.setattr(backend, "compile_likely_kernels", lambda graph: None)
     return skip_codegen(monkeypatch)
 
 

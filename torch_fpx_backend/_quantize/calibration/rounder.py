@@ -36,9 +36,8 @@ class CalibratedRounder:
         reasons = []
         if (scarce := len(stack) - len(known)) > 0:
             who = "it" if form.kind != "experts" else f"{scarce} of {len(stack)} experts"
-            reasons.append(
-                f"{who} saw too little data (under {self._moments.fewest_tokens} tokens)"
-            )
+            cause = f"under {self._moments.fewest_tokens} tokens, or only zeros or extreme values"
+            reasons.append(f"{who} saw too little data ({cause})")
         if len(sums) < len(known):
             reasons.append(f"its weights are too near the limit of {weight.dtype}")
         for index in range(len(stack)):
