@@ -42,6 +42,20 @@ void validate_margins(const Problem& problem) {
   validate_extent("N", problem.output_width(0));
 }
 
+void validate_experts(const Problem& problem) {
+  const std::size_t count = problem.segments.size();
+  if (std::cmp_not_equal(count, info(problem.epilogue).operands) ||
+      problem.segments[0] != problem.segments[count - 1] ||
+      (count > 1 && problem.segments[0].size_n % kTileN != 0) || problem.has_gate ||
+      problem.has_residual || problem.has_low_rank || problem.margins != Margins{} ||
+      problem.storage.is_foreign() || problem.input != InputType::same ||
+      problem.output != InputType::same) {
+    throw std::invalid_argument(
+        "experts take our own layout, and fuse only a bias and an activation. The halves of their "
+        "GLU must be alike, with an N that 16 divides");
+  }
+}
+
 void validate_norm(const Problem& problem) {
   if (problem.norm.step_count() > kMaxInputNormSteps || problem.input != InputType::same ||
       problem.storage.is_foreign() || problem.experts != Experts::none ||
@@ -127,17 +141,7 @@ void validate(const Problem& problem) {
         kMaxRoundedN));
   }
   if (problem.margins != Margins{}) validate_margins(problem);
-  if (problem.experts != Experts::none &&
-      (std::cmp_not_equal(count, epilogue.operands) ||
-       problem.segments[0] != problem.segments[count - 1] ||
-       (count > 1 && problem.segments[0].size_n % kTileN != 0) || problem.has_gate ||
-       problem.has_residual || problem.has_low_rank || problem.margins != Margins{} ||
-       problem.storage.is_foreign() || problem.input != InputType::same ||
-       problem.output != InputType::same)) {
-    throw std::invalid_argument(
-        "experts take our own layout, and fuse only a bias and an activation. The halves of their "
-        "GLU must be alike, with an N that 16 divides");
-  }
+  if (problem.experts != Experts::none) validate_experts(problem);
   if (problem.norm) validate_norm(problem);
   if (problem.has_low_rank && problem.storage.is_foreign()) {
     throw std::invalid_argument("a low-rank term needs a weight in our own layout");

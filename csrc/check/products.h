@@ -55,7 +55,8 @@ class Activations {
     const i64 size_k = problem.size_k;
     // So that each token has a mean, and another spread than its neighbours.
     for (i64 i = 0; i < std::ssize(values_); ++i) {
-      values_[i] = std::ldexp(i % 2 == 0 ? std::abs(values_[i]) : values_[i], i / size_k % 3);
+      const auto exponent = static_cast<int>(i / size_k % 3);
+      values_[i] = std::ldexp(i % 2 == 0 ? std::abs(values_[i]) : values_[i], exponent);
     }
     bytes_ = to_bytes(values_, problem.dtype);
     for (int i = 0; i < problem.norm.step_count(); ++i) {

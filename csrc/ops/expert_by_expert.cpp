@@ -82,8 +82,8 @@ void sum_on_host(const ExpertsCall& call, const Tensor& products, const Tensor& 
   const Tensor terms = on_host(products, float32);
   const Tensor sums = Tensor::empty(out.sizes(), float32, Device::cpu());
   const i64* const experts = index.data<const i64>();
-  const float* const factors = weights.data<const float>();
-  const float* const from = terms.data<const float>();
+  const auto* const factors = weights.data<const float>();
+  const auto* const from = terms.data<const float>();
   auto* const to = sums.data<float>();
   const i64 width = call.output_width();
   const i64 count = call.experts();

@@ -30,7 +30,7 @@ class GpuExperts final : public TorchCaller {
         plan_(gpu().plan(problem_, experts_m(call.tokens(), call.slots(), call.experts()), *this)) {
   }
 
-  void run(const Tensor* sums) const {
+  void plan_and_run(const Tensor* sums) const {
     if (plan_.path == Kind::expert_by_expert) {
       if (gpu().driver().is_capturing(stream())) {
         throw std::runtime_error(
@@ -104,7 +104,7 @@ class GpuExperts final : public TorchCaller {
 }  // namespace
 
 void run_experts_on_gpu(const ExpertsCall& call, const Tensor& products, const Tensor* sums) {
-  GpuExperts(call, products).run(sums);
+  GpuExperts(call, products).plan_and_run(sums);
 }
 
 }  // namespace fpx::ops
