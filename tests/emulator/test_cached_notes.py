@@ -41,7 +41,7 @@ def test_the_warning_of_a_failed_check_names_the_way_to_repeat_it(stand_in, capf
         stand_in.close()
         return len(stand_in.calls("hipFree")) > before
 
-    stand_in.mutate(*DOUBLED_SUMS, kernel="small_m")
+    stand_in.mutate(*DOUBLED_SUMS, kernel="tiled")
     assert [checks(), checks()] == [True, False]
     advice = re.search("`fpx cache (.*?)` has it checked again", capfd.readouterr().err)
     assert stand_in.run(*FPX, *advice[1].split()).stdout.startswith("Removed 1 file")

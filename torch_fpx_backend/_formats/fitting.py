@@ -125,7 +125,9 @@ class Fitter:
 
     def quotients(self, scaling: Scaling) -> Tensor:
         inverses = quotient(torch.ones_like(scaling.scales), scaling.scales)
-        return (self.groups - scaling.zeros if self.has_offsets else self.groups) * inverses
+        values = self.groups - scaling.zeros if self.has_offsets else self.groups
+        # A tiny scale's inverse is infinite, and zero times that would index no table.
+        return (values * inverses).nan_to_num_(0)
 
     def nearest(self, scaling: Scaling) -> Tensor:
         """The values of the nearest codes."""
