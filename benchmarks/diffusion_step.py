@@ -3,9 +3,9 @@
 Each variant compiles in its own process, and they then take turns on the GPU. A variant is `dense`,
 which is Inductor's 16 bits, `torchao`, which is its fp8 weights and activations with a scale a row,
 or a format with any of +fp8, +int8, +unfused, +autotune, +conv, which quantizes convolutions too,
-and +shared, which sets FPX_HOPPER=0. Each may have +lora, which puts PEFT's adapters of rank 32 on
-every attention and feed-forward layer. +eager runs Flux as a web UI does: it is not compiled, and
-such a LoRA is merged into `dense` and runs through `fpx.linear` otherwise.
+and +shared, which sets FPX_HOPPER=0. Each, also `dense`, may have +lora, which puts PEFT's adapters
+of rank 32 on every attention and feed-forward layer. +eager runs Flux as a web UI does: it is not
+compiled, and such a LoRA is merged into `dense` and runs through `fpx.linear` otherwise.
 """
 
 import argparse
@@ -46,7 +46,7 @@ SUFFIXES: dict[str, dict[str, Any]] = {
     "unfused": {"fuse": False},
     "autotune": {"max_autotune": True},
 }
-PROFILED_STEPS = 3
+PROFILED_STEPS = HOST_STEPS = 3
 # Steps follow each other with no wait, as in a pipeline, and so reach the card's power limit.
 SHORTEST_TIMING_MS = 200
 
@@ -88,6 +88,18 @@ def milliseconds(step: Callable[[], object], repeats: int = 1) -> float:
         step()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) * 1e3 / repeats
+
+
+def host_milliseconds(step: Callable[[], object]) -> float:
+    """How long a step takes to return on an idle GPU. Steps cannot follow each other faster."""
+    times = []
+    for _ in range(HOST_STEPS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        times.append((time.perf_counter() - start) * 1e3)
+    torch.cuda.synchronize()
+    return statistics.median(times)
 
 
 def profile(step: Callable[[], object]) -> list[tuple[str, float, float]]:
@@ -161,7 +173,7 @@ def serve(subject: str, variant: str, depth: int, gpu_turn: Any, parent: Connect
     print(f"{subject}, {variant}: warm after {time.perf_counter() - start:.0f} s", flush=True)
     parent.send((sum(map(stored_bytes, model.parameters())), error))
     while parent.recv() == "time":
-        parent.send([milliseconds(step, repeats)])
+        parent.send([(milliseconds(step, repeats), host_milliseconds(step))])
     parent.send(profile(step))
 
 
@@ -171,7 +183,7 @@ class Worker:
     def __init__(self, context: Any, subject: str, variant: str, depth: int, gpu_turn: Any) -> None:
         self.subject, self.variant, self.has_failed = subject, variant, False
         self.weight_bytes, self.error = 0, 0.0
-        self.times: list[float] = []
+        self.times: list[tuple[float, float]] = []  # of a step, and of the host's part
         self._pipe, other_end = context.Pipe()
         self._process = context.Process(
             target=serve, args=(subject, variant, depth, gpu_turn, other_end)
@@ -184,6 +196,9 @@ class Worker:
             self._process.kill()
         self.weight_bytes, self.error = self.ask(None, (0, 0.0))
 
+    def median(self, column: int) -> float:
+        return statistics.median(each[column] for each in self.times)
+
     def ask(self, request: str | None, otherwise: Any) -> Any:
         try:
             if request:
@@ -195,18 +210,18 @@ class Worker:
 
 
 def report(workers: list[Worker], kernels_shown: int) -> None:
-    medians = {worker: statistics.median(worker.times) for worker in workers if worker.times}
+    medians = {worker: worker.median(0) for worker in workers if worker.times}
     print(f"\n## {workers[0].subject}; speed-ups are over {workers[0].variant}\n")
-    print("| variant | ms | speed-up | ms in kernels | kernels | weights, MB | error |")
-    print("|---" * 7 + "|")
+    print("| variant | ms | speed-up | host, ms | kernels, ms | kernels | weights, MB | error |")
+    print("|---" * 8 + "|")
     profiles = {}
     for worker, median in medians.items():
         speed_up = medians.get(workers[0], float("nan")) / median
         profiles[worker] = worker.ask("profile", [])
         count, busy = (sum(row[column] for row in profiles[worker]) for column in (1, 2))
         print(
-            f"| {worker.variant} | {median:.3f} | {speed_up:.3f} | {busy:.3f} | {count:.0f} "
-            f"| {worker.weight_bytes / 1e6:.0f} | {worker.error:.1e} |",
+            f"| {worker.variant} | {median:.3f} | {speed_up:.3f} | {worker.median(1):.3f} "
+            f"| {busy:.3f} | {count:.0f} | {worker.weight_bytes / 1e6:.0f} | {worker.error:.1e} |",
             flush=True,
         )
     for worker, rows in profiles.items():
@@ -244,7 +259,7 @@ def main() -> None:
     for worker in workers * arguments.rounds:
         worker.times += worker.ask("time", [])
     for worker in workers:  # Profiling takes long, and may be interrupted.
-        times = " ".join(f"{each:.3f}" for each in worker.times)
+        times = " ".join(f"{wall:.3f} (host {host:.1f})" for wall, host in worker.times)
         facts = f"{worker.weight_bytes / 1e6:.0f} MB, error {worker.error:.1e}"
         print(f"{worker.subject}, {worker.variant}: {times} ms, {facts}", flush=True)
 
