@@ -161,6 +161,38 @@ def fix_float_if_equal(symbol: torch.SymFloat, constant: float) -> None:
         float(symbol)
 
 
+def guard_each_class_once() -> None:
+    """Drops the guards of the graph being compiled that only repeat another.
+
+    torch 2.11 checks a module's class again for each instance, which takes 40% of a call's time
+    under PEFT's adapters. Where the instances' types are guarded too, one such check says it all.
+    """
+    from torch._dynamo import symbolic_convert
+    from torch._dynamo.guards import GuardBuilder, _get_closure_vars
+    from torch._dynamo.source import AttrSource, TypeSource
+    from torch._guards import ChainedSource
+
+    if (frame := getattr(symbolic_convert.tls, "current_tx", None)) is None:
+        return
+    guards = frame.output.guards
+    typed = {each.name for each in guards if each.create_fn is GuardBuilder.TYPE_MATCH}
+    scope = {**_get_closure_vars(), "L": frame.output.local_scope, "G": frame.output.global_scope}
+    class_at = functools.cache(lambda name: eval(name, scope))
+    seen = set()
+    for guard in [each for each in guards if each.source.is_unspecialized_nn_module()]:
+        source = guard.originating_source
+        while isinstance(source, ChainedSource) and not isinstance(source, TypeSource):
+            source = source.base
+        if isinstance(source, TypeSource) and source.base.name in typed:
+            path = guard.name.replace(source.name, "")
+            fact = (class_at(source.name), path, guard.source, repr(guard.create_fn))
+            if fact in seen:
+                guards.inner.remove(guard)
+                # Were only its dicts guarded, torch would skip a module whose dicts are unchanged.
+                guards.add(AttrSource(source.base, "__class__").make_guard(GuardBuilder.TYPE_MATCH))
+            seen.add(fact)
+
+
 def fake_mode_of(graph: torch.fx.Graph) -> AbstractContextManager[Any]:
     """The mode in which the values of an ATen graph's nodes are computed."""
     values = (node.meta.get("val") for node in graph.nodes)

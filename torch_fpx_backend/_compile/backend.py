@@ -29,6 +29,7 @@ from .graphs import (
     is_own_linear,
     is_torch_linear,
     op_name,
+    torch_name,
     why_left,
 )
 from .kernel_choice import LinearCall
@@ -86,6 +87,7 @@ def backend(
 
     if Survey.current:
         return Survey.current.take(module, example_inputs, settings)
+    _torch_private.guard_each_class_once()
     if not inductor_can_run:
         return module
     patches = settings.inductor
@@ -95,6 +97,9 @@ def backend(
     if count and settings.fuse and may_have_adapters(example_inputs):
         # Inductor pads a product's operands if a timing favours that, which hides a low-rank term.
         patches = {"shape_padding": False, **patches}
+        if _has_channels_last(module):
+            # It gives up that layout at 300 nodes a convolution, and adapters take SDXL past it.
+            patches = {"force_layout_optimization": True, **patches}
     with _reading_rows_once(settings) if count else nullcontext():
         compiled = _torch_private.compile_with_inductor(module, example_inputs, patches)
     has_packed_bytes = any(isinstance(each, PackedBytes) for each in example_inputs)
@@ -116,6 +121,14 @@ def _warn_if_nothing_is_lowered(module: GraphModule) -> None:
             "Unless a graph break has cut it from a quantized model, call quantize_ first",
             "; ".join(f"for {count} of them, {reason}" for reason, count in reasons.items()),
         )
+
+
+def _has_channels_last(module: GraphModule) -> bool:
+    """Whether a convolution has that layout, and all have static sizes."""
+    images = [example(node) for node in all_nodes(module) if torch_name(node) == "conv2d"]
+    is_static = all(isinstance(size, int) for image in images for size in image.shape)
+    layout = torch.channels_last
+    return is_static and any(image.is_contiguous(memory_format=layout) for image in images)
 
 
 def _reading_rows_once(settings: Options) -> AbstractContextManager[Any]:

@@ -1,6 +1,7 @@
 """Low-rank terms are fused whoever wrote them, and the other fusions survive them."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -11,12 +12,26 @@ from peft.tuners.lora import LoraLayer
 from support.aten_graphs import Launch, launches, ops
 from support.reference import dequantized_twin
 from support.twins import assert_as_close, assert_matches_twin, compiled
+from torch._inductor import fx_utils
+from torch._inductor.virtualized import V
 from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fpx_backend as fpx
 from torch_fpx_backend import _torch_private
+from torch_fpx_backend._compile import backend
 from torch_fpx_backend._compile.fusion import emit_low_rank
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append(op)
+        return op(*args, **(kwargs or {}))
 
 
 def halves(m, x, y, g):
@@ -156,6 +171,22 @@ def test_adapters_are_scaled_together(room, kernels, graphs, monkeypatch):
     assert ops(graphs[0]).count("aten._foreach_mul.Scalar") == kernels
 
 
+def test_inductor_does_not_scale_all_adapters_again_for_each(graphs, monkeypatch):
+    runs, rewrite = [], backend.rewrite
+
+    def rewrite_and_update(graph, options):
+        is_of_module = "gm" in inspect.signature(fx_utils.FakeTensorUpdater).parameters
+        updater = fx_utils.FakeTensorUpdater(graph.owning_module if is_of_module else graph)
+        rewrite(graph, options)
+        with Recording(runs), V.set_fake_mode(_torch_private.fake_mode_of(graph)):
+            updater.incremental_update()
+
+    monkeypatch.setattr(backend, "rewrite", rewrite_and_update)
+    block, _, inputs = adapted_block("cpu", torch.bfloat16)
+    compiled(block)(*inputs)
+    assert runs.count(_torch_private.multiply_each) == 1
+
+
 def test_an_adapter_is_read_after_it_is_written(graphs):
     def function(m, x, y, g):
         first = m.a(x) + 2 * m.term(x)
@@ -208,6 +239,30 @@ def test_adapters_still_get_their_gradients(graphs):
     assert_close(ours, eager)
 
 
+@pytest.fixture
+def given(monkeypatch):
+    """The options of each call of Inductor."""
+    given = []
+    monkeypatch.setattr(
+        _torch_private,
+        "compile_with_inductor",
+        lambda graph, _, patches: given.append(patches) or graph,
+    )
+    return given
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_adapters_do_not_cost_convolutions_their_layout(layout, given):
+    def function(m, x, y, g):
+        return m.conv((m.a(x) + (x @ m.first.T) @ m.second.T).unsqueeze(0))
+
+    model = Layers(function, "cpu", torch.float32)
+    model.first, model.second = torch.ones(4, WIDTH), torch.ones(WIDTH, 4)
+    model.conv = torch.nn.Conv2d(2, 4, 3).to(memory_format=layout)
+    compiled(model)(*random_inputs("cpu", torch.float32, 2, 5))
+    assert given[0].get("force_layout_optimization", False) == (layout == torch.channels_last)
+
+
 @pytest.mark.parametrize(
     ("function", "pads"),
     [
@@ -215,13 +270,7 @@ def test_adapters_still_get_their_gradients(graphs):
         (lambda m, x, y, g: m.a(x) @ m.second, True),
     ],
 )
-def test_inductor_may_not_pad_the_products_of_an_adapter(function, pads, monkeypatch):
-    given = []
-    monkeypatch.setattr(
-        _torch_private,
-        "compile_with_inductor",
-        lambda graph, _, patches: given.append(patches) or graph,
-    )
+def test_inductor_may_not_pad_the_products_of_an_adapter(function, pads, given):
     model = Layers(function, "cpu", torch.float32)
     model.first, model.second = (
         torch.nn.Parameter(torch.ones(each)) for each in ((5, WIDTH), (WIDTH, 5))

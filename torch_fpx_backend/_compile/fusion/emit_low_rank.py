@@ -1,5 +1,6 @@
 """Writes the operands of a launch's low-rank terms: `low` for each token, and `up` for each row."""
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
@@ -13,13 +14,15 @@ from ..._native import core
 from ..._ops import strided_linear_no_grad_op
 from ..kernel_choice import torch_name
 from .launch import Launch, Term, Weight
-from .nodes import CASTS, aten, call, call_for_list, is_view, require_rows, value
+from .nodes import CASTS, are_equal, aten, call, items_of, require_rows, value
 
 Stack = tuple[Term, ...]
 Available = Callable[[Node], Node]
 # Of the adapters that are scaled and joined at one time. A kernel for each would take longer to
 # launch than to run.
 _BATCH_BYTES = 2**25
+# Of an `up` that is computed, and not read where it is stored.
+_LAST_STEPS = (*CASTS, aten.mul.Tensor, aten.cat.default, aten.constant_pad_nd.default)
 
 
 class LowRankOperands:
@@ -83,11 +86,16 @@ def _join_downs(graph: Graph, batch: list["_Adapters"]) -> None:
 
 def _compute_ups_together(graph: Graph, batch: list["_Adapters"]) -> None:
     """Inductor makes one kernel of a foreach op and of what computes its inputs."""
-    places = [(each.ups, i) for each in batch for i, up in enumerate(each.ups) if not is_view(up)]
+    places = [
+        (each.ups, i) for each in batch for i, up in enumerate(each.ups) if up.target in _LAST_STEPS
+    ]
     if len(places) > 1:
         ups = [ups[i] for ups, i in places]
-        together = call_for_list(graph, _torch_private.multiply_each, ups, 1)
-        for (ups, i), up in zip(places, together, strict=True):
+        op = graph.call_function(_torch_private.multiply_each, (ups, 1))
+        # Inductor renews these. Were they apart from the inputs, it would first run the whole op
+        # once for each input to look for aliases, which takes minutes for SDXL.
+        op.meta["val"] = [*map(value, ups)]
+        for (ups, i), up in zip(places, items_of(op), strict=True):
             ups[i] = up
 
 
@@ -132,9 +140,19 @@ class _Adapters:
     def _transposed(self, node: Node) -> Node:
         return self._call(aten.permute.default, node, [1, 0])
 
+    def _stored(self, factor: Node) -> Node:
+        """Its transpose, which is usually an nn.Linear's weight."""
+        if factor.target is aten.permute.default and factor.args[1] == [1, 0]:
+            return self._available(factor.all_input_nodes[0])
+        return self._transposed(self._available(factor))
+
+    def _slice(self, node: Node, dim: int, start: int, end: int) -> Node:
+        is_whole = start == 0 and are_equal(value(node).shape[dim], end)
+        return node if is_whole else self._call(aten.slice.Tensor, node, dim, start, end)
+
     def _downs_of(self, terms: Stack) -> list[Node]:
         dtype = value(self._x).dtype
-        *first, last = (self._cast(self._transposed(self._available(t.down)), dtype) for t in terms)
+        *first, last = (self._cast(self._stored(t.down), dtype) for t in terms)
         return [*first, self._joined([last], 0, _padding(terms))]
 
     def lows(self, available: Available) -> dict[Stack, Node]:
@@ -166,7 +184,7 @@ class _Adapters:
 
     def _apart(self, whole: Node) -> dict[Stack, Node]:
         columns = self._columns.items()
-        return {terms: self._call(aten.slice.Tensor, whole, 1, *ends) for terms, ends in columns}
+        return {terms: self._slice(whole, 1, *ends) for terms, ends in columns}
 
     def _norms_of_downs(self) -> Node | None:
         """Float32 adapters may leave float16's range, but a low over its L1 norm stays in x's."""
@@ -188,11 +206,13 @@ class _Adapters:
     def _scaled_rows(self, term: Term, weight: Weight) -> Node:
         """The scale goes here, because `low` times it could overflow float16."""
         end = weight.first_row + weight.size_n
-        rows = self._transposed(self._available(term.up))
-        rows = self._call(aten.slice.Tensor, rows, 0, weight.first_row, end)
-        for factor in term.factors:
-            operand = factor
-            if isinstance(factor, Node):
-                operand = self._call(aten.reshape.default, self._available(factor), [])
-            rows = self._call(aten.mul.Tensor, self._cast(rows, torch.float32), operand)
+        rows = self._slice(self._stored(term.up), 0, weight.first_row, end)
+        tensors = [self._available(each) for each in term.factors if isinstance(each, Node)]
+        operands: list[Any] = [self._call(aten.reshape.default, each, []) for each in tensors]
+        if (number := math.prod(each for each in term.factors if not isinstance(each, Node))) != 1:
+            operands.append(number)
+        if tensors or self._norms:  # A product with a number is taken in float32 as it is.
+            rows = self._cast(rows, torch.float32)
+        for operand in operands:
+            rows = self._call(aten.mul.Tensor, rows, operand)
         return rows

@@ -132,10 +132,6 @@ def call(graph: Graph, op: Any, *args: Any, **kwargs: Any) -> Node:
     return node
 
 
-def call_for_list(graph: Graph, op: Any, *args: Any) -> list[Node]:
-    return items_of(call(graph, op, *args))
-
-
 def items_of(node: Node) -> list[Node]:
     return [call(node.graph, operator.getitem, node, i) for i in range(len(value(node)))]
 
