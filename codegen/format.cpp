@@ -35,6 +35,8 @@ constexpr std::array kBlockFormats{
     BlockFormat{"q5_k", "uint5", ScaleType::two_level, 32, 6, ZeroKind::offset},
     BlockFormat{"q6_k", "int6", ScaleType::two_level, 16, 8},
     BlockFormat{"iq4_xs", "iq4", ScaleType::two_level, 32, 6},
+    BlockFormat{"nf4_dq", "nf4", ScaleType::nested, 64, 8},
+    BlockFormat{"fp4_bnb_dq", "fp4_bnb", ScaleType::nested, 64, 8},
 };
 
 struct ShortName {
@@ -99,19 +101,23 @@ constexpr std::array kZeroVariants{
     ZeroVariant{"", ZeroKind::none},
     ZeroVariant{"_zp", ZeroKind::zero_point},
     ZeroVariant{"_zp8", ZeroKind::zero_point, ScaleType::int8},
+    ZeroVariant{"_zp4", ZeroKind::zero_point, ScaleType::int4},
     ZeroVariant{"_offset", ZeroKind::offset},
 };
 
-bool takes(Element element, ZeroKind kind) {
-  if (element.encoding == Encoding::natural) return kind == ZeroKind::offset;
-  return element.is_integer() || kind == ZeroKind::none;
+bool takes(Element element, int group_size, const ZeroVariant& zero) {
+  if (element.encoding == Encoding::natural) return zero.kind == ZeroKind::offset;
+  // Only beside so few bits of codes is half a byte worth saving.
+  if (zero.zero_point_type == ScaleType::int4 && (element.bits() > 3 || group_size > 32))
+    return false;
+  return element.is_integer() || zero.kind == ZeroKind::none;
 }
 
 void add_group_variants(std::vector<Format>& formats, const NamedElement& row) {
   for (int group_size = kStepK; group_size <= kTileK; group_size *= 2) {
     for (const ScaleType scale : {ScaleType::float16, ScaleType::float32}) {
       for (const ZeroVariant& zero : kZeroVariants) {
-        if (!takes(row.element, zero.kind)) continue;
+        if (!takes(row.element, group_size, zero)) continue;
         add_format(formats,
                    fmt::format("{}_g{}{}{}", row.name, group_size,
                                scale == ScaleType::float32 ? "_f32" : "", zero.suffix),
@@ -190,8 +196,9 @@ void require_in_order(const Format& format, std::string_view user) {
 }
 
 std::string_view name_of(ScaleType type) {
-  constexpr std::array<std::string_view, 8> kNames{"none",    "e4m3",     "e8m0",    "int8",
-                                                   "float16", "bfloat16", "float32", "two_level"};
+  constexpr std::array<std::string_view, 10> kNames{"none",      "e4m3",    "e8m0",     "int4",
+                                                    "int8",      "float16", "bfloat16", "float32",
+                                                    "two_level", "nested"};
   return kNames.at(static_cast<std::size_t>(type));
 }
 

@@ -72,8 +72,8 @@ struct Format {
 };
 
 // Every element with one scale a row, the standard block formats, and every element in groups.
-// Those are named <element>_g<size>[_f32][_zp|_zp8|_offset], where _f32 means float32 scales. The
-// formats with a permutation are left out, as no kernel sees them.
+// Those are named <element>_g<size>[_f32][_zp|_zp8|_zp4|_offset], where _f32 means float32 scales.
+// The formats with a permutation are left out, as no kernel sees them.
 const std::vector<Format>& all_formats();
 
 // Takes any letter case and the short names. Allocates only to throw std::invalid_argument.

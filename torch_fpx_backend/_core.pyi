@@ -14,6 +14,8 @@ MAX_NORMALIZED_K: int
 MAX_NORM_STEPS: int
 TILE_N: int
 TILE_K: int
+MEAN_ROWS: int  # that share the mean of their nested scales
+LEVELS: list[float]  # of nested scales
 
 class LibraryNotFound(RuntimeError): ...
 
@@ -26,7 +28,7 @@ class Format:
     largest: float
     lowest: float
     table: list[float] | None
-    field_bits: int  # of the integers in two-level scales, or 0
+    field_bits: int  # of a group's field in a format with records, or 0
     record_bytes: int
     is_permuted: bool
     in_order: Format  # without the permutation

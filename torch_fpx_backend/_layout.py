@@ -12,6 +12,7 @@ _BATCH_TILES = 4096
 SCALE_DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e8m0": torch.float8_e8m0fnu,
+    "int4": torch.int8,
     "int8": torch.int8,
     "float16": torch.float16,
     "float32": torch.float32,
@@ -32,9 +33,15 @@ def unpack(tiles: Tensor, format: core.Format) -> list[Tensor]:
 def group_terms(tiles: Tensor, format: core.Format) -> list[Tensor]:
     """The block scales and then the zeros, as far as the format has them. Each is [N, groups].
 
-    A two-level format has only the bytes of each row's records.
+    A format with two-level or nested scales has only the bytes of each row's records.
     """
-    parts = tiles.tensor_split([format.scales_offset, format.zeros_offset], -1)[1:]
+    _, scales, zeros = tiles.tensor_split([format.scales_offset, format.zeros_offset], -1)
+    if format.scale_type == "nested":
+        zeros = zeros.unflatten(2, (-1, 4)).repeat_interleave(core.MEAN_ROWS, 2).flatten(2)
+    elif format.zero_type == "int4":
+        nibbles = torch.stack([zeros << 4, zeros], -1).flatten(2)
+        zeros = (nibbles.view(torch.int8) >> 4).view(torch.uint8)
+    parts = scales, zeros
     if format.field_bits:
         by_row = [part.unflatten(2, (core.TILE_N, part.shape[2] // core.TILE_N)) for part in parts]
         return [_as_rows(torch.cat(by_row, -1).flatten(2))]
@@ -46,9 +53,13 @@ def group_values(terms: list[Tensor], format: core.Format) -> list[Tensor]:
     """The float32 block scales and zeros that these `group_terms` stand for."""
     if not format.field_bits:
         return [term.float() for term in terms]
-    count, bias, starts = _record_fields(format)
     size_n, width = terms[0].shape
     records = terms[0].view(size_n, width // format.record_bytes, format.record_bytes)
+    if format.scale_type == "nested":
+        peaks, means = records.view(torch.float16)[..., :1], records.view(torch.float32)[..., 1:]
+        levels = signed_levels(records.device)[records[..., 2:4].int()]
+        return [(levels * (peaks.float() - means).abs() + means).flatten(1)]
+    count, bias, starts = _record_fields(format)
     supers = records[..., : 2 * count].contiguous().view(torch.float16).float()
     bits = torch.tensor(starts, device=records.device)
     wide = pad(records, (0, 1)).int()
@@ -56,6 +67,12 @@ def group_values(terms: list[Tensor], format: core.Format) -> list[Tensor]:
     fields = (windows >> bits % 8 & (1 << format.field_bits) - 1) - bias
     scales, *minimums = (fields.unflatten(-1, (count, -1)) * supers[..., None]).unbind(2)
     return [scales.flatten(1), *(-each.flatten(1) for each in minimums)]
+
+
+def signed_levels(device: torch.device) -> Tensor:
+    """What each byte of a nested scale stands for."""
+    levels = torch.tensor(core.LEVELS, dtype=torch.float32, device=device)
+    return torch.cat([levels, -levels])
 
 
 def pack_records(fields: list[Tensor], supers: list[Tensor], format: core.Format) -> Tensor:

@@ -3,6 +3,7 @@
 #include <tuple>
 #include <vector>
 
+#include "codegen/device/common/nested_scales.h"
 #include "codegen/problem.h"
 #include "csrc/bindings/bindings.h"
 
@@ -92,6 +93,8 @@ void bind_formats(py::module_& module) {
   module.attr("LAYOUT_VERSION") = kLayoutVersion;
   module.attr("TILE_N") = kTileN;
   module.attr("TILE_K") = kTileK;
+  module.attr("MEAN_ROWS") = kMeanRows;
+  module.attr("LEVELS") = std::to_array(make_levels().of);
 
   using F = const Format&;
   py::class_<Format>(module, "Format")

@@ -27,6 +27,11 @@ u32 random_scale(ScaleType type, Random& random) {
 u32 random_zero(ZeroKind kind, ScaleType type, Element element, Random& random) {
   if (kind == ZeroKind::offset && type != ScaleType::int8)
     return bits_of(type, random_values(1, random)[0]);
+  if (type == ScaleType::int4) {  // two of them
+    const auto draw = [&] { return random_zero(kind, ScaleType::int8, element, random) & 0xF; };
+    const u32 low = draw();
+    return low | draw() << 4;
+  }
   const Element range = element.is_integer() ? element : Element{0, 3, Encoding::integer};
   return bits_of(type, decode_code(range, random() % (1U << range.bits())));
 }
@@ -55,7 +60,7 @@ void fill_tile(const Layout& layout, std::span<u8> tile, Random& random) {
   const int scales = layout.scales_offset(0);
   const int zeros = layout.zeros_offset(0);
   std::ranges::generate(part(0, scales), [&] { return random_code_byte(layout.element, random); });
-  if (layout.has_two_levels()) {
+  if (layout.has_records()) {
     std::ranges::generate(part(scales, layout.tile_bytes()),
                           [&] { return static_cast<u8>(random()); });
     for (int row = 0; row < kTileN; ++row) {
@@ -63,6 +68,10 @@ void fill_tile(const Layout& layout, std::span<u8> tile, Random& random) {
           tile.subspan(layout.scales_offset(row), std::size_t{2} * layout.record_terms()),
           ScaleType::float16,
           [&](std::size_t) { return random_scale(ScaleType::float16, random); });
+    }
+    if (layout.is_nested()) {
+      fill_scale_bytes(part(zeros, layout.tile_bytes()), ScaleType::float32,
+                       [&](std::size_t) { return random_scale(ScaleType::float32, random); });
     }
     return;
   }

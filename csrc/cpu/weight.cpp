@@ -4,6 +4,7 @@
 #include <array>
 
 #include "codegen/device/common/foreign_weight.h"
+#include "codegen/device/common/nested_scales.h"
 #include "csrc/base/environment.h"
 
 namespace fpx::cpu {
@@ -49,7 +50,9 @@ void read_scales(const u8* from, int groups, float (&to)[kSteps][kTileN]) {
   static const ByteTable bytes = tabulate([](u32 byte) { return value_of(kType, byte); });
   for (int group = 0; group < groups; ++group) {
     for (int row = 0; row < kTileN; ++row) {
-      const u32 bits = load_scale(kType, from, i64{row} * groups + group);
+      const i64 index = i64{row} * groups + group;
+      const u32 bits = kType == ScaleType::int4 ? from[index / 2] >> index % 2 * 4
+                                                : load_scale(kType, from, index);
       to[group][row] = bytes_of(kType) == 1 ? bytes[bits] : value_of(kType, bits);
     }
   }
@@ -58,6 +61,7 @@ void read_scales(const u8* from, int groups, float (&to)[kSteps][kTileN]) {
 void read_scales(ScaleType type, const u8* from, int groups, float (&to)[kSteps][kTileN]) {
   if (type == ScaleType::e4m3) read_scales<ScaleType::e4m3>(from, groups, to);
   if (type == ScaleType::e8m0) read_scales<ScaleType::e8m0>(from, groups, to);
+  if (type == ScaleType::int4) read_scales<ScaleType::int4>(from, groups, to);
   if (type == ScaleType::int8) read_scales<ScaleType::int8>(from, groups, to);
   if (type == ScaleType::float16) read_scales<ScaleType::float16>(from, groups, to);
   if (type == ScaleType::float32) read_scales<ScaleType::float32>(from, groups, to);
@@ -90,6 +94,19 @@ void read_records(const Layout& layout, const u8* tile, TileScaling& scaling) {
         const int field = static_cast<int>(window >> start % 16 & mask) - bias;
         to[row] = factors[row] * static_cast<float>(field);
       }
+    }
+  }
+}
+
+void read_nested(const Layout& layout, const u8* tile, TileScaling& scaling) {
+  const u8* const records = tile + layout.scales_offset(0);
+  const u8* const means = tile + layout.zeros_offset(0);
+  for (int row = 0; row < kTileN; ++row) {
+    const u32 record = load_scale(ScaleType::float32, records, row);
+    const float mean = as_float(load_scale(ScaleType::float32, means, row / kMeanRows));
+    for (int group = 0; group < scaling.groups; ++group) {
+      scaling.block_scales[group][row] =
+          nested_scale(record, group, load_level(record >> level_start(group)), mean);
     }
   }
 }
@@ -127,6 +144,8 @@ void for_each_tile(const Weight& weight, i64 first_row, i64 k, Visit visit) {
     }
     if (layout.has_two_levels()) {
       read_records(layout, tile, scaling);
+    } else if (layout.is_nested()) {
+      read_nested(layout, tile, scaling);
     } else if (layout.has_groups()) {
       read_scales(layout.block_scale, tile + layout.scales_offset(0), scaling.groups,
                   scaling.block_scales);

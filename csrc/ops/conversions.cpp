@@ -58,9 +58,9 @@ void prepare_scales(std::optional<Tensor>& scales, std::string_view name, ScaleT
   const bool are_bytes = bytes_of(type) <= 1;
   const std::int32_t dtype =
       are_bytes ? aoti_torch_dtype_uint8() : torch_dtype(find_dtype(name_of(type)));
-  const auto expected = dims(
-      codes.sizes()[0], layout.has_two_levels() ? ceil_div(size_k, kTileK) * layout.record_bytes()
-                                                : ceil_div(size_k, layout.group_size));
+  const auto expected =
+      dims(codes.sizes()[0], layout.has_records() ? ceil_div(size_k, kTileK) * layout.record_bytes()
+                                                  : ceil_div(size_k, layout.group_size));
   if (scales->dtype() != dtype || !std::ranges::equal(scales->sizes(), expected)) {
     throw std::invalid_argument(fmt::format("{} must be {} of shape {}", name,
                                             are_bytes ? "uint8" : name_of(type), expected));

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.checkpoint_files import refused, with_layers
+from support.checkpoint_files import contents, refused, with_layers
 from support.outside_files import outside_path
 from torch import nn
 
@@ -95,13 +95,18 @@ def test_the_weights_take_little_more_than_in_the_file(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_each_layer_has_its_tools_values(name, device):
+def test_each_layer_has_its_tools_values_and_again_once_saved(name, device, tmp_path):
     weights = {key.removesuffix(".dequant"): each for key, each in expected(name).items()}
-    model = with_layers({key: each.shape for key, each in weights.items()}).to(device)
+    shapes = {key: each.shape for key, each in weights.items()}
+    model, again = (with_layers(shapes).to(device) for _ in range(2))
     report = fpx.load_(model, case(name), strict=False)
+    fpx.save(model, tmp_path / "saved.safetensors")
+    fpx.load_(again, tmp_path / "saved.safetensors")
+    assert contents(again) == contents(model)
     for key, theirs in weights.items():
         ours = model.get_submodule(key).weight.float().cpu() + 0
         torch.testing.assert_close(ours, theirs, rtol=2**-22, atol=0)
+        assert torch.equal(again.get_submodule(key).weight.float().cpu() + 0, ours)
     dense = {layer.name for layer in report.layers if "dense" in layer.format}
     assert dense == {key for key, each in weights.items() if each.dim() > 2}
 

@@ -22,15 +22,21 @@ from support.checkpoint_files import (
     write,
 )
 from support.hub_models import gpt2, llama, mixtral
-from support.integer_files import awq, gptq, nf4
+from support.integer_files import awq, bitsandbytes, gptq, nf4, with_config
 from torch import nn
 
 import torch_fpx_backend as fpx
 from torch_fpx_backend._foreign import packer
+from torch_fpx_backend._foreign.bitsandbytes import bitsandbytes_source
+from torch_fpx_backend._foreign.codes import join_rows
+from torch_fpx_backend._ops import dequantize
 
 
-def with_config(stored, **config):
-    return replace(stored, config=stored.config | config)
+def double(rows=37, depth=1152, dtype=torch.half, **options):
+    """Its nested blocks end inside rows. In some the peak is below the mean, and in some above."""
+    weight = torch.randn(rows, depth)
+    weight[:2, :64], weight[-1] = 0, 3 * weight[-1]
+    return bitsandbytes(weight.to(dtype), **options)
 
 
 def compressed_mxfp6():
@@ -89,6 +95,7 @@ CASES = {
     "auto-round as gptq": lambda: auto_round(gptq(version=1), "auto_round:auto_gptq"),
     "auto-round as awq": lambda: auto_round(awq(), "auto_round:auto_awq"),
     "nf4": nf4,
+    "nf4, double": double,
     "nf4 across rows": lambda: nf4(7, 80, 128),
     **{f"compressed int{b}": lambda b=b: integers(b, 32, False) for b in (2, 3, 5, 6, 7)},
     **{f"compressed int{b} of 0.14": lambda b=b: within_words(b) for b in (3, 5, 6, 7)},
@@ -109,6 +116,36 @@ def test_values_are_unchanged_in_a_linear_and_in_an_embedding(name, device, tmp_
     fpx.load_(model, tmp_path)
     assert model.layer.format == layer.format
     assert torch.equal(model.layer(torch.arange(5, device=device)), layer.dequantize()[:5])
+
+
+@pytest.mark.parametrize(
+    ("options", "format", "note"),
+    [
+        ({}, "nf4_dq", ""),
+        ({"kind": "fp4", "dtype": torch.bfloat16}, "fp4_bnb_dq", ""),
+        ({"dtype": torch.float32}, "nf4_g64_f32", "float16 does not hold"),
+        ({"depth": 1088}, "nf4_g64_f32", "no multiple of 128"),
+        ({"block": 32}, "nf4_g32_f32", "not 64 long"),
+        ({"block": 128}, "nf4_g128_f32", ""),
+    ],
+)
+def test_double_quantization_keeps_every_bit(options, format, note, device, tmp_path):
+    stored = double(**options)
+    (record,) = fpx.load_(model := stored.model(device), stored.write(tmp_path)).layers
+    assert (record.format, bool(record.note)) == (format, bool(note))
+    assert note in record.note
+    assert torch.equal(model.layer.dequantize().cpu(), stored.weight.float())
+
+
+@pytest.mark.parametrize("level", [0, 0.123])
+def test_a_level_that_we_lack_is_held_as_float32(level, tmp_path):
+    stored = double()
+    stored.parts["weight.absmax"][3] = 127
+    stored.parts["weight.nested_quant_map"] = stored.parts["weight.nested_quant_map"].clone()
+    stored.parts["weight.nested_quant_map"][127] = level
+    (record,) = fpx.load_(stored.model(), stored.write(tmp_path)).layers
+    assert record.format == "nf4_g64_f32"
+    assert "level 0" in record.note
 
 
 def test_compressed_tensors_has_a_scheme_for_embeddings(tmp_path):
@@ -144,7 +181,7 @@ def test_what_no_format_holds_is_loaded_dense_and_reported(make, kind, note, tmp
     assert all(note in text for text in (repr(report), caplog.text))
 
 
-@pytest.mark.parametrize("make", [gptq, awq, nf4])
+@pytest.mark.parametrize("make", [gptq, awq, nf4, double])
 def test_each_tensor_cut_mistyped_missing_or_not_a_number(make, tmp_path):
     stored = make()
     for name, tensor in stored.parts.items():
@@ -278,6 +315,25 @@ def test_experts_whose_scales_need_different_formats_share_the_widest(kind, tmp_
     assert {"f32" in each.format for each in report.layers if "down" in each.name} == {True}
 
 
+def test_experts_keep_their_own_means(tmp_path):
+    config = small_mixtral().config
+    config.update({"hidden_size": 128, "intermediate_size": 128})
+    layers = expert_layers(model := type(mixtral())(config), double)
+    report = fpx.load_(model, write_model(model, layers, tmp_path, ["experts"]))
+    check_experts(model, layers)
+    assert [each.format for each in report.layers] == ["nf4_dq"] * 2
+
+
+@pytest.mark.parametrize(("rows", "format"), [(12, "nf4_dq"), (10, "nf4_g64_f32")])
+def test_tensors_that_are_joined_inside_a_tile(rows, format):
+    stored = [double(rows, 128) for _ in range(2)]
+    sources = [bitsandbytes_source("layer", each.parts) for each in stored]
+    packed = join_rows([each.read(slice(0, rows), "cpu") for each in sources]).pack()
+    assert packed.format == format
+    values = dequantize(packed.codes, packed.scales.view(torch.int32), format, 128, torch.float32)
+    assert torch.equal(values, torch.cat([each.weight for each in stored]).float())
+
+
 def test_stacked_fp8_experts(tmp_path):
     model, stacks, values = small_mixtral(), {}, {}
     for name, weight in model.named_parameters():
@@ -294,7 +350,13 @@ def test_stacked_fp8_experts(tmp_path):
 
 def test_a_large_layer_is_packed_in_batches(tmp_path, monkeypatch):
     monkeypatch.setattr(packer, "_BATCH", 1)
-    for stored in (nf4(600, 80), gptq(rows=520), gptq(rows=520, shuffled=True), nvfp4(520)):
+    for stored in (
+        nf4(600, 80),
+        double(600, 384),
+        gptq(rows=520),
+        gptq(rows=520, shuffled=True),
+        nvfp4(520),
+    ):
         (tmp_path / "config.json").unlink(missing_ok=True)
         stored.check(tmp_path)
 

@@ -10,6 +10,7 @@ from torch_fpx_backend._native import core
 
 # For one token in float16, where the matrix unit or dot2 multiplies.
 MOST_VECTOR_INSTRUCTIONS = {"q4_k": 3.0, "q6_k": 3.5, "nf4_g64_f32": 3.5, "int4_g128_zp8": 2.0}
+MOST_VECTOR_INSTRUCTIONS |= {"nf4_dq": 4.25, "int2_g32_zp4": 3.0}
 
 
 def cases(formats, toolchains, usual):
@@ -26,7 +27,7 @@ def cases(formats, toolchains, usual):
     cases(
         MOST_VECTOR_INSTRUCTIONS,
         [name for name in MAIN_TOOLCHAINS if not name.endswith("906")],
-        [("q4_k", "hiprtc-gfx942"), ("q6_k", "hiprtc7-gfx1201"), ("nf4_g64_f32", "hiprtc-gfx1100")],
+        [("q4_k", "hiprtc-gfx942"), ("q6_k", "hiprtc7-gfx1201"), ("nf4_dq", "hiprtc-gfx1100")],
     ),
     indirect=["toolchain"],
 )
@@ -49,7 +50,9 @@ def test_the_widest_kernels_fit(format, toolchain):
 
 
 @pytest.mark.parametrize(
-    ("format", "toolchain"), [("iq4_xs", "hiprtc-gfx1100")], indirect=["toolchain"]
+    ("format", "toolchain"),
+    [("iq4_xs", "hiprtc-gfx1100"), ("nf4_dq", "hiprtc-gfx1100")],
+    indirect=["toolchain"],
 )
 def test_a_table_stays_in_registers_in_the_plain_kernels(format, toolchain):
     target = toolchain.target
@@ -58,10 +61,9 @@ def test_a_table_stays_in_registers_in_the_plain_kernels(format, toolchain):
     assert overflows(toolchain, sources) == {}
 
 
-def test_they_compile_under_nvrtc(nvrtc):
+@pytest.mark.parametrize("format", ["iq4_xs", "nf4_dq"])
+def test_they_compile_under_nvrtc(format, nvrtc):
     target = core.Target("sm_90")
-    sources = [
-        *core.emit_defaults(core.Problem("iq4_xs", "bfloat16", 1000, [(72, True)]), target, 1)
-    ]
+    sources = [*core.emit_defaults(core.Problem(format, "bfloat16", 1000, [(72, True)]), target, 1)]
     for source in [*sources, core.emit_permute("float16", target)]:
         assert f".text.{source.name}".encode() in core.build(source).entry.binary

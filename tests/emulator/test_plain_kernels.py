@@ -23,6 +23,7 @@ from torch_fpx_backend._native import core
         ("gfx1201", "mxfp8_e5m2", "bfloat16", 19, 200),
         ("gfx1030", "fp8_e4m3fnuz", "float16", 19, 200),
         ("gfx1030", "q4_k", "float32", 19, 200),
+        ("gfx942", "nf4_dq", "float32", 19, 200),
         ("gfx942", "nf4_g64_f32", "float32", 19, 200),
         ("gfx1100", "in place fpx6", "float16", 64, 192),
         ("gfx942", "in place nvfp4", "bfloat16", 37, 208),

@@ -41,6 +41,7 @@ def run(emulator, layers, dtype, target):
         ("gfx1100", "int8", "fp6_e2m3", 336),
         ("gfx90a", "int8", "int8_g64_f32_zp", 16),
         ("gfx942", FNUZ, "iq4_xs", 144),
+        ("gfx942", FNUZ, "nf4_dq", 144),
         *(
             pytest.param(target, dtype, format, 208, marks=pytest.mark.slow)
             for target, dtype in (("gfx950", FP8), ("gfx1030", "int8"))

@@ -40,7 +40,7 @@ def test_integers(bits, size, dtype, suffix):
     points = unsigned(bits, *shape)
 
     weight = pack_groups(f"int{bits}", q, scales, size, zero_points=points)
-    assert weight.format == f"int{bits}{suffix}_zp8"
+    assert weight.format == f"int{bits}{suffix}_zp{4 if bits <= 3 and size <= 48 else 8}"
     assert torch.equal(values(weight), (q - spread(points, size)) * spread(scales, size))
 
     signed = (q.int() - 2 ** (bits - 1)).char()

@@ -14,7 +14,7 @@ from torch_fpx_backend._quantize.calibration import rounder
 FORMATS = [
     *("fp6_e2m3", "int8", "nvfp4", "mxfp4", "fp4_e2m1_g32", "int4", "int4_zp", "int3_g32_zp8"),
     *("int4_g32_offset", "q4_1", "int4_g16_f32", "int4_g32_perm", "nf4", "q2_k", "q4_k", "q6_k"),
-    "iq4_xs",
+    *("iq4_xs", "nf4_dq", "int2_g32_zp4"),
 ]
 
 

@@ -23,7 +23,7 @@ LLAMA_CPP = {
     "q5_1": 0.0379,
 }
 # The same for bitsandbytes.
-ERRORS = LLAMA_CPP | {"nf4": 0.0919, "fp4_bnb": 0.122}
+ERRORS = LLAMA_CPP | {"nf4": 0.0919, "fp4_bnb": 0.122, "nf4_dq": 0.0919}
 FITTED = [name for name in ERRORS if name[-1] not in "01"]
 
 
@@ -38,7 +38,7 @@ def test_it_is_as_accurate_as_the_formats_own_tool(format, device):
 
 
 @pytest.mark.parametrize(
-    "format", ["int2", "int3_g32_zp8", "int7", "uint3", "uint8", "int8_g64_zp8"]
+    "format", ["int2", "int3_g32_zp8", "int3_g16_zp4", "int7", "uint3", "uint8", "int8_g64_zp8"]
 )
 def test_an_integer_is_within_a_step_of_its_weight(format, device):
     weight = torch.empty(20, 200, device=device).uniform_(-1, 1)

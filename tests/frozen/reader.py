@@ -112,10 +112,10 @@ def parse_format(format):
     if format.startswith(("nv", "mx")):
         return *BLOCK_FORMATS.get(format, (format[2:], 32, "e8m0")), None
     element, size, wide, shift = re.fullmatch(
-        r"(.+?)(?:_g(\d+)(_f32)?(_zp|_zp8|_offset)?)?", format
+        r"(.+?)(?:_g(\d+)(_f32)?(_zp|_zp8|_zp4|_offset)?)?", format
     ).groups()
     scale = size and ("float32" if wide else "float16")
-    shift_types = {None: None, "_zp": "float16", "_zp8": "int8", "_offset": scale}
+    shift_types = {None: None, "_zp": "float16", "_zp8": "int8", "_zp4": "int4", "_offset": scale}
     return element, int(size or 128), scale, shift_types[shift]
 
 
@@ -148,9 +148,42 @@ def read_two_levels(codes, scales, format, depth):
     return values * scales.view("<f4")[:, None]
 
 
+def level_value(byte):
+    low, width, index = float(np.float32(0.1)), float(np.float32(0.9)), byte % 128 + 1
+    decade = np.log2(index).astype(int)
+    count = 2**decade
+
+    def edge(part):
+        return np.float32(np.where(part < 0.5, low + width * part, 1 - width * (1 - part)))
+
+    middle = (edge(index / count - 1) + edge((index + 1) / count - 1)) / np.float32(2)
+    level = np.where(index == 128, np.float32(1), middle * np.float32(10.0 ** (decade - 6)))
+    return np.where(byte < 128, level, -level)
+
+
+def read_nested(codes, scales, element, depth):
+    assert codes.shape == (-(-len(scales) // 16), -(-depth // 128), 1104)
+    n, k = np.indices((len(scales), depth))
+
+    def tile_byte(offset):
+        return codes[n // 16, k // 128, offset].astype(np.int64)
+
+    def number(first, kind):
+        stored = sum(tile_byte(first + i) << 8 * i for i in range(NUMBER_BYTES[kind]))
+        return np.float32(number_value(stored, kind))
+
+    record = 1024 + 4 * (n % 16)
+    peak, mean = number(record, "float16"), number(1088 + n % 16 // 4 * 4, "float32")
+    scale = level_value(tile_byte(record + 2 + k % 128 // 64)) * abs(peak - mean) + mean
+    values = code_value(read_codes(tile_byte, n % 16, k % 128, element), element)
+    return values * scale.astype(np.float64) * scales.view("<f4")[:, None]
+
+
 def read_weight(codes, scales, format, depth):
     if format in TWO_LEVELS:
         return read_two_levels(codes, scales, format, depth)
+    if format.endswith("_dq"):
+        return read_nested(codes, scales, format.removesuffix("_dq"), depth)
     if format.endswith("_perm"):
         stored = read_weight(codes[:-1], scales, format.removesuffix("_perm"), depth)
         weight = np.empty_like(stored)
@@ -159,7 +192,9 @@ def read_weight(codes, scales, format, depth):
     element, size, scale_type, shift_type = parse_format(format)
     bits, groups = int(re.search(r"\d", element)[0]), 128 // size
     shifts_start = 256 * bits + 16 * groups * NUMBER_BYTES[scale_type]
-    tile_bytes = shifts_start + 16 * groups * NUMBER_BYTES[shift_type]
+    tile_bytes = shifts_start + groups * (
+        8 if shift_type == "int4" else 16 * NUMBER_BYTES[shift_type]
+    )
     assert codes.shape == (-(-len(scales) // 16), -(-depth // 128), tile_bytes)
     n, k = np.indices((len(scales), depth))
 
@@ -167,7 +202,10 @@ def read_weight(codes, scales, format, depth):
         return codes[n // 16, k // 128, offset].astype(np.int64)
 
     def number(start, kind):
-        first = start + (n % 16 * groups + k % 128 // size) * NUMBER_BYTES[kind]
+        index = n % 16 * groups + k % 128 // size
+        if kind == "int4":
+            return (tile_byte(start + index // 2) >> index % 2 * 4 & 15 ^ 8) - 8
+        first = start + index * NUMBER_BYTES[kind]
         stored = sum(tile_byte(first + i) << 8 * i for i in range(NUMBER_BYTES[kind]))
         return number_value(stored, kind)
 

@@ -14,7 +14,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from support.reference import (
+    NESTED_FORMATS,
     TWO_LEVEL_FORMATS,
+    nested_terms,
     packed_layer,
     stored_zero_points,
     two_level_terms,
@@ -59,6 +61,13 @@ class Weight:
                 *shape,
                 lambda term, *others: pick(f"{name} integers {term}", *others),
                 lambda term, size: floats(f"{name} halves {term}", size, torch.float16),
+            )
+            products *= factors
+        elif format in NESTED_FORMATS:
+            self.block_scales, factors = nested_terms(
+                *shape,
+                lambda *others: pick(f"{name} levels", *others),
+                lambda size, dtype: floats(f"{name} {dtype}", size, dtype),
             )
             products *= factors
         elif found := re.search(r"^nv|^mx|_g(\d+)", format):
@@ -182,6 +191,13 @@ def _hub_formats():
     return nn.ModuleDict({name: nn.Linear(*shape, False) for name, shape in shapes.items()})
 
 
+_COMPACT_FORMATS = [*NESTED_FORMATS, "int2_g32_zp4", "int3_g16_f32_zp4"]
+
+
+def _compact_formats():
+    return nn.ModuleDict({name: nn.Linear(150, 19, False) for name in _COMPACT_FORMATS})
+
+
 def _mlp():
     layers = nn.Linear(131, 9), nn.ReLU(), nn.Linear(9, 17, False), nn.Linear(17, 3)
     return nn.Sequential(*layers).bfloat16()
@@ -238,6 +254,9 @@ _MLP = {"0": "fp6_e3m2", "2": "int4_g32_zp"}
 SAMPLES = {
     "formats.safetensors": Sample(_formats, {name: name for name in _FORMATS}, fpx.save),
     "hub_formats.safetensors": Sample(_hub_formats, {n: n for n in _HUB_FORMATS}, fpx.save),
+    "compact_formats.safetensors": Sample(
+        _compact_formats, {n: n for n in _COMPACT_FORMATS}, fpx.save
+    ),
     "shared.safetensors": Sample(_shared, {"first": "fp6_e2m3"}, fpx.save),
     "state_dict.safetensors": Sample(_mlp, _MLP, lambda m, path: save_file(m.state_dict(), path)),
     "state_dict.pt": Sample(_mlp, _MLP, lambda model, path: torch.save(model.state_dict(), path)),

@@ -62,7 +62,11 @@ def test_each_kind_of_format_has_a_sample():
         return (
             {format.element for format in formats},
             {
-                (format.scale_type, format.zero_kind, format.zero_type == "int8")
+                (
+                    format.scale_type,
+                    format.zero_kind,
+                    format.zero_type in ("int4", "int8") and format.zero_type,
+                )
                 for format in formats
             },
             {format.group_size for format in formats},

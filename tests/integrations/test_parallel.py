@@ -20,7 +20,12 @@ def test_shards_hold_the_same_values(format):
     depth = 3 * max(find_format(format).group_size or 50, 48 if "g16" in format else 0)
     whole = random_case(format, 37, depth, torch.float32, "cpu").layer
     # Along K, two levels of scales are cut only between tiles, which takes no repacking.
-    for dim, size in [(0, 13)] if find_format(format).field_bits else [(0, 13), (1, depth // 3)]:
+    cuts = [(0, 13)] if find_format(format).field_bits else [(0, 13), (1, depth // 3)]
+    if format.endswith("_dq"):  # Each four rows of this weight have another mean.
+        with pytest.raises(ValueError, match="multiple of 4 rows"):
+            repack_in_shards(whole.codes, format, 0, 13, 3)
+        cuts = [(0, 16)]
+    for dim, size in cuts:
         shards = repack_in_shards(whole.codes, format, dim, size, 3).chunk(3, dim)
         scales = whole.scales.split(size) if dim == 0 else [whole.scales] * 3
         parts = zip(shards, scales, whole.dequantize().split(size, dim), strict=True)

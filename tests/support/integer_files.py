@@ -1,5 +1,8 @@
 """Writes random layers as GPTQ, AWQ and bitsandbytes store them."""
 
+from dataclasses import replace
+
+import pytest
 import torch
 from support.checkpoint_files import Stored, bit_stream, json_tensor, nibbles
 
@@ -9,6 +12,10 @@ NF4 = [
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941),
     *(0.7229568362236023, 1.0),
 ]
+
+
+def with_config(stored, **config):
+    return replace(stored, config=stored.config | config)
 
 
 def _integers(bits, group, rows, depth, shuffled=False):
@@ -56,3 +63,25 @@ def nf4(rows=32, depth=256, block=64):
         "weight.quant_state.bitsandbytes__nf4": json_tensor(state),
     }
     return Stored(parts, weight.view(rows, depth), {"quant_method": "bitsandbytes"})
+
+
+def bitsandbytes(weight, kind="nf4", block=64, is_double=True):
+    """By the library itself. The values are its own, before it rounds them to the dtype."""
+    library = pytest.importorskip("bitsandbytes").functional
+    data, state = library.quantize_4bit(
+        weight, blocksize=block, compress_statistics=is_double, quant_type=kind
+    )
+    parts = {f"weight.{name}": each for name, each in state.as_dict(packed=True).items()}
+    scales = state.absmax
+    if is_double:
+        scales = library.dequantize_blockwise(scales, state.state2) + state.offset
+    codes = torch.stack([data >> 4, data & 15], -1).flatten().long()
+    values = state.code[codes] * scales.repeat_interleave(block)[: len(codes)]
+    config = {"quant_method": "bitsandbytes"}
+    return Stored(parts | {"weight": data}, values.view(weight.shape).double(), config)
+
+
+def llm_int8(rows, depth):
+    codes, peaks = torch.randint(-127, 128, (rows, depth), dtype=torch.int8), torch.rand(rows)
+    weight = codes * peaks.double()[:, None] / 127
+    return Stored({"weight": codes, "SCB": peaks}, weight, {"quant_method": "bitsandbytes"})

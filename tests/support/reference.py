@@ -39,11 +39,13 @@ TWO_LEVEL_FORMATS = {
     "q6_k": ("int6", 16, 8, False),
     "iq4_xs": ("iq4", 32, 6, False),
 }
+NESTED_FORMATS = ["nf4_dq", "fp4_bnb_dq"]
 # What other tools' files need. Between them, every width, table and size of a row's zero points.
 HUB_FORMATS = [
     *TWO_LEVEL_FORMATS,
     *("nf4_g64_f32", "fp4_bnb_g64", "int4_g128_zp8", "int2_g64_zp8", "int7_g32_zp8"),
     *("int8_g16_zp8", "int5_g32", "uint8_g32_offset"),
+    *(*NESTED_FORMATS, "int2_g32_zp4", "int3_g16_zp4"),
 ]
 _FP4_BNB = torch.tensor([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
 TABLES = {
@@ -66,7 +68,7 @@ DTYPES = [*HALF_DTYPES, torch.float32]
 
 def value_table(format):
     """The value of each code."""
-    element = format.removeprefix("mx").partition("_g")[0]
+    element = format.removeprefix("mx").removesuffix("_dq").partition("_g")[0]
     element, *_ = TWO_LEVEL_FORMATS.get(format, [element])
     if element in TABLES:
         return TABLES[element].double()
@@ -202,8 +204,31 @@ def two_level_terms(format, rows, depth, draw_integers, draw_halves):
     return records, scales, -minimums[0] if minimums else torch.zeros_like(scales)
 
 
+def dynamic_levels():
+    """The positive half of bitsandbytes' dynamic map."""
+    levels = []
+    for decade in range(7):
+        count, (low, width) = 2**decade, torch.tensor([0.1, 0.9]).double()
+        parts = torch.arange(count + 1, dtype=torch.float64) / count
+        edges = torch.where(parts < 0.5, low + width * parts, 1 - width * (1 - parts)).float()
+        levels.append((edges[:-1] + edges[1:]) / 2 * 10 ** (decade - 6))
+    return torch.cat([*levels, torch.ones(1)])
+
+
+def nested_terms(rows, depth, draw_integers, draw_floats):
+    """The records, and each weight's scale. The draws take a shape, and a count or a dtype."""
+    tiles = -(-depth // 128)
+    fields = draw_integers((rows, tiles, 2), 256)
+    peaks = draw_floats((rows, tiles, 1), torch.float16)
+    means = draw_floats((-(-rows // 4), tiles, 1), torch.float32).repeat_interleave(4, 0)[:rows]
+    records = torch.cat([peaks.view(torch.uint8), fields.byte(), means.view(torch.uint8)], 2)
+    levels = dynamic_levels().to(fields.device)[fields % 128] * (1 - fields // 128 * 2)
+    scales = levels * (peaks - means).abs() + means
+    return records.flatten(1), scales.double().flatten(1).repeat_interleave(64, 1)[:, :depth]
+
+
 def stored_zero_points(format, values):
-    return values.char().view(torch.uint8) if format.endswith("_zp8") else values.half()
+    return values.char().view(torch.uint8) if format.endswith(("_zp4", "_zp8")) else values.half()
 
 
 def random_case(format, rows, depth, dtype, device, bias=True):
@@ -223,6 +248,15 @@ def random_case(format, rows, depth, dtype, device, bias=True):
         block_scales, factors, offsets = (term.to(device) for term in terms)
         weight = weight * factors + offsets
         largest *= 2 ** (TWO_LEVEL_FORMATS[format][2] + 2)
+    elif format in NESTED_FORMATS:
+        terms = nested_terms(
+            rows,
+            depth,
+            lambda shape, count: torch.randint(count, shape, device="cpu"),
+            lambda shape, dtype: torch.randn(shape, device="cpu").to(dtype),
+        )
+        block_scales, factors = (term.to(device) for term in terms)
+        weight, largest = weight * factors, largest * 4
     elif format.startswith(("nv", "mx")) or "_g" in format:
         size, block_scales, factors = _random_groups(format, rows, depth, device)
         group = torch.arange(depth, device=device) // size
@@ -239,7 +273,10 @@ def random_case(format, rows, depth, dtype, device, bias=True):
     layer = packed_layer(format, codes, scales, dtype, block_scales, shifts)
     if bias:
         layer.bias = nn.Parameter(torch.randn(rows, device=device, dtype=dtype))
-    is_fused, rounds_table = not re.search("fp[67]_e[56]", format), format[:5] in ("nf4_g", "fp4_b")
+    is_fused, rounds_table = (
+        not re.search("fp[67]_e[56]", format),
+        format.startswith(("nf4", "fp4_bnb")),
+    )
     return Case(layer, weight * scales.double()[:, None], is_fused, rounds_table)
 
 

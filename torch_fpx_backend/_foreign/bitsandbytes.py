@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,10 +10,13 @@ from torch import Tensor
 from .._base.json_objects import Json, check_limit, field, parse_object
 from .._formats.casts import describe
 from .._formats.elements import FLOATS
+from .._formats.nested import NESTED_GROUP, nearest_levels, peaks_of
 from .._formats.raw_packings import split_nibbles
-from .._native import find_format
+from .._layout import signed_levels
+from .._native import core, find_format
 from .codes import Codes
 from .lazy import Source
+from .weight import Unsupported
 
 _TABLES = {
     "weight.quant_state.bitsandbytes__nf4": "nf4",
@@ -89,25 +93,69 @@ def _four_bits(name: str, parts: Parts, size: int) -> Source:
         raise ValueError(f"its weight.quant_map is not the table of {element[:3].upper()}")
     count = -(-size_n * size_k // block)
     is_nested = "nested_blocksize" in state or "weight.nested_absmax" in parts
-    peaks = _part(parts, "weight.absmax", count, *((torch.uint8,) if is_nested else FLOATS))
-    if is_nested:
-        outer = _block_size(state, "nested_blocksize")
-        if not math.isfinite(offset := field(state, "nested_offset", float, math.nan)):
-            raise ValueError("its quant_state has no valid nested_offset")
-        levels = _part(parts, "weight.nested_quant_map", 256, *FLOATS).float()
-        factors = _part(parts, "weight.nested_absmax", -(-count // outer), *FLOATS).float()
+    absmax = _part(parts, "weight.absmax", count, *((torch.uint8,) if is_nested else FLOATS))
+    nesting = _nesting(parts, state, count) if is_nested else None
     group = math.gcd(size_k, block)
+    note = "its blocks cross the rows, so its groups are shorter" * (group < block)
+    peaks = None
+    if nesting is not None and not note and block <= NESTED_GROUP:
+        try:
+            peaks = nesting.exact_peaks(absmax, block, size_k)
+        except Unsupported as reason:
+            note = f"its twice quantized scales are held as float32 ({reason})"
 
     def read(rows: slice, device: torch.device) -> Codes:
         start, stop = rows.start * size_k, rows.stop * size_k
         codes = split_nibbles(data[start // 2 : (stop + 1) // 2].to(device), high_first=True)
-        blocks = torch.arange(start, stop, group, device=peaks.device) // block
-        scales = peaks[blocks]
-        if is_nested:
-            scales = levels[scales.long()] * factors[blocks // outer] + offset
         codes = codes[start % 2 :][: stop - start].view(-1, size_k)
-        return Codes.of(element, group, codes, scales.to(device).view(len(codes), -1))
+        blocks = (
+            torch.arange(start, stop, group, device=absmax.device).view(len(codes), -1) // block
+        )
+        scales, others = absmax[blocks], {}
+        if nesting is not None:
+            stored, outer = scales.long(), blocks // nesting.block
+            scales = nesting.levels[stored] * nesting.spans[outer] + nesting.mean
+            if peaks is not None:
+                others["levels"] = nearest_levels(nesting.levels)[stored].to(device)
+                others["peaks"] = peaks[outer[:, :: core.TILE_K // block]].to(device)
+                others["means"] = scales.new_full((len(codes), 1), nesting.mean, device=device)
+        return Codes.of(element, group, codes, scales.to(device), None, **others)
 
-    note = "its blocks cross the rows, so its groups are shorter" * (group < block)
-    note = note or "its scales are quantized twice, and are held as float32" * is_nested
     return Source(name, element[:3].upper(), size_n, size_k, size, read, False, note)
+
+
+@dataclass(frozen=True)
+class _Nesting:
+    """Scale j is levels[absmax[j]] * spans[j // block] + mean."""
+
+    levels: Tensor
+    spans: Tensor
+    mean: float
+    block: int
+
+    def exact_peaks(self, absmax: Tensor, group: int, size_k: int) -> Tensor:
+        """For each span. Raises Unsupported unless a `_dq` format holds the very same scales."""
+        if group != NESTED_GROUP:
+            raise Unsupported(f"its blocks are not {NESTED_GROUP} long")
+        if size_k % core.TILE_K or self.block * group % core.TILE_K:
+            raise Unsupported(f"its rows or nested blocks are no multiple of {core.TILE_K} long")
+        is_ours = torch.isin(self.levels, signed_levels(self.levels.device))
+        if not is_ours[absmax.int()].all():
+            raise Unsupported("one has the level 0, or nested_quant_map is unusual")
+        if (peaks := peaks_of(self.spans, self.mean)) is None:
+            raise Unsupported("float16 does not hold the original weights")
+        return peaks
+
+
+def _nesting(parts: Parts, state: Json, count: int) -> _Nesting:
+    block, mean = (
+        _block_size(state, "nested_blocksize"),
+        field(state, "nested_offset", float, math.nan),
+    )
+    if not abs(mean) <= torch.finfo(torch.float32).max:
+        raise ValueError("its quant_state has no valid nested_offset")
+    levels = _part(parts, "weight.nested_quant_map", 256, *FLOATS).float()
+    spans = _part(parts, "weight.nested_absmax", -(-count // block), *FLOATS).float()
+    if not levels.isfinite().all():
+        raise ValueError("its weight.nested_quant_map holds NaN or Inf")
+    return _Nesting(levels, spans, mean, block)

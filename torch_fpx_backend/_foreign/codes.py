@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._formats.elements import has_byte_scales
-from .._formats.exact import pack_groups, pack_two_level
+from .._formats.exact import pack_groups, pack_nested, pack_two_level
 from .._formats.groups import GROUP_SIZES
+from .._formats.nested import NESTED_GROUP, means_are_shared
 from .._formats.packed_weight import PackedWeight
 from .._formats.raw_codes import pack_raw_codes
 from .._formats.raw_packings import RawWeight
@@ -27,6 +28,7 @@ class Codes:
     `codes` and `scales` are always there. The others depend on `format`:
 
     - an element: `zero_points` or `offsets`, as pack_groups takes them;
+    - a table: `levels`, `peaks` and `means`, if pack_nested can make those scales of them;
     - NVFP4 or MX: `row_scales`;
     - a two-level format: `minimums`, and `super_scales` and `super_minimums` for every
       gcd(K, 256) columns.
@@ -60,6 +62,10 @@ class Codes:
         codes, scales = others.pop("codes"), others.pop("scales")
         if "super_scales" in others:
             return self._pack_two_level()
+        if "levels" in others:
+            if like is None and means_are_shared(others["means"]):
+                return pack_nested(self.format, codes, **others)
+            others, like = {}, f"{self.format}_g{NESTED_GROUP}_f32"
         if has_byte_scales(format):
             packed = pack_raw_codes(RawWeight(codes, scales), format.name)
             if "row_scales" not in others:

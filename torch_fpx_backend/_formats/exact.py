@@ -9,6 +9,7 @@ from .._layout import order_tiles, pack_records
 from .._native import core, find_format
 from .casts import check_codes, describe
 from .groups import GROUP_SIZES, grouped_format, narrow_if_exact
+from .nested import NESTED_GROUP, nested_records
 from .packed_weight import PackedWeight
 
 _SUPER_BLOCK = 256
@@ -64,11 +65,12 @@ def pack_groups(
     else:
         row_scales, terms = narrow_if_exact(terms)
     scales, zeros = (terms, zeros) if offsets is None else terms.tensor_split(2, 1)
-    has_bytes = zeros is not None and zeros.dtype == torch.uint8
-    scale_type = str(scales.dtype).removeprefix("torch.")
-    format = grouped_format(
-        base.element, scale_type, size, zero_kind, "int8" if has_bytes else None
-    )
+    fields = base.element, str(scales.dtype).removeprefix("torch."), size, zero_kind
+    if zeros is None or zeros.dtype != torch.uint8:
+        format = grouped_format(*fields)
+    else:
+        nibbles = None if floor.zero_type == "int8" else core.format_with(*fields, "int4")
+        format = nibbles or grouped_format(*fields, "int8")
 
     groups = torch.arange(0, size_k, size, device=codes.device) // group_size
     zeros = None if zeros is None else zeros[:, groups]
@@ -135,6 +137,16 @@ def pack_two_level(
     )
     tiles = torch.ops.fpx.pack(_own_codes(codes, found), records, found.name)
     return PackedWeight(tiles, tiles.new_ones(size_n, dtype=torch.float32), found.name, size_k)
+
+
+def pack_nested(
+    element: str, codes: Tensor, levels: Tensor, peaks: Tensor, means: Tensor
+) -> PackedWeight:
+    """A weight of a table's codes. The others are as `nested_records` takes them."""
+    format = grouped_format(element, "nested", NESTED_GROUP, None)
+    records = nested_records(levels, peaks, means)
+    tiles = torch.ops.fpx.pack(_own_codes(codes, format), records, format.name)
+    return PackedWeight(tiles, means.new_ones(len(codes)), format.name, codes.shape[1])
 
 
 def _is_signed(format: core.Format) -> bool:

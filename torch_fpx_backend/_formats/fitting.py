@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._layout import pack_records
+from .._layout import pack_records, signed_levels
 from .._native import core
 from .groups import power_of_two_at_most
+from .nested import nearest_levels, nested_records
 from .scale_rules import SMALLEST_SCALE, Scaling, best_of
 
 # A row's peak becomes about this, which keeps its scales among float16's normal numbers.
@@ -71,7 +72,8 @@ def super_scales(free: Scaling, format: core.Format) -> list[Tensor]:
     for term in _terms(free, format):
         by_tile = pad(term.squeeze(-1), (0, -count % per_tile)).unflatten(1, (-1, per_tile))
         peaks = by_tile.gather(-1, by_tile.abs().argmax(-1, keepdim=True)).squeeze(-1)
-        factors = (peaks / (lowest or highest)).half().float()
+        is_nested = format.scale_type == "nested"
+        factors = (peaks.abs() if is_nested else peaks / (lowest or highest)).half().float()
         supers.append(factors.repeat_interleave(per_tile, 1)[:, :count, None])
     return supers
 
@@ -79,6 +81,10 @@ def super_scales(free: Scaling, format: core.Format) -> list[Tensor]:
 def records(scaling: Scaling, supers: list[Tensor], format: core.Format) -> Tensor:
     """Of a scaling that is whole multiples of these super-scales."""
     count, per_tile = scaling.scales.shape[1], _groups_of_tile(format)
+    if format.scale_type == "nested":
+        levels = nearest_levels(quotient(scaling.scales, supers[0])).squeeze(-1)
+        peaks = supers[0][:, ::per_tile, 0]
+        return nested_records(levels, peaks.half(), torch.zeros_like(peaks[:, :1]))
     fields = (each.round().squeeze(-1) for each in map(quotient, _terms(scaling, format), supers))
     integers = [pad(each, (0, -count % per_tile)).int() for each in fields]
     return pack_records(integers, [each[:, ::per_tile, 0].half() for each in supers], format)
@@ -184,6 +190,9 @@ class Fitter:
 
     def in_two_levels(self, free: Scaling, supers: list[Tensor], reach: int) -> Scaling:
         """The best whole multiples of the super-scales, within `reach` of that scaling."""
+        if self.format.scale_type == "nested":  # Its levels are fine enough to take the nearest.
+            levels = nearest_levels(quotient(free.scales, supers[0])).int()
+            return free._replace(scales=signed_levels(levels.device)[levels] * supers[0])
         centres = [each.round_() for each in map(quotient, _terms(free, self.format), supers)]
 
         def attempt(steps: Tensor) -> tuple[Tensor, ...]:

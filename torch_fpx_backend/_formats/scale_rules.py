@@ -73,7 +73,7 @@ class ScaleRule:
             scales = (scales.view(torch.int32) >> 23).to(torch.uint8)
         elif self.format.scale_type == "float16":
             scales = scales.half()
-        if self.format.zero_type == "int8":
+        if self.format.zero_type in ("int4", "int8"):
             return self.row_scales.flatten(), scales, zeros.to(torch.int8).view(torch.uint8)
         zeros = zeros.to(scales.dtype if self.format.zero_kind == "offset" else torch.float16)
         return self.row_scales.flatten(), scales, zeros if self.format.zero_kind else None

@@ -23,6 +23,14 @@ def repack_in_shards(packed: Tensor, format_name: str, dim: int, size: int, coun
     # fpx::pack takes one-byte scales as uint8.
     codes, *terms = (t.view(torch.uint8) if t.itemsize == 1 else t for t in unpack(packed, format))
 
+    if format.scale_type == "nested" and size % core.MEAN_ROWS:
+        means = terms[0].view(torch.float32)[:, 1::2]
+        if len(means[means != 0].unique()) > 1:
+            raise ValueError(
+                f"this {format.name} weight joins several tensors, so a shard must have a multiple "
+                f"of {core.MEAN_ROWS} rows, not {size}"
+            )
+
     def cut(values: Tensor, index: int, group_size: int) -> Tensor:
         length = size // group_size if dim == 1 else size
         part = values[(slice(None),) * dim + (slice(index * length, (index + 1) * length),)]

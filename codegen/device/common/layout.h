@@ -26,6 +26,7 @@ constexpr int kVectorK = 8;  // the activations in one 16-byte vector
 constexpr int kQuarters = 4;
 constexpr int kChunks = kQuarters * kTileN;
 constexpr int kMaxBits = 8;
+constexpr int kMeanRows = 4;  // that share the float32 mean of their nested scales
 constexpr u32 kEachByte = 0x01010101U;
 
 // Every weight has one float32 scale a row. Each group of k may also have a block scale and a zero.
@@ -54,7 +55,11 @@ struct Layout {
   FPX_INLINE constexpr int field_start(int term, int group) const {
     return 16 * record_terms() + (term * groups() + group) * field_bits;
   }
+  // With nested scales a record is one word and a mean, of which a tile keeps one for kMeanRows.
+  FPX_INLINE constexpr bool is_nested() const { return block_scale == ScaleType::nested; }
+  FPX_INLINE constexpr bool has_records() const { return has_two_levels() || is_nested(); }
   FPX_INLINE constexpr int record_bytes() const {
+    if (is_nested()) return 8;
     return has_two_levels() ? (field_start(record_terms(), 0) + 15) / 16 * 2 : 0;
   }
   // Without minimums the integers are signed, and are stored plus this.
@@ -62,13 +67,17 @@ struct Layout {
     return zero_kind == ZeroKind::none ? 1 << field_bits >> 1 : 0;
   }
 
+  FPX_INLINE constexpr int rows_a_zero() const { return is_nested() ? kMeanRows : 1; }
+
   // A record is cut in two, where the scales and the zeros would be, so that each is one load.
   FPX_INLINE constexpr int row_scale_bytes() const {
+    if (is_nested()) return 4;
     if (has_two_levels()) return record_bytes() >= 8 ? 8 : 4;
     return groups() * bytes_of(block_scale);
   }
   FPX_INLINE constexpr int row_zero_bytes() const {
-    return has_two_levels() ? record_bytes() - row_scale_bytes() : groups() * bytes_of(zero_type());
+    if (has_records()) return (record_bytes() - row_scale_bytes()) / rows_a_zero();
+    return groups() * bits_in_tile(zero_type()) / 8;
   }
 
   // NVFP4's code times its scale is exact in 16 bits, so the scale is applied before the MMA. Any

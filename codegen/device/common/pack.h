@@ -45,10 +45,11 @@ FPX_INLINE void pack_chunk(Layout layout, BitFieldsOf bit_fields_of, const PackA
   }
 
   if (quarter != 0) return;
-  if (layout.has_two_levels()) {
+  if (layout.has_records()) {
     const int head = layout.row_scale_bytes();
     const i64 record = (row * k_tiles + tile % k_tiles) * layout.record_bytes();
-    for (int i = 0; i < layout.record_bytes(); ++i) {
+    const int bytes = chunk % layout.rows_a_zero() == 0 ? layout.record_bytes() : head;
+    for (int i = 0; i < bytes; ++i) {
       out[i < head ? layout.scales_offset(chunk) + i : layout.zeros_offset(chunk) + i - head] =
           row < args.size_n ? args.block_scales[record + i] : 0;
     }
@@ -58,9 +59,12 @@ FPX_INLINE void pack_chunk(Layout layout, BitFieldsOf bit_fields_of, const PackA
   const i64 first_group = tile_start / layout.group_size;
   const auto copy_scales = [&](const u8* scales, ScaleType type, u8* to) {
     const int bytes = bytes_of(type);
-    for (int i = 0; i < layout.groups() * bytes; ++i) {
+    const auto byte = [&](int i) -> u32 {
       const bool inside = row < args.size_n && first_group * bytes + i < groups * bytes;
-      to[i] = inside ? scales[(row * groups + first_group) * bytes + i] : 0;
+      return inside ? scales[(row * groups + first_group) * bytes + i] : 0;
+    };
+    for (int i = 0; i < layout.groups() * bits_in_tile(type) / 8; ++i) {
+      to[i] = type == ScaleType::int4 ? (byte(2 * i) & 0xF) | byte(2 * i + 1) << 4 : byte(i);
     }
   };
   copy_scales(args.block_scales, layout.block_scale, out + layout.scales_offset(chunk));

@@ -6,16 +6,33 @@
 
 namespace fpx {
 
-// The dtype of a scale or a zero. A two-level scale is a small integer times a float16.
-enum class ScaleType : u8 { none, e4m3, e8m0, int8, float16, bfloat16, float32, two_level };
+// The dtype of a scale or a zero. A two-level scale is a small integer times a float16, and
+// nested_scales.h describes a nested one.
+enum class ScaleType : u8 {
+  none,
+  e4m3,
+  e8m0,
+  int4,
+  int8,
+  float16,
+  bfloat16,
+  float32,
+  two_level,
+  nested
+};
 
 // A group's zero is subtracted before its scale (a zero point), or added after it (an offset).
 enum class ZeroKind : u8 { none, zero_point, offset };
 
+// Outside a tile, an int4 has a byte to itself.
 FPX_INLINE constexpr int bytes_of(ScaleType type) {
-  if (type == ScaleType::none || type == ScaleType::two_level) return 0;
+  if (type == ScaleType::none || type >= ScaleType::two_level) return 0;
   if (type == ScaleType::float32) return 4;
   return type == ScaleType::float16 || type == ScaleType::bfloat16 ? 2 : 1;
+}
+
+FPX_INLINE constexpr int bits_in_tile(ScaleType type) {
+  return type == ScaleType::int4 ? 4 : 8 * bytes_of(type);
 }
 
 #ifndef FPX_KERNEL  // A GPU's own header has one.
@@ -27,6 +44,7 @@ FPX_INLINE float to_float(Float16 value) {
 // The scale is in the low bits, and the bits above it are ignored.
 FPX_INLINE float value_of(ScaleType type, u32 bits) {
   if (type == ScaleType::e4m3) return decode_code(e4m3(), bits & 0xFF);
+  if (type == ScaleType::int4) return decode_code({0, 3, Encoding::integer}, bits & 0xF);
   if (type == ScaleType::int8) return decode_code({0, 7, Encoding::integer}, bits & 0xFF);
   if (type == ScaleType::float16) return to_float(Float16{static_cast<u16>(bits)});
   if (type == ScaleType::bfloat16) return as_float(bits << 16);

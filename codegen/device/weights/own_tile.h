@@ -7,6 +7,19 @@
 
 namespace fpx {
 
+// load_level for a whole wave, whose lanes hold the table. The compiler computes that before the
+// main loop, in which waiting for a load would also wait for the weights that are on their way.
+template <int kFirst = 0, int kCount = kLevels>
+FPX_INLINE float shuffle_level(u32 index) {
+  if constexpr (kCount == kLanes) {
+    return shuffle(level_at(kFirst + thread_index() % kLanes), index % kLanes);
+  } else {
+    const float low = shuffle_level<kFirst, kCount / 2>(index);
+    const float high = shuffle_level<kFirst + kCount / 2, kCount / 2>(index);
+    return (index & kCount / 2) != 0 ? high : low;
+  }
+}
+
 template <class Spec>
 struct PackedTile {
   static constexpr int kRunK = 0;
@@ -17,10 +30,34 @@ struct PackedTile {
   static constexpr bool kCoalescesLoads = Spec::layout().element.bits() > 4;
 
   struct Params : GroupParams<Spec, Mma::kLaneRows> {
+    using Stored = GroupParams<Spec, Mma::kLaneRows>;
+    static constexpr bool kShufflesLevels = Spec::layout().is_nested() && kLoadsCompleteInOrder;
+    float nested_scales[Mma::kLaneRows][kShufflesLevels ? Stored::kGroups : 1];
+
+    FPX_INLINE void shuffle_levels() {
+      static_for<Stored::kGroups * Mma::kLaneRows>([&](auto index) {
+        constexpr int kGroup = decltype(index)::value % Stored::kGroups;
+        constexpr int kRow = decltype(index)::value / Stored::kGroups;
+        nested_scales[kRow][kGroup] =
+            this->nested(kRow, kGroup, shuffle_level(this->level_index(kRow, kGroup)));
+      });
+    }
+
+    template <int kStep>
+    FPX_INLINE float scale(int row) const {
+      if constexpr (kShufflesLevels) {
+        return nested_scales[row][kStep * Stored::kGroups / kSteps];
+      } else {
+        return Stored::template scale<kStep>(row);
+      }
+    }
+
     template <int kStep>
     FPX_INLINE int zero_point(int row) const {
       if constexpr (Spec::layout().zero_type() == ScaleType::int8) {
         return static_cast<signed char>(this->zeros.bits(row, kStep));
+      } else if constexpr (Spec::layout().zero_type() == ScaleType::int4) {
+        return static_cast<int>(this->zeros.bits(row, kStep) << 28) >> 28;
       } else {
         return static_cast<int>(this->template zero<kStep>(row));
       }
@@ -66,6 +103,7 @@ struct PackedTile {
 
   FPX_INLINE PackedTile shuffled() const {
     PackedTile own = *this;
+    if constexpr (Params::kShufflesLevels) own.params.shuffle_levels();
     if constexpr (!kCoalescesLoads) return own;
     FPX_UNROLL
     for (int i = 0; i < Mma::kLaneQuarters * Mma::kLaneRows; ++i) {

@@ -34,12 +34,12 @@ struct SharedTile {
 
   template <class Scales>
   FPX_INLINE static void read_scales(Scales& scales, u32 from, int row) {
-    if constexpr (Scales::kRowBytes == 1) {
+    if constexpr (Scales::kRowBytes == 1 && !Scales::kSharesWord) {
       scales.words[0] = *shared_pointer<const u16>(from + row);
     } else if constexpr (Scales::kRowBytes != 0) {
       FPX_UNROLL
       for (int first = 0; first < Scales::kWords; first += Scales::kLoadWords) {
-        load_shared<Scales::kLoadWords>(from + row * Scales::kRowBytes + 4 * first,
+        load_shared<Scales::kLoadWords>(from + Scales::offset(row) + 4 * first,
                                         scales.words + first);
       }
     }

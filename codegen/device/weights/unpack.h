@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codegen/device/common/layout.h"
+#include "codegen/device/common/nested_scales.h"
 
 namespace fpx {
 
@@ -50,20 +51,25 @@ struct Chunks {
   }
 };
 
-// The block scales, or the zeros, of kRows adjacent rows of a tile.
-template <ScaleType kType, int kGroups, int kBytes, int kRows>
+// The block scales, or the zeros, of kRows adjacent rows of a tile. kSharingRows rows have one
+// word.
+template <ScaleType kType, int kGroups, int kBytes, int kRows, int kSharingRows = 1>
 struct GroupScales {
+  static_assert(kSharingRows == 1 || (kSharingRows * kBytes == 4 && kSharingRows % kRows == 0));
   static constexpr int kRowBytes = kBytes;
+  static constexpr bool kSharesWord = kSharingRows > 1;
   static constexpr int kWords = larger(kRows * kRowBytes / 4, 1);
   static constexpr int kLoadWords = smaller(kWords, 4);
   u32 words[kWords];
 
+  FPX_INLINE static int offset(int first_row) { return kRowBytes * (first_row & -kSharingRows); }
+
   template <Reuse kReuse>
   FPX_INLINE void load(TileAddress tile, int first_row, int start) {
-    const u8* const from = tile.plus(kRowBytes * first_row) + start;
-    if constexpr (kRows * kRowBytes == 1) {
+    const u8* const from = tile.plus(offset(first_row)) + start;
+    if constexpr (kRows * kRowBytes == 1 && !kSharesWord) {
       words[0] = *from;
-    } else if constexpr (kRows * kRowBytes == 2) {
+    } else if constexpr (kRows * kRowBytes == 2 && !kSharesWord) {
       words[0] = *reinterpret_cast<const u16*>(from);
     } else if constexpr (kRowBytes != 0) {
       FPX_UNROLL
@@ -75,13 +81,11 @@ struct GroupScales {
     }
   }
 
-  FPX_INLINE static int byte(int row, int step) {
-    return row * kRowBytes + step * kGroups / kSteps * bytes_of(kType);
+  FPX_INLINE static int bit(int row, int step) {
+    return 8 * row * kRowBytes + step * kGroups / kSteps * bits_in_tile(kType);
   }
-  FPX_INLINE u32 word(int row, int step) const { return words[byte(row, step) / 4]; }
-  FPX_INLINE u32 bits(int row, int step) const {
-    return word(row, step) >> (byte(row, step) % 4 * 8);
-  }
+  FPX_INLINE u32 word(int row, int step) const { return words[bit(row, step) / 32]; }
+  FPX_INLINE u32 bits(int row, int step) const { return word(row, step) >> bit(row, step) % 32; }
   FPX_INLINE float value(int row, int step) const { return value_of(kType, bits(row, step)); }
 
   // The 16 bits that start at this byte of a row.
@@ -95,7 +99,9 @@ template <class Spec, int kRows>
 struct GroupParams {
   static constexpr int kGroups = Spec::layout().groups();
   GroupScales<Spec::layout().block_scale, kGroups, Spec::layout().row_scale_bytes(), kRows> scales;
-  GroupScales<Spec::layout().zero_type(), kGroups, Spec::layout().row_zero_bytes(), kRows> zeros;
+  GroupScales<Spec::layout().zero_type(), kGroups, Spec::layout().row_zero_bytes(), kRows,
+              Spec::layout().rows_a_zero()>
+      zeros;
 
   template <Reuse kReuse>
   FPX_INLINE void load(TileAddress tile, int first_row) {
@@ -150,10 +156,22 @@ struct GroupParams {
     return times_its_factor<kTerm, kStart % 16>(row, window >> index * kBits);
   }
 
+  // Its high bits are junk.
+  FPX_INLINE u32 level_index(int row, int group) const {
+    return scales.words[row] >> level_start(group);
+  }
+
+  FPX_INLINE float nested(int row, int group, float level) const {
+    return nested_scale(scales.words[row], group, level, as_float(zeros.words[0]));
+  }
+
   template <int kStep>
   FPX_INLINE float scale(int row) const {
     if constexpr (Spec::layout().has_two_levels()) {
       return two_level<0, kStep>(row);
+    } else if constexpr (Spec::layout().is_nested()) {
+      constexpr int kGroup = kStep * kGroups / kSteps;
+      return nested(row, kGroup, load_level(level_index(row, kGroup)));
     } else {
       return scales.value(row, kStep);
     }
