@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_fpx_backend as fpx
-from torch_fpx_backend._weight import _warn_of_write
+from torch_fpx_backend._weight.owners import _warn_of_write
 
 MODES = [torch.enable_grad, torch.inference_mode]
 PACKED_BYTES = 32 * 128 * 6 // 8 + 32 * 4
