@@ -9,7 +9,6 @@ from .forecast import Forecast
 from .joined_inputs import joined_input
 from .launch import Launch
 from .nodes import Order, row_readers, row_source, value
-from .recognize_norm import recognize_norm
 from .requantize import FEWEST_TOKENS_TO_REQUANTIZE, fallback, is_requantized
 
 _STEP = 16  # of K
@@ -65,7 +64,7 @@ class Rounding:
             return False
         is_narrow = all(value(term.x).dtype == x.dtype for term in terms)
         is_large = isinstance(x.numel(), int) and x.numel() >= FEWEST_VALUES_FOR_LOWS
-        return is_narrow and is_large and recognize_norm(launch, self._order) is None
+        return is_narrow and is_large and launch.norm is None
 
     def _can_round(self, launch: Launch) -> bool:
         """After the vendor's GEMM, an activation has a pass of its own that sees whole tokens."""
@@ -119,5 +118,5 @@ class Rounding:
         if (target := target_of(value(launch.x).device)) is None:
             return 0
         by_vendor = self._forecast.vendor_gemm(launch, None) is not None
-        is_free = self.producer(launch) or recognize_norm(launch, self._order)
+        is_free = self.producer(launch) or launch.norm
         return FEWEST_OUTPUTS if target.family == "Hopper" or (by_vendor and not is_free) else 0

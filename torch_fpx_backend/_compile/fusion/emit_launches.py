@@ -56,7 +56,10 @@ class _Emitter:
         self._graph, self._order, self._inputs, self._autotune = graph, order, inputs, autotune
         self._quantized: dict[Any, list[Node]] = {}
         self._normalizing = {
-            linear for launch in launches if launch.norm for linear in launch.linears
+            linear
+            for launch in launches
+            if launch.rounding_norm or launch.kernel_norm
+            for linear in launch.linears
         }
         self.replacements: dict[Node, Node] = {}
         self.launches = sorted(launches, key=self.place_of)
@@ -128,7 +131,7 @@ class _Emitter:
             if key not in self._quantized:
                 self._quantized[key] = self._round(launch, x, launch.activations)
             x, x_scales = self._quantized[key]
-        if norm := None if launch.activations else launch.norm:
+        if norm := launch.kernel_norm:
             x = with_rows_of(x, norm.reads[0])
         if residual and launch.results[0].reshape:
             residual = call(graph, aten.reshape.default, residual, [*leading_sizes(x), size_n])
@@ -152,7 +155,7 @@ class _Emitter:
         )
 
     def _round(self, launch: Launch, x: Node, dtype: torch.dtype) -> list[Node]:
-        if (norm := launch.norm) is None:
+        if (norm := launch.rounding_norm) is None:
             return round_parts(x, launch.parts, dtype)
         # An adapter, say, may need the values unrounded.
         keeps_values = not row_readers(norm.result) <= self._normalizing

@@ -5,23 +5,22 @@ from ..kernel_choice import target_of
 from .eight_bits import k_obstacle
 from .forecast import Forecast
 from .launch import Launch, Norm
-from .nodes import Order, row_readers, value
-from .recognize_norm import recognize_norm
+from .nodes import row_readers, value
 
 
-def fuse_norms(launches: list[Launch], order: Order, forecast: Forecast) -> None:
+def fuse_norms(launches: list[Launch], forecast: Forecast) -> None:
     norms = {
-        launch: norm
+        launch: launch.norm
         for launch in launches
-        if _has_one_token(launch, forecast)
-        and (norm := recognize_norm(launch, order))
-        and _fits_kernel(norm, launch.size_k)
+        if launch.norm
+        and _has_one_token(launch, forecast)
+        and _fits_kernel(launch.norm, launch.size_k)
     }
     linears = {linear for launch in norms for linear in launch.linears}
     for launch, norm in norms.items():
         # Any other reader would keep the norm's own kernel alive.
         if row_readers(norm.result) <= linears:
-            launch.norm = norm
+            launch.kernel_norm = norm
 
 
 def _has_one_token(launch: Launch, forecast: Forecast) -> bool:

@@ -88,7 +88,9 @@ class Launch:
     residual: Node | None = None
     activations: torch.dtype | None = None  # of 8 bits
     parts: list[Node] = field(default_factory=list)  # of x, if they are joined as it is rounded
-    norm: Norm | None = None  # that computes x, as it is rounded or else as it is multiplied
+    norm: Norm | None = None  # that computes x, whether or not it is fused
+    rounding_norm: Norm | None = None  # that norm, if the op that rounds x computes it
+    kernel_norm: Norm | None = None  # that norm, if the linear's own kernel computes it
     lows_from_codes: bool = False  # whether its adapters too read the rounded x
     join: Join | None = None
     why_not_8_bits: str | None = None
@@ -124,7 +126,7 @@ class Launch:
             "residual": self.residual is not None,
             "shared input": len(self.results) > 1,
             f"{kind} activations": self.activations is not None,
-            "norm": self.norm is not None,
+            "norm": bool(self.rounding_norm or self.kernel_norm),
             "joined input": len(self.parts) > 1,
             "joined output": self.join is not None,
             "requantized weight": is_requantized(self.format, self.activations),

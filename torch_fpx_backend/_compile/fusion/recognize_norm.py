@@ -24,8 +24,9 @@ from .nodes import (
 _SUMS = (aten.add.Tensor, aten.add.Scalar)
 
 
-def recognize_norm(launch: Launch, order: Order) -> Norm | None:
-    return _Matcher(launch, order).match()
+def recognize_norms(launches: list[Launch], order: Order) -> None:
+    for launch in launches:
+        launch.norm = _Matcher(launch, order).match()
 
 
 def _is(node: Any, *ops: Any) -> bool:

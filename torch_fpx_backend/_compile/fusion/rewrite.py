@@ -19,7 +19,7 @@ from .launch import Launch, find_launches
 from .low_rank import fuse_low_rank
 from .nodes import Order
 from .permuted_inputs import split_off_permutations
-from .recognize_norm import recognize_norm
+from .recognize_norm import recognize_norms
 from .rejoin_slices import rejoin_slices
 from .shared_inputs import SharedInputs
 
@@ -41,6 +41,7 @@ def rewrite(
     if options.fuse:
         fuse_low_rank(launches, order, inputs)
         launches = fuse_activations(launches, order, inputs)
+        recognize_norms(launches, order)
         rounding = Rounding(options.activations, launches, forecast, order)
         fuse_residuals(
             [each for each in launches if not _ends_in_vendor_gemm(each, rounding, forecast)], order
@@ -53,13 +54,13 @@ def rewrite(
         if launch.activations and (producer := rounding.producer(launch)):
             producer.rounds_for = launch
         elif launch.activations and options.fuse:
-            launch.parts, launch.norm = rounding.parts(launch), recognize_norm(launch, order)
+            launch.parts, launch.rounding_norm = rounding.parts(launch), launch.norm
         if forecast.vendor_gemm(launch, launch.activations) is not None:
             concatenate(launch)
     if options.fuse:
         write_in_place(launches, order)
     if options.fuse and not options.autotune:
-        fuse_norms(launches, order, forecast)
+        fuse_norms(launches, forecast)
     _report(launches)
     changed = [launch for launch in launches if launch.fusions or options.autotune]
     ops = emit_launches(graph, changed, order, inputs, options.autotune)
