@@ -130,22 +130,29 @@ def without_symbols(value: Any) -> Any:
     """A meta tensor with a fake tensor's present layout, which can be read with no guard."""
     if not isinstance(value, torch.Tensor):
         return value
-    layout = ([*value.shape], value.stride(), value.storage_offset())
-    symbolic = [size for size in tree_leaves(layout[:2]) if isinstance(size, torch.SymInt)]
-    has_hints = all(size.node.hint is not None for size in symbolic)
+    layout = (*value.shape, *value.stride())
+    has_hints = all(size.node.hint is not None for size in layout if isinstance(size, torch.SymInt))
 
     def number(size: Any) -> int:
+        if isinstance(size, int):
+            return size
         if has_hints:
             return size.node.hint or 0
         # A size that depends on data has no value yet. With 0 or 1, any strides would look dense.
         expression = size.node.expr
         return max(int(expression.subs(dict.fromkeys(expression.free_symbols, 64))), 0)
 
-    sizes, strides, offset = tree_map_only(torch.SymInt, number, layout)
+    sizes, strides = (tuple(map(number, each)) for each in (value.shape, value.stride()))
+    return _meta_tensor(sizes, strides, number(value.storage_offset()), value.dtype)
+
+
+@functools.lru_cache(1024)
+def _meta_tensor(
+    sizes: tuple[int, ...], strides: tuple[int, ...], offset: int, dtype: torch.dtype
+) -> torch.Tensor:
     extent = offset + 1 + sum(size * stride for size, stride in zip(sizes, strides, strict=True))
-    with outside_fake_mode():  # which would take most of the time of our passes
-        memory = torch.empty(extent, dtype=value.dtype, device="meta")
-        return memory.as_strided(sizes, strides, offset)
+    with outside_fake_mode():
+        return torch.empty(extent, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
 
 
 def is_known(condition: Any) -> bool:
