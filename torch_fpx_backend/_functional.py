@@ -17,7 +17,7 @@ from ._formats.groups import with_group_size
 from ._formats.packed_bytes import unguarded
 from ._formats.rounding import largest_magnitude, round_weight
 from ._native import DEFAULT_FORMAT, core
-from ._torch_private import constant_when_traced
+from ._torch_private import constant_when_traced, without_torch_function
 from ._weight import FpxWeight, dense_values, is_packed_matrix, standalone
 
 _log = logging.getLogger("torch_fpx_backend.weight")
@@ -121,7 +121,8 @@ def _autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
 
 
 def _check_factors(factors: list[Tensor], x: Tensor, weight: Tensor) -> None:
-    shapes, (size_n, size_k) = [[*each.shape] for each in factors], weight.shape
+    with without_torch_function():  # which would take as long as a launch
+        shapes, (size_n, size_k) = [[*each.shape] for each in factors], weight.shape
     rank = shapes[0][0] if shapes and shapes[0] else 0
     if rank == 0 or shapes != [[rank, size_k], [size_n, rank]]:
         raise ValueError(f"low_rank must have shapes [R, {size_k}] and [{size_n}, R], not {shapes}")
@@ -143,14 +144,14 @@ def _fused_linear(
     dtype, lows, ups = _ops.dtype_name(x.dtype), [], []
     if factors:
         down, up = factors
-        if padding := -len(down) % core.RANK_STEP:
+        if padding := -down.shape[0] % core.RANK_STEP:
             down, up = (
                 nn.functional.pad(down, (0, 0, 0, padding)),
                 nn.functional.pad(up, (0, padding)),
             )
         lows, ups = [nn.functional.linear(x.reshape(-1, size_k), down)], [up]
 
-    facts = (weight.format, int(weight.shape[0]), size_k, x.device, kind)
+    facts = (weight.format, int(scales.shape[0]), size_k, x.device, kind)
     is_permuted, format, rounding, new_format, fewest_tokens = _constant_route(*facts)
     if is_permuted:
         x, codes = _ops.permute_columns_op(x, codes[-1]), codes[:-1]
