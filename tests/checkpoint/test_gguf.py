@@ -48,6 +48,14 @@ def test_a_type_without_a_kernel_is_widened_aloud(type, tmp_path, caplog):
     assert f"layer: {type} -> {record.format} takes" in caplog.text
 
 
+@pytest.mark.parametrize("type", ["Q2_K", "Q3_K", "Q5_K", "IQ4_XS"])
+def test_blocks_that_cross_the_rows_keep_their_type_if_they_end_with_a_tile(type, tmp_path):
+    for depth in (384, 320):
+        metadata = {"comfy.gguf.orig_shape.layer.weight": [20, depth]}
+        record = load_layer(blocks(type, 20, depth), tmp_path, metadata=metadata)
+        assert (record.format == FORMATS[type]) == (depth == 384)
+
+
 @pytest.mark.parametrize("type", ["Q4_K", "Q6_K", "Q4_0", "IQ2_XS"])
 @pytest.mark.parametrize("shape", [(600, 320), (514, 384), (32, 40), (16, 32, 3, 3)], ids=str)
 def test_blocks_that_cross_the_rows(type, shape, tmp_path, monkeypatch):
@@ -89,6 +97,29 @@ def test_llama_3s_rotary_divisors_become_its_config(tmp_path):
     tensors["rope_freqs.weight"][3] = 2
     with pytest.raises(ValueError, match=r"rope_freqs\.weight scales the rotary embedding"):
         fpx.load(write_llama(tmp_path / "b.gguf", tensors, {"rope.freq_base": 5e5}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "factor"),
+    [
+        ({"rope.scale_linear": 4.0}, 4),
+        ({"rope.scaling.factor": 4.0}, 4),
+        ({"rope.scaling.factor": 4.0, "rope.scaling.type": "linear"}, 4),
+        ({"rope.scaling.factor": 4.0, "rope.scaling.type": "none"}, 1),
+        ({"rope.scaling.type": "linear"}, 1),
+    ],
+)
+def test_a_linear_rotary_factor_is_read_as_llama_cpp_does(settings, factor, tmp_path):
+    model = fpx.load(write_llama(tmp_path / "a.gguf", llama_tensors(), settings))
+    expected = 1e4 ** -(torch.arange(32) / 32) / factor
+    torch.testing.assert_close(model.model.rotary_emb.inv_freq, expected, rtol=1e-6, atol=0)
+
+
+def test_a_scale_beside_another_type_than_nvfp4_is_not_dropped(tmp_path):
+    model = fpx.load(write_llama(tmp_path / "a.gguf", tensors := llama_tensors()))
+    path = write_llama(tmp_path / "b.gguf", tensors | {"blk.0.attn_v.scale": torch.tensor([2.0])})
+    with refused(model, r"attn_v\.scale may change the result"):
+        fpx.load_(model, path, strict=False)
 
 
 def mixtral_file(path, **types):

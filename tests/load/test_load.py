@@ -156,6 +156,16 @@ def test_of_a_gguf_repository_only_the_chosen_file_is_downloaded(hub):
     assert fpx.load("owner/tiny/tiny-Q4_K.gguf").lm_head.format == "q4_k"
 
 
+def test_a_folder_is_not_confused_with_one_whose_name_is_longer(hub):
+    repository, cached = hub
+    for name, type in (("Q4_K", "Q4_K"), ("Q4_K_L", "Q6_K")):
+        (repository / name).mkdir()
+        write_llama(repository / name / f"tiny_{name}.gguf", llama_tensors(type))
+    assert fpx.load("owner/tiny/Q4_K").lm_head.format == "q4_k"
+    assert cached() == {"tiny_Q4_K.gguf"}
+    assert fpx.load("owner/tiny:Q4_K_L").lm_head.format == "q6_k"
+
+
 def test_of_another_repository_only_the_usual_weights_are_downloaded(hub):
     repository, cached = hub
     (model := llama()).save_pretrained(repository)

@@ -118,8 +118,11 @@ def _amend_rope(config: Any, own: Json, tensors: dict[str, Tensor]) -> None:
     if "rope_type" not in settings:
         return
     settings["rope_theta"] = own.get("rope.freq_base", settings["rope_theta"])
-    if own.get("rope.scaling.type", "none") != "none":
-        found = {name: own.get(f"rope.scaling.{key}") for key, name in _ROPE_KEYS.items()}
+    found = {name: own.get(f"rope.scaling.{key}") for key, name in _ROPE_KEYS.items()}
+    # To llama.cpp a factor alone is linear, and older files have another key for it.
+    if factor := found["factor"] or own.get("rope.scale_linear"):
+        found |= {"factor": factor, "rope_type": found["rope_type"] or "linear"}
+    if found["rope_type"] not in (None, "none") and (factor or found["rope_type"] != "linear"):
         settings |= {name: value for name, value in found.items() if value is not None}
     if "partial_rotary_factor" in config.rope_parameters and "rope.dimension_count" in own:
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

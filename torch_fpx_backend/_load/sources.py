@@ -69,8 +69,8 @@ def _choose(
                 return inner, weights
     models = {inner}
     if not is_file:
-        models = gguf_models(name for name in names if name.startswith(inner))
-        typed = re.compile(rf"(^|[-./]){re.escape(tag or '')}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
+        models = gguf_models(name for name in names if name.startswith(f"{inner}/".lstrip("/")))
+        typed = re.compile(rf"(^|[-_./]){re.escape(tag or '')}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
         chosen = {name for name in models if not tag or typed.search(name)}
         if len(chosen) != 1:
             advice = "name one, as in OWNER/REPO/FILE or OWNER/REPO:Q4_K_M"

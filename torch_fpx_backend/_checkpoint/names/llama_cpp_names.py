@@ -54,6 +54,10 @@ def from_llama_cpp(file: GgufFile, places: Places) -> dict[str, Tensor]:
         if stored in tensors and name not in named:
             with in_one_line(f"{stored} does not fit the model's {name}", ValueError):
                 named[name] = _process(processor, stored, tensors.pop(stored))
+    for name in tensors:
+        # Only NVFP4's is applied, and that has been taken.
+        if name.endswith(".scale") and f"{name.removesuffix('scale')}weight" in file.tensors:
+            raise ValueError(f"{name} may change the result, and is not supported")
     return without_ignored(tensors, places) | named
 
 
