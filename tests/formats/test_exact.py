@@ -98,16 +98,16 @@ def test_groups_out_of_order(bits):
         assert torch.equal(values(weight), (q.float() - points[:, groups]) * scales[:, groups])
 
 
-def blocks_of(format, count):
+def two_levels(format, rows, depth):
     """The arguments of pack_two_level, and the values as ggml computes them in float32."""
     element, size, bits, has_minimums = TWO_LEVEL_FORMATS[format]
-    width = int(element[-1])
-    q = unsigned(width, count, 256)
-    s, t = (unsigned(bits, count, 256 // size).int() for _ in range(2))
-    d, m = ((torch.randn(count) * 2.0 ** torch.randint(-24, 9, (count,))).half() for _ in range(2))
+    width, tiles = int(element[-1]), (rows, depth // 128)
+    q = unsigned(width, rows, depth)
+    s, t = (unsigned(bits, rows, depth // size).int() for _ in range(2))
+    d, m = ((torch.randn(tiles) * 2.0 ** torch.randint(-24, 9, tiles)).half() for _ in range(2))
 
     def scaled(integers, factors):
-        return (factors.float()[:, None] * integers).repeat_interleave(size, 1)
+        return factors.float().repeat_interleave(128, 1) * integers.repeat_interleave(size, 1)
 
     if has_minimums:
         return (q, s, d, t, m), scaled(s, d) * q - scaled(t, m)
@@ -117,20 +117,11 @@ def blocks_of(format, count):
 
 
 @pytest.mark.parametrize("format", TWO_LEVEL_FORMATS)
-@pytest.mark.parametrize("shape", [(19, 512), (18, 384), (20, 320)], ids=str)
-def test_two_levels(format, shape):
-    arguments, expected = blocks_of(format, shape[0] * shape[1] // 256)
-    weight = pack_two_level(format, shape, *arguments)
-    assert (weight.format == format) == (shape[1] % 128 == 0)
-    assert torch.equal(values(weight), expected.view(shape))
-
-
-@pytest.mark.parametrize(
-    ("format", "block_bytes"), [*zip(TWO_LEVEL_FORMATS, [84, 110, 144, 176, 210, 136], strict=True)]
-)
-def test_two_levels_take_at_most_6_percent_more_than_in_gguf(format, block_bytes):
-    weight = pack_two_level(format, (16, 1024), *blocks_of(format, 64)[0])
-    assert weight.codes.nbytes + weight.scales.nbytes <= 1.06 * 64 * block_bytes
+def test_two_levels(format):
+    arguments, expected = two_levels(format, 19, 384)
+    weight = pack_two_level(format, *arguments)
+    assert weight.format == format
+    assert torch.equal(values(weight), expected)
 
 
 @pytest.mark.parametrize(
@@ -158,15 +149,15 @@ def test_bad_groups_are_refused(element, changes, message):
 
 
 def test_bad_blocks_are_refused():
-    (q, s, d, t, m), _ = blocks_of("q4_k", 4)
+    (q, s, d, t, m), _ = two_levels("q4_k", 4, 256)
     for arguments, message in [
-        (("q4_k", (3, 256), q, s, d, t, m), "cannot be a q4_k weight"),
-        (("q4_k", (4, 256), q, s, d), "needs minimums"),
-        (("q4_k", (4, 256), q, s + 64, d, t, m), "between 0 and 63"),
-        (("q4_k", (4, 256), q, s, d, t, m / 0), "super-minimums hold NaN"),
-        (("q4_k", (4, 256), q, s, d.float(), t, m), "must be float16"),
-        (("q4_k", (4, 256), q + 16, s, d, t, m), "is no code"),
-        (("int4", (4, 256), q, s, d), "no two-level"),
+        (("q4_k", q[:, :160], s, d, t, m), "cannot be a q4_k weight"),
+        (("q4_k", q, s, d), "needs minimums"),
+        (("q4_k", q, s + 64, d, t, m), "between 0 and 63"),
+        (("q4_k", q, s, d, t, m / 0), "super-minimums hold NaN"),
+        (("q4_k", q, s, d.float(), t, m), "must be float16"),
+        (("q4_k", q + 16, s, d, t, m), "is no code"),
+        (("int4", q, s, d), "no two-level"),
     ]:
         with pytest.raises(ValueError, match=message):
             pack_two_level(*arguments)

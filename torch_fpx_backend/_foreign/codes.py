@@ -14,7 +14,7 @@ from .._formats.nested import NESTED_GROUP, means_are_shared
 from .._formats.packed_weight import PackedWeight
 from .._formats.raw_codes import pack_raw_codes
 from .._formats.raw_packings import RawWeight
-from .._native import find_format
+from .._native import core, find_format
 from .._ops import dequantize
 from .weight import Unsupported
 
@@ -61,7 +61,7 @@ class Codes:
         format, others = find_format(self.format), dict(self.arrays)
         codes, scales = others.pop("codes"), others.pop("scales")
         if "super_scales" in others:
-            return self._pack_two_level()
+            return self._pack_two_level(like)
         if "levels" in others:
             if like is None and means_are_shared(others["means"]):
                 return pack_nested(self.format, codes, **others)
@@ -116,18 +116,15 @@ class Codes:
         codes = self.arrays["codes"]
         return torch.arange(codes.shape[1], device=codes.device) // self.group_size
 
-    def _pack_two_level(self) -> PackedWeight:
-        size_n, size_k = self.arrays["codes"].shape
-        blocks, rest = divmod(size_n * size_k, SUPER_BLOCK)
-        flat = {} if rest else {name: a.reshape(blocks, -1) for name, a in self.arrays.items()}
-        supers = {name: each[:, 0] for name, each in flat.items() if name.startswith("super")}
-        # Blocks that cross rows come apart if the rows are moved.
-        is_whole = size_k % SUPER_BLOCK == 0 or (
-            flat and all((flat[name] == each[:, None]).all() for name, each in supers.items())
-        )
-        if not is_whole:
-            return self._with_one_level().pack()
-        return pack_two_level(self.format, (size_n, size_k), **(flat | supers))
+    def _pack_two_level(self, like: str | None) -> PackedWeight:
+        repeats, rest = divmod(math.gcd(self.arrays["codes"].shape[1], SUPER_BLOCK), core.TILE_K)
+        if rest:  # A tile would span two blocks.
+            return self._with_one_level().pack(like)
+        by_tile = {
+            name: each.repeat_interleave(repeats, 1) if name.startswith("super") else each
+            for name, each in self.arrays.items()
+        }
+        return pack_two_level(self.format, **by_tile)
 
     def _with_one_level(self) -> "Codes":
         arrays = self.arrays

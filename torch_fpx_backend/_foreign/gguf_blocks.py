@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._base.optional import need
-from .._native import find_format
+from .._native import core, find_format
 from .codes import SUPER_BLOCK, Codes
 from .lazy import LazyWeight, Source
 
 _NO_KERNEL = "no kernel reads its type, so it has a wider one with the same values"
-_CROSSES_ROWS = "its blocks cross the rows, so each group has float32 scales"
+_CROSSES_ROWS = "its blocks cross the rows, so each group has a scale of its own"
 # These index a table of vectors, but their values are small integers times a scale for each group.
 _AS_INTEGERS = {
     **dict.fromkeys(("Q1_0", "TQ1_0", "TQ2_0"), ("int2", 128)),
@@ -47,7 +47,7 @@ def gguf_weight(
     # A row must hold whole groups. Otherwise the tensor is read as it is stored, and reshaped.
     if size_k % unpack(blocks.new_zeros(1, block_bytes)).group_size:
         size_k = block
-    elif size_k % 128 and block == SUPER_BLOCK:
+    elif size_k % core.TILE_K and block == SUPER_BLOCK:
         note = _CROSSES_ROWS
     size_n = count // size_k
 

@@ -12,8 +12,6 @@ from .groups import GROUP_SIZES, grouped_format, narrow_if_exact
 from .nested import NESTED_GROUP, nested_records
 from .packed_weight import PackedWeight
 
-_SUPER_BLOCK = 256
-
 
 def pack_groups(
     element: str,
@@ -84,29 +82,27 @@ def pack_groups(
 
 def pack_two_level(
     format: str,
-    shape: tuple[int, int],
     codes: Tensor,
     scales: Tensor,
     super_scales: Tensor,
     minimums: Tensor | None = None,
     super_minimums: Tensor | None = None,
 ) -> PackedWeight:
-    """An [N, K] weight from a flat list of B blocks of 256, which may cross its rows.
-
-    Unless 128 divides K, the result has a wider format.
+    """A weight whose rows are whole tiles.
 
     Args:
-        codes: uint8 [B, 256], unsigned.
-        scales, minimums: integers [B, groups]. The scales are signed if there are no minimums.
-        super_scales, super_minimums: float16 [B].
+        codes: uint8 [N, K], unsigned.
+        scales, minimums: integers [N, groups]. The scales are signed if there are no minimums.
+        super_scales, super_minimums: float16 [N, tiles].
     """
-    found, (size_n, size_k) = find_format(format), shape
-    if not found.field_bits:
+    found = find_format(format)
+    if found.scale_type != "two_level":
         raise ValueError(f"{found.name} has no two-level scales")
     assert found.group_size is not None
-    blocks, rest = divmod(size_n * size_k, _SUPER_BLOCK)
-    if rest or codes.shape != (blocks, _SUPER_BLOCK) or size_k % found.group_size:
-        raise ValueError(f"{describe(codes)} cannot be a {found.name} weight of shape {[*shape]}")
+    codes = _own_codes(codes, found)
+    size_n, size_k = codes.shape
+    if size_k % core.TILE_K:
+        raise ValueError(f"{describe(codes)} cannot be a {found.name} weight")
     has_minimums = found.zero_kind is not None
     if not (minimums is not None) == (super_minimums is not None) == has_minimums:
         raise ValueError(f"{found.name} {'needs' if has_minimums else 'has no'} minimums")
@@ -115,27 +111,12 @@ def pack_two_level(
     fields, supers = [], []
     for name, (integers, factors) in given.items():
         if integers is not None and factors is not None:
-            _checked(name, integers, (blocks, _SUPER_BLOCK // found.group_size))
+            _checked(name, integers, (size_n, size_k // found.group_size))
             fields.append(_integers(name, integers, lowest, lowest + (1 << found.field_bits) - 1))
-            supers.append(_checked(f"super-{name}", factors, (blocks,))[:, None])
+            supers.append(_checked(f"super-{name}", factors, (size_n, size_k // core.TILE_K)))
             if factors.dtype != torch.float16:
                 raise ValueError(f"the super-{name} must be float16, not {factors.dtype}")
-
-    codes, groups = codes.reshape(shape), (size_n, size_k // found.group_size)
-    if size_k % core.TILE_K:
-        scales, *minus = ((a * b.float()).view(groups) for a, b in zip(fields, supers, strict=True))
-        offsets = -minus[0] if minus else None
-        like = f"{found.element}_g{found.group_size}_f32{'_offset' if minus else ''}"
-        return pack_groups(
-            found.element, codes, scales, found.group_size, offsets=offsets, like=like
-        )
-    repeats, by_tile = _SUPER_BLOCK // core.TILE_K, (size_n, size_k // core.TILE_K)
-    records = pack_records(
-        [each.reshape(groups) for each in fields],
-        [each.expand(-1, repeats).reshape(by_tile) for each in supers],
-        found,
-    )
-    tiles = torch.ops.fpx.pack(_own_codes(codes, found), records, found.name)
+    tiles = torch.ops.fpx.pack(codes, pack_records(fields, supers, found), found.name)
     return PackedWeight(tiles, tiles.new_ones(size_n, dtype=torch.float32), found.name, size_k)
 
 

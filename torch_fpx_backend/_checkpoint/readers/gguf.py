@@ -62,9 +62,8 @@ def _shards(path: Path) -> list[Path]:
     if not (found := GGUF_SHARD.search(path.name)):
         return [path]
     stem, count = path.name[: found.start()], found[2]
-    return [path.with_name(f"{stem}-{i + 1:05}-of-{count}.gguf") for i in range(int(count))] or [
-        path
-    ]
+    shards = [path.with_name(f"{stem}-{i + 1:05}-of-{count}.gguf") for i in range(int(count))]
+    return shards or [path]
 
 
 def _is_nvfp4(stored: Any) -> bool:

@@ -6,11 +6,10 @@ from torch import Tensor
 from ..._foreign.codes import Codes, bit_fields
 from ..._formats.casts import describe
 from ..._formats.elements import FLOATS
-from .stored_weight import StoredWeight, ceil_div
+from .stored_weight import WIDTHS, StoredWeight, ceil_div
 
 PARTS = {"qweight", "qzeros", "scales", "g_idx"}
 _WORDS = (torch.int32, torch.int16, torch.int8, torch.int64)  # GPTQModel's pack_dtype
-_WIDTHS = range(2, 9)
 
 
 def shape_of(parts: dict[str, Tensor]) -> tuple[int, int]:
@@ -35,15 +34,12 @@ def read_gptq(weight: StoredWeight) -> Codes:
     words = weight.take("qweight", *_WORDS)
     zeros, scales = weight.take("qzeros", words.dtype), weight.take("scales", *FLOATS)
     bits = _bits(weight, words, zeros)
-    indices = _take_group_indices(weight)
+    indices = weight.take_group_indices("g_idx")
     size = group_size(weight, scales, indices)
     count = ceil_div(weight.size_k, size)
     weight.check_shape("scales", scales, count, weight.size_n)
     weight.check_shape("qzeros", zeros, count, ceil_div(weight.size_n * bits, 8 * words.itemsize))
-    if indices is not None and not 0 <= int(indices.min()) <= int(indices.max()) < count:
-        raise ValueError(f"its g_idx must lie between 0 and {count - 1}")
-    if indices is not None and torch.equal(indices, torch.arange(len(indices)).to(indices) // size):
-        indices = None
+    indices = weight.unless_in_order("g_idx", indices, size)
     codes = bit_fields(words.T, bits)[:, : weight.size_k]
     points = _zero_points(weight, zeros, bits)
     return Codes.of(f"int{bits}", size, codes, scales.T, indices, zero_points=points.T)
@@ -54,22 +50,12 @@ def _bits(weight: StoredWeight, words: Tensor, zeros: Tensor) -> int:
         return ceil_div(weight.size_k * bits, 8 * words.itemsize), weight.size_n
 
     stated = weight.scheme.bits
-    found = [bits for bits in _WIDTHS if words.shape == shape(bits) and stated in (None, bits)]
+    found = [bits for bits in WIDTHS if words.shape == shape(bits) and stated in (None, bits)]
     if len(found) > 1:
         raise ValueError("its shape fits several widths; put the config.json beside the file")
     if not found:
         raise weight.misfit("qweight", words, f"{[*shape(stated or 4)]} for int{stated or 4}")
     return found[0]
-
-
-def _take_group_indices(weight: StoredWeight) -> Tensor | None:
-    if "g_idx" not in weight.parts:
-        if weight.scheme.reordered:
-            raise ValueError("the config's desc_act reorders its groups, but it has no g_idx")
-        return None
-    indices = weight.take("g_idx", torch.int32, torch.int64)
-    weight.check_shape("g_idx", indices, weight.size_k)
-    return indices.long()
 
 
 def group_size(weight: StoredWeight, scales: Tensor, indices: Tensor | None = None) -> int:

@@ -7,9 +7,7 @@ from ..._foreign.codes import Codes, bit_fields
 from ..._formats.elements import FLOATS
 from ..schemes import ROW
 from .scaled import Block, by_row, find_block, grid_of
-from .stored_weight import StoredWeight, ceil_div
-
-_WIDTHS = range(2, 9)
+from .stored_weight import WIDTHS, StoredWeight, ceil_div
 
 
 def read_integers(weight: StoredWeight) -> Codes:
@@ -53,7 +51,7 @@ def _packing(weight: StoredWeight, words: Tensor) -> tuple[int, bool]:
     """The width of a field, and whether fields cross words, as they did not in version 0.14."""
     shapes = {
         (bits, crosses): (weight.size_n, _count_words(weight.size_k, bits, crosses))
-        for bits in _WIDTHS
+        for bits in WIDTHS
         for crosses in ((True, False) if 32 % bits else (True,))
     }
     widths = [weight.scheme.bits] if weight.scheme.bits else [4, 8]
@@ -94,19 +92,7 @@ def _take_zero_points(weight: StoredWeight, grid: Block, bits: int, crosses: boo
 
 
 def _take_group_indices(weight: StoredWeight, size: int) -> Tensor | None:
-    name = next((name for name in ("weight_g_idx", "g_idx") if name in weight.parts), None)
-    if name is None:
-        if weight.scheme.reordered:
-            raise ValueError(
-                "the config's actorder reorders its groups, but it has no weight_g_idx"
-            )
-        return None
-    indices = weight.take(name, torch.int32, torch.int64).long()
-    weight.check_shape(name, indices, weight.size_k)
-    in_order = torch.arange(weight.size_k, device=weight.device) // size
+    indices = weight.take_group_indices("weight_g_idx", "g_idx")
     # compressed-tensors leaves -1 where nothing was reordered.
-    if torch.equal(indices, in_order) or (indices == -1).all():
-        return None
-    if indices.min() < 0 or indices.max() > in_order[-1]:
-        raise ValueError(f"its {name} must lie between 0 and {int(in_order[-1])}")
-    return indices
+    is_unset = indices is not None and (indices == -1).all()
+    return None if is_unset else weight.unless_in_order("weight_g_idx", indices, size)

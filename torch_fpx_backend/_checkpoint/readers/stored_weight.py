@@ -9,6 +9,8 @@ from ..._formats.casts import describe
 from ..conventions import Conventions
 from ..schemes import ANY_FP8, Scheme, is_fp8
 
+WIDTHS = range(2, 9)  # of integers
+
 
 @dataclass
 class StoredWeight:
@@ -37,6 +39,25 @@ class StoredWeight:
     def check_shape(self, name: str, tensor: Tensor, *shape: int) -> None:
         if tensor.shape != shape:
             raise self.misfit(name, tensor, [*shape])
+
+    def take_group_indices(self, *names: str) -> Tensor | None:
+        """The group of each column, under the first of these names that the file has."""
+        if (name := next(filter(self.parts.__contains__, names), None)) is None:
+            if self.scheme.reordered:
+                raise ValueError(f"the config reorders its groups, but it has no {names[0]}")
+            return None
+        indices = self.take(name, torch.int32, torch.int64).long()
+        self.check_shape(name, indices, self.size_k)
+        return indices
+
+    def unless_in_order(self, name: str, indices: Tensor | None, size: int) -> Tensor | None:
+        """Checks those indices, for groups of this size."""
+        in_order = torch.arange(self.size_k, device=self.device) // size
+        if indices is None or torch.equal(indices, in_order):
+            return None
+        if indices.min() < 0 or indices.max() > in_order[-1]:
+            raise ValueError(f"its {name} must lie between 0 and {int(in_order[-1])}")
+        return indices
 
     def crop(self, codes: Tensor) -> Tensor:
         """Drops the padding. Where that is not zero, the file is of a larger layer."""
