@@ -11,7 +11,7 @@ from support.sampling import sampled
 from torch_fpx_backend._native import core
 
 SCALAR_BLOCK_M = 16
-GROUPED = ["nvfp4", "mxfp4", "int4_g32_zp", "int4_g64_offset", "fp8_e4m3_g128_f32"]
+GROUPED = ["nvfp4", "mxfp4", "int4_g32_zp", "int4_g64_offset", "fp8_e4m3_g128_f32", "nf4_dq"]
 
 
 def routing_fields(index, experts, pairs_per_row, block_m):

@@ -67,17 +67,29 @@ def test_encode_and_decode(emulator, target, format):
     assert torch.equal(decoded.double(), table[codes.long()])
 
 
-@pytest.mark.parametrize(("target", "format"), [("gfx1100", "nvfp4"), ("gfx942", "fp5_e2m2")])
+@pytest.mark.parametrize(
+    ("target", "format"),
+    [
+        ("gfx1100", "nvfp4"),
+        ("gfx942", "fp5_e2m2"),
+        ("gfx942", "nf4_dq"),
+        ("gfx1100", "int2_g32_zp4"),
+    ],
+)
 def test_pack_gives_the_bytes_that_the_cpu_does(emulator, target, format):
     rows, depth = 37, 300
     codes = torch.randint(len(value_table(format)), (rows, depth), dtype=torch.uint8)
-    scales = torch.randint(0x7F, (rows, 19), dtype=torch.uint8) if format == "nvfp4" else None
-    expected = torch.ops.fpx.pack(codes, scales, format)
+    scales = shifts = None
+    if width := {"nvfp4": 19, "nf4_dq": 24}.get(format):
+        scales = torch.randint(0x7F, (rows, width), dtype=torch.uint8)
+    elif "_zp" in format:
+        scales, shifts = torch.randn(rows, 10).half(), torch.randint(-2, 3, (rows, 10)).byte()
+    expected = torch.ops.fpx.pack(codes, scales, format, shifts)
     out = ~expected
     arguments = {
         "codes": codes,
         "block scales": scales,
-        "shifts": None,
+        "shifts": shifts,
         "out": out,
         "rows": rows,
         "depth": depth,

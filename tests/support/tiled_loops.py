@@ -11,6 +11,7 @@ from support.reference import MAIN_FORMATS, OTHER_FORMATS
 from torch_fpx_backend._native import core
 
 FEATURES = ["plain", "other format", "gated", "gate and residual", "uneven K", "fp8", "int8"]
+FEATURES += ["nested scales"]
 
 
 def loop_cases(feature, target, seed=0, where=lambda sizes: True):
@@ -23,6 +24,8 @@ def loop_cases(feature, target, seed=0, where=lambda sizes: True):
     size_k, operands, options = core.TILE_K * pick.choice([1, 2, 3, 5]), 1, {}
     if feature == "other format":
         format = pick.choice([*MAIN_FORMATS, *OTHER_FORMATS])
+    elif feature == "nested scales":
+        format = "nf4_dq"
     elif feature == "gated":
         operands, options = 2, {"epilogue": "geglu"}
     elif feature == "gate and residual":
