@@ -106,7 +106,7 @@ void read_nested(const Layout& layout, const u8* tile, TileScaling& scaling) {
     const float mean = as_float(load_scale(ScaleType::float32, means, row / kMeanRows));
     for (int group = 0; group < scaling.groups; ++group) {
       scaling.block_scales[group][row] =
-          nested_scale(record, group, load_level(record >> level_start(group)), mean);
+          nested_scale(record, group, load_level(level_index(record, group)), mean);
     }
   }
 }

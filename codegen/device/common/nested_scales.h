@@ -51,6 +51,9 @@ FPX_INLINE float load_level(u32 index) {
 // A row's record has its float16 peak and then a byte for each group: a sign above a level's index.
 FPX_INLINE constexpr int level_start(int group) { return 16 + 8 * group; }
 
+// Its high bits are junk.
+FPX_INLINE u32 level_index(u32 record, int group) { return record >> level_start(group); }
+
 FPX_INLINE float nested_scale(u32 record, int group, float level, float mean) {
   const float span = as_float(as_bits(value_of(ScaleType::float16, record) - mean) & 0x7FFFFFFF);
   const u32 sign = record << (24 - level_start(group)) & 0x80000000;

@@ -8,7 +8,8 @@
 namespace fpx {
 
 // load_level for a whole wave, whose lanes hold the table. The compiler computes that before the
-// main loop, in which waiting for a load would also wait for the weights that are on their way.
+// main loop. On AMD, waiting there for a load would also wait for the weights that are on their
+// way.
 template <int kFirst = 0, int kCount = kLevels>
 FPX_INLINE float shuffle_level(u32 index) {
   if constexpr (kCount == kLanes) {
@@ -31,22 +32,33 @@ struct PackedTile {
 
   struct Params : GroupParams<Spec, Mma::kLaneRows> {
     using Stored = GroupParams<Spec, Mma::kLaneRows>;
-    static constexpr bool kShufflesLevels = Spec::layout().is_nested() && kLoadsCompleteInOrder;
-    float nested_scales[Mma::kLaneRows][kShufflesLevels ? Stored::kGroups : 1];
+    static constexpr bool kIsNested = Spec::layout().is_nested();
+    static constexpr int kNested = kIsNested ? Mma::kLaneRows * Stored::kGroups : 1;
+    float nested_scales[kNested];
 
-    FPX_INLINE void shuffle_levels() {
-      static_for<Stored::kGroups * Mma::kLaneRows>([&](auto index) {
-        constexpr int kGroup = decltype(index)::value % Stored::kGroups;
-        constexpr int kRow = decltype(index)::value / Stored::kGroups;
-        nested_scales[kRow][kGroup] =
-            this->nested(kRow, kGroup, shuffle_level(this->level_index(kRow, kGroup)));
-      });
+    // Once the tile has arrived. All lanes call it.
+    FPX_INLINE void decode_nested() {
+      if constexpr (kNested == kQuarters) {
+        // With mma.sync, four adjacent lanes have the same four scales, so each decodes one.
+        const u32 lane = thread_index() % kLanes;
+        const u32 record = lane % 4 < 2 ? this->scales.words[0] : this->scales.words[1];
+        const float own = this->nested(record, lane % 2, load_level(level_index(record, lane % 2)));
+        FPX_UNROLL
+        for (int i = 0; i < kNested; ++i) nested_scales[i] = shuffle(own, lane / 4 * 4 + i);
+      } else if constexpr (kIsNested) {
+        FPX_UNROLL
+        for (int group = 0; group < kNested; ++group) {
+          const u32 record = this->scales.words[0];
+          nested_scales[group] =
+              this->nested(record, group, shuffle_level(level_index(record, group)));
+        }
+      }
     }
 
     template <int kStep>
     FPX_INLINE float scale(int row) const {
-      if constexpr (kShufflesLevels) {
-        return nested_scales[row][kStep * Stored::kGroups / kSteps];
+      if constexpr (kIsNested) {
+        return nested_scales[row * Stored::kGroups + kStep * Stored::kGroups / kSteps];
       } else {
         return Stored::template scale<kStep>(row);
       }
@@ -103,7 +115,7 @@ struct PackedTile {
 
   FPX_INLINE PackedTile shuffled() const {
     PackedTile own = *this;
-    if constexpr (Params::kShufflesLevels) own.params.shuffle_levels();
+    own.params.decode_nested();
     if constexpr (!kCoalescesLoads) return own;
     FPX_UNROLL
     for (int i = 0; i < Mma::kLaneQuarters * Mma::kLaneRows; ++i) {

@@ -63,6 +63,7 @@ struct SharedTile {
     });
     read_scales(tile.params.scales, from + Spec::layout().scales_offset(0), row);
     read_scales(tile.params.zeros, from + Spec::layout().zeros_offset(0), row);
+    tile.params.decode_nested();
     return tile;
   }
 };

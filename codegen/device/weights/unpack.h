@@ -156,13 +156,8 @@ struct GroupParams {
     return times_its_factor<kTerm, kStart % 16>(row, window >> index * kBits);
   }
 
-  // Its high bits are junk.
-  FPX_INLINE u32 level_index(int row, int group) const {
-    return scales.words[row] >> level_start(group);
-  }
-
-  FPX_INLINE float nested(int row, int group, float level) const {
-    return nested_scale(scales.words[row], group, level, as_float(zeros.words[0]));
+  FPX_INLINE float nested(u32 record, int group, float level) const {
+    return nested_scale(record, group, level, as_float(zeros.words[0]));
   }
 
   template <int kStep>
@@ -171,7 +166,7 @@ struct GroupParams {
       return two_level<0, kStep>(row);
     } else if constexpr (Spec::layout().is_nested()) {
       constexpr int kGroup = kStep * kGroups / kSteps;
-      return nested(row, kGroup, load_level(level_index(row, kGroup)));
+      return nested(scales.words[row], kGroup, load_level(level_index(scales.words[row], kGroup)));
     } else {
       return scales.value(row, kStep);
     }

@@ -36,7 +36,6 @@ FPX_INLINE u8* shared_memory() {
 
 // Before ROCm 7 a barrier waits for all loads in flight, so a prefetch goes after it.
 constexpr bool kBarrierKeepsLoadsInFlight = false;
-constexpr bool kLoadsCompleteInOrder = true;
 
 // It orders only LDS, which is all that the waves of a block share.
 FPX_INLINE void sync_block() {

@@ -21,7 +21,6 @@ FPX_INLINE u8* shared_memory() {
 
 // A prefetch goes before a barrier: nothing else stops ptxas from sinking it to its first use.
 constexpr bool kBarrierKeepsLoadsInFlight = true;
-constexpr bool kLoadsCompleteInOrder = false;
 
 FPX_INLINE void sync_block() { __syncthreads(); }
 FPX_INLINE void sync_wave() { __syncwarp(); }
