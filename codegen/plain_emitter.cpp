@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "codegen/device/common/permutation.h"
 #include "codegen/instantiate.h"
 
 namespace fpx {
@@ -213,7 +214,8 @@ KernelSource emit_conversion(Kind conversion, const Format& format, const Target
                         permutes ? "PermuteArguments" : "CastArguments",
                         fmt::format(kCastMembers, arg("value", info(dtype).device_type),
                                     arg("thread_items", thread_items))};
-  KernelSource source = instantiate(kernel, problem, target, kThreads);
+  KernelSource source = instantiate(kernel, problem, target, permutes ? kPermuteThreads : kThreads);
+  source.launch.shared_bytes = permutes ? kPermuteWindowBytes : 0;
   source.launch.block_items = permutes ? 0 : i64{kThreads} * thread_items;
   source.launch.uses_pdl = permutes && target.family->has_pdl;
   source.properties.emplace_back("dtype", info(dtype).name);

@@ -97,20 +97,27 @@ std::string check_decode(const Format& format, Trial& trial, Random& random) {
 }
 
 std::string check_permute(Dtype dtype, Trial& trial, Random& random) {
-  constexpr i64 kRows = kPermutedRows + 3;
-  constexpr u32 kK = 331;  // a prime, so that its multiples make a permutation
-  constexpr i64 kStride = kK + 5;
+  struct Case {
+    i64 size_m;
+    u32 size_k;  // 37 does not divide it, so that its multiples make a permutation
+    i64 restores;
+  };
+  // The last moves vectors, through several spans and windows.
+  constexpr std::array kCases{Case{kPermutedRows + 3, 331, 0}, Case{kPermutedRows + 3, 331, 1},
+                              Case{2, kPermuteWindowBytes / 2 + 8, 0}};
   const int bytes = info(dtype).bytes;
-  const std::vector<u8> in = random_bytes(kRows * kStride * bytes, random);
-  std::vector<u32> order(ceil_div(kK, kTileK) * kTileK);
-  for (u32 k = 0; k < kK; ++k) order[k] = (37 * k + 11) % kK ^ k;
-  for (const i64 restores : {0, 1}) {
-    std::vector<u8> expected(kRows * kK * bytes);
-    cpu::permute(dtype, {in.data(), kStride, expected.data(), order.data(), kRows, kK, restores}, 0,
-                 kRows);
+  for (const auto [size_m, size_k, restores] : kCases) {
+    const i64 stride = size_k + 8;
+    const std::vector<u8> in = random_bytes(size_m * stride * bytes, random);
+    std::vector<u32> order(ceil_div(size_k, kTileK) * kTileK);
+    for (u32 k = 0; k < size_k; ++k) order[k] = (37 * k + 11) % size_k ^ k;
+    std::vector<u8> expected(size_m * size_k * bytes);
+    cpu::permute(dtype,
+                 {in.data(), stride, expected.data(), order.data(), size_m, size_k, restores}, 0,
+                 size_m);
     const PermuteArguments arguments{
-        trial.input(in), kStride, trial.output(expected.size()), trial.input(order), kRows, kK,
-        restores};
+        trial.input(in), stride,  trial.output(expected.size()), trial.input(order), size_m,
+        size_k,          restores};
     if (!trial.launch(arguments.items(), &arguments)) return kOverrun;
     if (std::string fault = compare_bytes(trial, arguments.out, expected); !fault.empty()) {
       return fault;

@@ -99,12 +99,17 @@ def test_pack_gives_the_bytes_that_the_cpu_does(emulator, target, format):
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("gfx1100", "float16"), ("gfx942", "float32")])
-def test_columns_are_permuted_and_restored(emulator, target, dtype):
-    x, order = torch.randn(11, 305).to(getattr(torch, dtype))[:, :300], torch.randperm(300)
-    stored = torch.nn.functional.pad(order ^ torch.arange(300), (0, 84)).int()
+@pytest.mark.parametrize(
+    ("m", "k", "stride", "start"),
+    [(11, 300, 305, 0), (3, 304, 312, 1), (3, 8, 8, 0), (3, 304, 312, 0), (2, 16392, 16400, 0)],
+)
+def test_columns_are_permuted_and_restored(emulator, target, dtype, m, k, stride, start):
+    x = torch.randn(m, stride).to(getattr(torch, dtype))[:, start : start + k]
+    order = torch.randperm(k)
+    stored = torch.nn.functional.pad(order ^ torch.arange(k), (0, -k % core.TILE_K)).int()
     kernel = Kernel.generated(core.emit_permute(dtype, core.Target(target)))
     for restores, expected in enumerate([x[:, order], x[:, order.argsort()]]):
-        out = torch.full((11, 300), torch.nan, dtype=x.dtype)
-        arguments = {"in": x, "stride": 305, "out": out, "order": stored}
-        emulator.launch(kernel, (2, 1), arguments | {"m": 11, "k": 300, "back": restores}, ["out"])
+        out = torch.full((m, k), torch.nan, dtype=x.dtype)
+        arguments = {"in": x, "stride": stride, "out": out, "order": stored}
+        emulator.launch(kernel, (2, 1), arguments | {"m": m, "k": k, "back": restores}, ["out"])
         assert torch.equal(out, expected)
