@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -164,8 +165,17 @@ def _gguf_linear(blocks: Tensor, kind: Any, dtype: torch.dtype, x: Tensor) -> Te
     library = import_module("diffusers.quantizers.gguf.utils")
     weight = library.GGUFParameter(blocks, quant_type=kind)
     layer = SimpleNamespace(weight=weight, bias=None, compute_dtype=dtype)
-    out: Tensor = library.GGUFLinear.forward_native(layer, x)
+    with mock.patch("torch.tensor", _constant):
+        out: Tensor = library.GGUFLinear.forward_native(layer, x)
     return out
+
+
+def _constant(values: Sequence[int], **options: Any) -> Tensor:
+    """diffusers copies its shifts from the host in every call, which no GPU graph can hold."""
+    return _kept_constant(tuple(values), **options)
+
+
+_kept_constant = lru_cache(torch.tensor)
 
 
 def _int4pack_mm(packed: Tensor, scales_and_offsets: Tensor, x: Tensor) -> Tensor:
