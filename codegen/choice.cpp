@@ -27,6 +27,9 @@ bool fills(const Target& target, i64 blocks) {
   return 10 * blocks >= 9 * i64{target.family->hardware.compute_units};
 }
 
+// Whether a block's start and end count for little beside its main loop.
+bool has_deep_k(const Problem& problem) { return problem.size_k >= i64{64} * kTileK; }
+
 // With under two K tiles, a block would have no load in flight while it multiplies.
 i64 max_split_k(const Problem& problem) {
   return std::clamp<i64>(ceil_div(problem.size_k, kTileK) / 2, 1, kMaxSplitK);
@@ -62,9 +65,10 @@ std::vector<Kind> small_m_paths(const Problem& problem, const Target& target, i6
   if (size_m > 16) return {Kind::warpgroup, Kind::small_m, Kind::vendor_gemm};
   const SmallMConfig small_m = choose_small_m_config(problem, target, size_m);
   // Memory idles between rounds of small-M blocks, while the warpgroup kernel's copies go on.
-  // Two levels of scales leave the small-M kernel no registers to hide its loads with.
-  const bool small_m_stalls =
-      problem.layout().has_two_levels() || !runs_at_once(problem, small_m, target);
+  // Two levels of scales, or a table, leave the small-M kernel no registers to hide its loads with.
+  const Layout layout = problem.layout();
+  const bool small_m_stalls = layout.has_two_levels() || layout.element.is_table() ||
+                              has_deep_k(problem) || !runs_at_once(problem, small_m, target);
   const bool warpgroup_leads = (size_m == 16 && small_m_stalls) ||
                                estimate_microseconds(problem, configs.front(), target, size_m) <
                                    estimate_microseconds(problem, small_m, target);
@@ -155,7 +159,8 @@ std::vector<SmallMConfig> small_m_configs(const Problem& problem, const Target& 
     }
   }
   // Where there are too few blocks to fill the GPU, more waves can.
-  if (family.was_timed && block_m <= 8 && n_blocks(problem, 1) <= family.hardware.compute_units) {
+  const i64 blocks_a_unit = ceil_div(n_blocks(problem, 1), family.hardware.compute_units);
+  if (family.was_timed && block_m <= 8 && blocks_a_unit <= (has_deep_k(problem) ? 2 : 1)) {
     for (const int stages : {2, 1}) consider({block_m, 1, 16, stages, early_pdl});
   }
   if (!configs.empty()) return configs;

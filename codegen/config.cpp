@@ -152,7 +152,13 @@ int register_limit(const Problem& problem, const SmallMConfig& config, const Tar
                                layout.tile_bytes() - layout.scales_offset(0) <= 128);
   const bool is_light = config.block_m <= 2 && tiles * layout.tile_bytes() <= kMostHeldBytes &&
                         has_few_params && problem.size_k % 8 == 0 && !problem.storage.is_foreign();
-  return is_light && target.family->was_timed ? 64 : 0;
+  if (!is_light || !target.family->was_timed) return 0;
+  return problem.norm ? 72 : 64;
+}
+
+int pair_table_bytes(const Problem& problem, const Target& target) {
+  const bool pays = problem.layout().element.is_table() && target.family->was_timed;
+  return pays ? kTableSize * kTableSize * 4 * target.family->hardware.lanes : 0;
 }
 
 int token_bytes(const Problem& problem, int n_tiles) {

@@ -45,6 +45,9 @@ std::string describe(const TiledConfig& config);
 // costs a quarter of the occupancy.
 int register_limit(const Problem& problem, const SmallMConfig& config, const Target& target);
 
+// Of the shared memory that device/weights/pair_table.h adds to a block, or 0 without that table.
+int pair_table_bytes(const Problem& problem, const Target& target);
+
 // Of one wave's results for one token, in shared memory.
 int token_bytes(const Problem& problem, int n_tiles);
 

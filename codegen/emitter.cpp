@@ -90,6 +90,7 @@ KernelSource emit_linear(Template kernel, const Problem& problem, const AnyConfi
   const bool is_tiled = kernel.kind == Kind::tiled;
   // NVIDIA's GPUs hash addresses to channels, and have no such cliff.
   const bool has_cliff = target.family->vendor == Vendor::amd && problem.size_k % 2048 == 0;
+  kernel.has_pair_table = !is_tiled && pair_table_bytes(problem, target) > 0;
   const bool has_experts = problem.experts != Experts::none;
   const std::string_view arguments = has_partials ? "SplitK" : "Linear";
   kernel.arguments =

@@ -53,7 +53,8 @@ int resident_small_m_blocks(const Problem& problem, const SmallMConfig& config,
   constexpr int kSimds = 4;  // of a compute unit, each with its own registers
   const Hardware& hardware = target.family->hardware;
   const int registers = estimate_registers(problem, config, target);
-  const int shared = shared_bytes(problem, config, unit_for(target, config.block_m));
+  const int shared = shared_bytes(problem, config, unit_for(target, config.block_m)) +
+                     pair_table_bytes(problem, target);
   // Spills are ruled out with room to spare where no timing would show them.
   const int reserve = target.family->was_timed ? 0 : 24;
   if (registers + reserve > kLaneRegisters || shared > hardware.shared_bytes) return 0;
@@ -75,17 +76,27 @@ double warpgroup_step(const Problem& problem, const WarpgroupConfig& config,
                       const WarpgroupResources& has, double blocks, double tiles, double rounds) {
   constexpr double kDecode = 0.058;  // a warpgroup's tile
   constexpr double kScale = 0.016;
-  constexpr double kMultiply = 1.17e-3;  // it, for each byte of one k
+  constexpr double kSmallGroups = 0.096;  // with two levels or offsets, on the accumulators
+  constexpr double kLookUp = 0.025;
+  constexpr double kMultiply = 1.17e-3;  // that tile, for each byte of one k
   constexpr double kWait = 0.078;        // for its wgmmas, which other warpgroups hide
+  constexpr double kLongerWait = 0.14;   // with lookups or many scales between them
   constexpr double kCopy = 0.92e-5;      // a byte
   constexpr double kLoadLatency = 1.03;
   constexpr double kLongRun = 8;  // rounds
 
   const Layout layout = problem.layout();
   const double bytes = config.block_m * problem.input_bytes();
-  const double decode = tiles * (kDecode + kScale * (layout.has_groups() + has.rounds_weights));
+  const bool has_many_params = layout.has_two_levels() || layout.zero_kind == ZeroKind::offset;
+  const double decode = tiles * (kDecode + kScale * (layout.has_groups() + has.rounds_weights) +
+                                 kSmallGroups * (has_many_params && !has.rounds_weights) +
+                                 kLookUp * layout.element.is_table());
   const double multiply = tiles * bytes * kMultiply;
-  const double wait = kWait * config.n_tiles * info(problem.epilogue).operands;
+  const bool is_slow =
+      layout.element.is_table() || (has_many_params && !has.rounds_weights && blocks == 1);
+  const bool waits_longer = is_slow && config.block_m <= kMaxExactM;
+  const double wait =
+      (waits_longer ? kLongerWait : kWait) * config.n_tiles * info(problem.epilogue).operands;
   const double copied = blocks * bytes * kTileK + kWarpgroupWaves * tiles * layout.tile_bytes();
   // In a long run, copies slow the products well before they are the limit.
   const bool runs_long = rounds >= kLongRun && config.block_m > 64 && problem.input_bytes() == 2;

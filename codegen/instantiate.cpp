@@ -25,6 +25,7 @@ struct Spec {{
   FPX_INLINE static constexpr Layout layout() {{
     return {layout};  // {format}
   }}
+  static constexpr bool kHasPairTable = {has_pair_table};
   static constexpr int kThreads = {threads};{members}
 }};
 
@@ -83,6 +84,7 @@ std::string join_headers(const Template& kernel, const Problem& problem, const T
       problem.storage.is_foreign() ? "weights/foreign_tile.h" : "weights/own_tile.h";
   std::vector headers{vendor, kernel.unit->header, tile, kernel.header};
   headers.insert(headers.end(), kernel.parts.begin(), kernel.parts.end());
+  if (kernel.has_pair_table) headers.emplace_back("weights/pair_table.h");
   return join_device_headers(headers);
 }
 
@@ -109,7 +111,7 @@ KernelSource instantiate(const Template& kernel, const Problem& problem, const T
       arg("threads", threads), arg("members", storage_member(problem.storage) + kernel.members),
       arg("name", name), arg("bounds", bounds), arg("attributes", attributes),
       arg("parameters", parameters), arg("arguments", takes_map ? "args, map" : "args"),
-      arg("function", name_of(kernel.kind)));
+      arg("function", name_of(kernel.kind)), arg("has_pair_table", kernel.has_pair_table));
   const auto fp8_encoding = static_cast<int>(info(target.family->fp8).element.encoding);
   KernelSource source{.kind = kernel.kind,
                       .problem = problem,

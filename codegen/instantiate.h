@@ -19,6 +19,7 @@ struct Template {
   int resident_blocks = 0;  // that the compiler must leave room for
   int cluster_blocks = 1;
   bool rounds_weights = false;
+  bool has_pair_table = false;
   std::vector<std::string_view> parts{};  // NOLINT(*-member-init): headers that its members name
 };
 

@@ -56,7 +56,8 @@ int tiles_of(const WarpgroupConfig& config, const Problem& problem) {
 
 // Whether scaling each group's accumulator takes no more instructions than scaling its weights.
 bool can_accumulate_groups(const Layout& layout, int block_m) {
-  return layout.zero_kind != ZeroKind::offset && block_m * std::max(layout.groups(), 2) <= 128;
+  return block_m * std::max(layout.groups(), 2) <= 128 &&
+         (layout.zero_kind != ZeroKind::offset || block_m <= kMaxExactM);
 }
 
 bool accumulates_groups(const Layout& layout, const WarpgroupResources& has) {
@@ -82,7 +83,10 @@ int needed_registers(const WarpgroupConfig& config, const Problem& problem,
   const int pending =
       accumulates_groups(layout, has) ? std::min(layout.groups(), 2) * config.block_m / 2 + 2 : 0;
   const int acc = config.block_m / 2 + pending;
-  return 34 + tiles_of(config, problem) * (acc + std::max(packed, 12) + 8 * has.batch_slices);
+  // An offset needs the sums of the activations, a weight of ones, and its own value.
+  const int for_offsets = layout.zero_kind == ZeroKind::offset && pending > 0 ? pending + 6 : 0;
+  return 34 + for_offsets +
+         tiles_of(config, problem) * (acc + std::max(packed, 12) + 8 * has.batch_slices);
 }
 
 // Decides how groups are scaled and how much is decoded at one time, within the registers.
@@ -131,7 +135,7 @@ WarpgroupResources resources(const WarpgroupConfig& config, const Problem& probl
   has.producer_registers = kProducerRegisters.at(index);
   const int block_bytes =
       (target.family->hardware.shared_bytes + kReservedBytes) / has.resident_blocks -
-      kReservedBytes;
+      kReservedBytes - pair_table_bytes(problem, target);
 
   // A pass holds its gates and residuals in registers. The padding spreads tokens over the banks.
   const int extras = problem.has_gate + problem.has_residual;

@@ -57,6 +57,19 @@ def test_a_groups_scale_goes_to_its_sums_or_its_weights(format, tokens, dtype, v
     verify(LinearCase(format, dtype, 150, [200], 904), tokens, 1, 8, 2)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("tokens", "epilogue"), [(16, "identity"), (16, "swiglu"), (32, "identity")]
+)
+@pytest.mark.parametrize("format", ["q4_k", "uint8_g32_offset", "nf4_g64_f32", "iq4_xs"])
+def test_offsets_and_tables_with_few_tokens(format, tokens, epilogue, dtype, verify, target):
+    rows = [200] * (2 if epilogue == "swiglu" else 1)
+    case = LinearCase(format, dtype, 45, rows, 904, epilogue)
+    config = core.WarpgroupConfig(tokens, 1, 8, 2)
+    assert not core.emit_warpgroup(case.problem, config, target).rounds_weights
+    verify(case, tokens, 1, 8, 2)
+
+
 @pytest.mark.parametrize("sizes", [(128, 2, 8, 1), (64, 1, 4, 1), (32, 1, 12, 1), (16, 1, 16, 1)])
 @pytest.mark.parametrize(("format", "depth"), [("fp6_e3m2", 8), ("fp6_e3m2", 392), ("mxfp4", 264)])
 def test_a_block_goes_through_many_outputs(format, depth, sizes, verify):

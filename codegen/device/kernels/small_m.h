@@ -36,8 +36,6 @@ struct SmallM {
   static constexpr int kIterations = ceil_div(Block::kKTiles, kIterationTiles);
   static constexpr int kStages = smaller(Spec::kStages, kIterations);
   static constexpr bool kNormalizes = Spec::kNorm != NormKind::none;  // one token a block
-  // More would compete with the previous kernel. A norm gives them longer to arrive.
-  static constexpr int kPrefetchedIterations = kNormalizes ? 2 : 1;
   // Slow iterations, or a single stage, leave too few loads in flight. So the weights are also
   // prefetched to L2, which only sm_90 and later can do.
   static constexpr bool kPrefetchesAhead =
@@ -207,8 +205,9 @@ struct SmallM {
   }
 
   FPX_INLINE void run() {
-    // Under PDL the previous kernel may still be running, and only prefetches are safe.
-    if (lane < smaller(+kPrefetchedIterations, +kIterations)) prefetch_weights(lane);
+    // Under PDL the previous kernel may still be running, and only prefetches are safe. More
+    // than one iteration's would compete with it, and any would delay a norm's own loads.
+    if (!kNormalizes && lane == 0) prefetch_weights(0);
     if (kNormalizes && split.n_block == 0 && thread_index() == 0) normalizer().prefetch_operands();
     pdl_wait();
     if constexpr (Spec::kEarlyPdl) pdl_trigger();
@@ -216,14 +215,16 @@ struct SmallM {
     // The row's scale and bias are loaded now, so that the epilogue does not wait for them.
     const int row = thread_index() % kBlockN;
     const auto params = block.load_params(row);
-    // The first weights are on their way during a norm: to L2, or without a prefetch to registers.
-    if constexpr (kNormalizes && FPX_HAS_PDL) normalize();
     load_weights(0, 0);
-    if constexpr (kNormalizes && !FPX_HAS_PDL) normalize();
+    if constexpr (kNormalizes) normalize();
     x_loader.load(k_tile(0));
     schedule_barrier();
     FPX_UNROLL
     for (int stage = 1; stage < kStages; ++stage) load_weights(stage, stage);
+    if constexpr (Spec::kHasPairTable) {
+      PairTable<Spec>::fill();
+      sync_block();
+    }
     main_loop();
     if constexpr (!Spec::kEarlyPdl) pdl_trigger();
     if constexpr (Accumulator::kHasGroupColumns) acc.group.add_copies(acc.acc);

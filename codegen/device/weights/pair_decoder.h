@@ -151,7 +151,11 @@ struct PairDecoder {
   template <int kHalf, int kLowBit>
   FPX_INLINE static u32 look_up(u32 quad) {
     using Weight = typename Either<kWantsBFloat16, BFloat16, Float16>::Type;
-    return table_pair<Weight, Spec::layout().element.table, kHalf, kLowBit>(quad);
+    if constexpr (Spec::kHasPairTable) {
+      return PairTable<Spec>::template look_up<kHalf, kLowBit>(quad);
+    } else {
+      return table_pair<Weight, Spec::layout().element.table, kHalf, kLowBit>(quad);
+    }
   }
 
   // Half 0 of a quad is its bytes 0 and 2, and half 1 is the others. Integers start at kLowBit.

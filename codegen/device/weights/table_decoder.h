@@ -5,6 +5,9 @@
 
 namespace fpx {
 
+template <class Spec>
+struct PairTable;  // in pair_table.h, where Spec::kHasPairTable
+
 // The nearest float with these fields, for a value that is 0 or normal in it. NVRTC has no
 // constexpr bit_cast.
 FPX_INLINE constexpr u32 constant_bits(double value, int width, int mantissa_bits, int bias) {

@@ -150,6 +150,11 @@ struct Warpgroup {
       Spec::template multiply<!kStartsGroup || kSlice != 0>(
           pairs[kSlice][kTile], operand + (kFirstSlice % kBoxSlices + kSlice) * 2,
           (kAccumulatesGroups ? groups.of_slice(kFirstSlice) : acc)[kTile]);
+      if constexpr (kAccumulatesGroups && Groups::kHasOffsets && kTile == 0) {
+        Spec::template multiply<!kStartsGroup || kSlice != 0>(
+            groups.ones, operand + (kFirstSlice % kBoxSlices + kSlice) * 2,
+            groups.sums_of_slice(kFirstSlice));
+      }
     });
     wgmma_commit();
     wgmma_wait<1>();
@@ -168,7 +173,7 @@ struct Warpgroup {
     const Output output(block, wave, rank);
     if constexpr (Output::kStagesLowRank) output.staged_low_rank(pipeline.end()).start_copies();
     Groups groups;
-    if constexpr (kAccumulatesGroups) fence_operands(groups.of_slice(kSteps - 1));
+    if constexpr (kAccumulatesGroups) groups.start(u32(args.size_m >> 63));
     Accumulator acc = {};
     fence_operands(acc);
     _Pragma("unroll 1") for (int tile = first_tile; tile < end_tile; ++tile, pipeline.advance()) {
@@ -227,6 +232,7 @@ struct Warpgroup {
     pipeline.init_barriers();
     if (Spec::kSplitK > 1 && thread_index() == 0)
       Output::expect_split_k(pipeline.spare_barrier(), rank);
+    if constexpr (Spec::kHasPairTable) PairTable<Spec>::fill();
     sync_block();
     if constexpr (Spec::kSplitK > 1) arrive_at_cluster();
     if (wave < Spec::kWaves) {
