@@ -153,38 +153,58 @@ class VendorLinear {
     const i64 x_stride = x_.strides().front();
     const i64 limit = std::numeric_limits<std::int32_t>::max() / std::max(out_stride, x_stride);
     const i64 parts = ceil_div(size_m_, std::max<i64>(limit / 8 * 8, 1));
-    if (parts == 1) {
-      if (!multiply_tokens(out, x_, weights, bias, place, 0)) return false;
-      add_low_rank(launch, 0, size_m_);
+    const bool terms_come_first = starts_with_terms(launch);
+    const auto multiply_part = [&](const Tensor& to, const Tensor& from, i64 first) {
+      if (terms_come_first) {
+        add_low_rank(launch, to, first, true);
+        gpu_matmul(to, from, weights, &to);
+        return true;
+      }
+      if (!multiply_tokens(to, from, weights, bias, place, first)) return false;
+      add_low_rank(launch, to, first, false);
       return true;
-    }
+    };
+    if (parts == 1) return multiply_part(out, x_, 0);
     const i64 part = limit < 8 ? 1 : ceil_div(size_m_, 8 * parts) * 8;
     for (i64 first = 0; first < size_m_; first += part) {
       const i64 count = std::min(part, size_m_ - first);
-      if (!multiply_tokens(submatrix(out, count, size_n, out_stride, first * out_stride),
-                           submatrix(x_, count, size_k, x_stride, first * x_stride), weights, bias,
-                           place, first)) {
+      if (!multiply_part(submatrix(out, count, size_n, out_stride, first * out_stride),
+                         submatrix(x_, count, size_k, x_stride, first * x_stride), first)) {
         return false;
       }
-      add_low_rank(launch, first, count);
     }
     return true;
   }
 
-  // To so many tokens of the GEMM's result.
-  void add_low_rank(const Launch& launch, i64 first_token, i64 count) const {
+  // A term's own GEMM is bound by memory, so reading the output doubles its time, while the main
+  // GEMM hides that read. This pays for a wide output. The 8-bit GEMMs cannot add to theirs.
+  bool starts_with_terms(const Launch& launch) const {
+    const auto has_term = [&](const WeightRows& rows) {
+      return call_.low_rank(rows.segment) != nullptr;
+    };
+    return !scales_ && launch.size_n() > problem_.size_k &&
+           std::ranges::all_of(launch.rows, has_term);
+  }
+
+  // `out` has some tokens of the GEMM's result. If it is not yet written, the terms go on the bias.
+  void add_low_rank(const Launch& launch, const Tensor& out, i64 first_token,
+                    bool is_unwritten) const {
+    const i64 count = out.sizes().front();
     for (const WeightRows& rows : launch.rows) {
       LowRank* const term = call_.low_rank(rows.segment);
       if (term == nullptr) continue;
-      const Tensor whole = product(launch);
-      const i64 stride = whole.strides().front();
       const i64 rank = term->up.sizes().back();
       const i64 low_stride = make_matrix(term->low, 1);
-      const Tensor part = submatrix(whole, count, rows.size_n, stride,
-                                    first_token * stride + rows.place - launch.rows.front().place);
+      const Tensor part = submatrix(out, count, rows.size_n, out.strides().front(),
+                                    rows.place - launch.rows.front().place);
+      std::optional<Tensor> bias;
+      if (is_unwritten && biases_ && problem_.segments[rows.segment].has_bias) {
+        bias = biases_->view(dims(rows.size_n), dims(1), rows.place);
+      }
+      const Tensor* const addend = bias ? &*bias : nullptr;
       gpu_matmul(part, submatrix(term->low, count, rank, low_stride, first_token * low_stride),
                  term->up.view(dims(rank, rows.size_n), dims(1, rank), rows.first_row * rank),
-                 &part);
+                 is_unwritten ? addend : &part);
     }
   }
 

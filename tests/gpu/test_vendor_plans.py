@@ -21,6 +21,15 @@ SHAPES = {
     "split glu": {"rows": [core.MAX_DENSE_ROWS // 2 + 48] * 2, "epilogue": "geglu", "gates": 1},
     "split concatenated": {"rows": [16, core.MAX_DENSE_ROWS + 48, 32], "concatenates": True},
 }
+WIDE = 160  # more than K, so that terms are written before the product
+TERMS = {
+    "narrow": {"rows": [48], "ranks": [32]},
+    "shared": {"rows": [WIDE, WIDE, WIDE], "ranks": [16, 32, 0]},
+    "concatenated": {"rows": [WIDE, 16, 32], "ranks": [16, 32, 48], "concatenates": True},
+    "some concatenated": {"rows": [WIDE, 16], "ranks": [16, 0], "concatenates": True},
+    "glu": {"rows": [WIDE] * 2, "ranks": [32, 16], "epilogue": "geglu", "residual": True},
+    "split": {"rows": [core.MAX_DENSE_ROWS + 48], "ranks": [32]},
+}
 # Each has an M from a bucket of its own, as a plan is settled once for each.
 TOKENS = {"": 75, "fp8": 75, "fp8 scaled afterwards": 105, "int8": 75, "activations widened": 135}
 
@@ -28,13 +37,23 @@ TOKENS = {"": 75, "fp8": 75, "fp8 scaled afterwards": 105, "int8": 75, "activati
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("config", TOKENS)
 def test_a_plan_gives_the_right_outputs(config, shape, gpu):
+    verify(config, SHAPES[shape], gpu)
+
+
+@pytest.mark.parametrize("shape", TERMS)
+@pytest.mark.parametrize("config", ["", "fp8", "activations widened"])
+def test_a_plan_adds_low_rank_terms(config, shape, gpu):
+    verify(config, TERMS[shape], gpu)
+
+
+def verify(config, shape, gpu):
     device, format, input = gpu_of(gpu), "fp6_e2m3", ""
     if config:
         kind = "fp8" if "fp8" in config else "int8"
         skip_without_8_bits(kind, gpu)
         format, input = format_for(kind, format), core.activation_type(kind, device.target)
-    dtype = "bfloat16" if config == "fp8" and "glu" in shape else "float16"
-    case = LinearCase(format, dtype, TOKENS[config], depth=144, input=input, **SHAPES[shape])
+    dtype = "bfloat16" if config == "fp8" and "glu" in shape.get("epilogue", "") else "float16"
+    case = LinearCase(format, dtype, TOKENS[config], depth=144, input=input, **shape)
     plans = core.emit_plans(case.problem, device.target, case.tokens)
     if f"vendor_gemm {config}".strip() not in (plan.label for plan in plans):
         pytest.skip("torch has no such GEMM here")
