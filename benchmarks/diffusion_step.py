@@ -103,17 +103,23 @@ def host_milliseconds(step: Callable[[], object]) -> float:
 
 
 def profile(step: Callable[[], object]) -> list[tuple[str, float, float]]:
-    """The name, launches a step and ms a step of each kernel, longest first."""
+    """The name, launches a step and ms a step of each kernel, longest first.
+
+    A kernel may launch early and wait, so its time starts when the one before it has ended.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         for _ in range(PROFILED_STEPS):
             milliseconds(step)
     launches: Counter[str] = Counter()
     nanoseconds: Counter[str] = Counter()
-    for event in profiler.events():
+    previous_end = -math.inf
+    for event in sorted(profiler.events(), key=lambda event: event.time_range.end):
         if event.device_type.name == "CUDA" and not event.is_user_annotation:
             name = re.sub(r"^(triton_.*)_\d+$", r"\1", event.name)
             launches[name] += 1
-            nanoseconds[name] += round(event.time_range.elapsed_us() * 1e3)
+            start, end = max(event.time_range.start, previous_end), event.time_range.end
+            nanoseconds[name] += round((end - start) * 1e3)
+            previous_end = end
     return [
         (name, launches[name] / PROFILED_STEPS, total / PROFILED_STEPS / 1e6)
         for name, total in nanoseconds.most_common()
