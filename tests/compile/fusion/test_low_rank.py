@@ -100,7 +100,7 @@ def test_a_term_is_fused(name, has_16_bits, device, dtype, graphs):
     assert_matches_twin(compiled(model, dynamic=has_16_bits)(*inputs), model, *inputs)
     assert launches(graphs[0]) == [expected]
     products = [op for op in ops(graphs[0]) if op.endswith("mm")]
-    assert products == ["aten.mm"], "x is read once for all adapters"
+    assert len(products) == 1, "x is read once for all adapters"
 
 
 @pytest.mark.parametrize("name", KEPT)
@@ -169,6 +169,34 @@ def test_adapters_are_scaled_together(room, kernels, graphs, monkeypatch):
     block, _, inputs = adapted_block("cpu", torch.bfloat16)
     assert_matches_twin(compiled(block)(*inputs), block, *inputs)
     assert ops(graphs[0]).count("aten._foreach_mul.Scalar") == kernels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "is_free"),
+    [
+        (torch.float16, (-0.7, -0.7), True),
+        (torch.float16, (0.7, 0.5), False),
+        (torch.float16, (8.0, 8.0), False),
+        (torch.bfloat16, (8.0, 8.0), True),
+    ],
+)
+def test_a_shared_scale_takes_no_kernel(dtype, scales, is_free, device, graphs):
+    def function(m, x, y, g):
+        return m.a(x) + scales[0] * m.term(x), m.b(x) + scales[1] * m.term(x, 32)
+
+    model, inputs = Layers(function, device, dtype), random_inputs(device, dtype, 2, 5)
+    assert_matches_twin(compiled(model)(*inputs), model, *inputs)
+    assert launches(graphs[0]) == [Launch(2, ranks=(16, 32))]
+    assert any("mul" in op for op in ops(graphs[0])) != is_free
+
+
+def test_a_large_scale_does_not_overflow_the_lows(device, graphs):
+    model = Layers(lambda m, x, y, g: m.a(x) + 1000 * m.term(x), device, torch.float16)
+    model.down.mul_(1000)
+    model.up.mul_(1e-2)
+    inputs = random_inputs(device, torch.float16, 2, 5)
+    assert (inputs[0] @ model.down.T * 1000).isinf().any()
+    assert_matches_twin(compiled(model)(*inputs), model, *inputs)
 
 
 def test_inductor_does_not_scale_all_adapters_again_for_each(graphs, monkeypatch):

@@ -107,6 +107,17 @@ def _padding(terms: Stack) -> int:
     return -_rank(terms) % core.RANK_STEP
 
 
+def _number(term: Term) -> float:
+    return float(math.prod(each for each in term.factors if not isinstance(each, Node)))
+
+
+def _scale_of_lows(launch: Launch) -> float:
+    """A scale that all terms share is free in the GEMM, where scaling `up` takes a kernel."""
+    scale, *others = {*map(_number, launch.terms)}
+    stays_in_range = value(launch.x).dtype != torch.float16 or 2**-4 <= abs(scale) <= 1
+    return scale if scale and stays_in_range and not (others or launch.lows_from_codes) else 1
+
+
 class _Adapters:
     """Those of a launch. One GEMM serves all, in the widest of their dtypes, so x is read once."""
 
@@ -124,6 +135,7 @@ class _Adapters:
         self._x = max(inputs, key=lambda node: value(node).element_size())
         self.downs = [rows for terms in stacks for rows in self._downs_of(terms)]
         self._norms = self._norms_of_downs()  # what the lows are divided by
+        self._scale = 1 if self._norms else _scale_of_lows(launch)
         self.ups = [*map(self._up, weights)]
 
     def _call(self, op: Any, *args: Any) -> Node:
@@ -157,7 +169,15 @@ class _Adapters:
 
     def lows(self, available: Available) -> dict[Stack, Node]:
         (rows,) = self.downs
-        whole = self._call(aten.mm.default, available(self._x), self._transposed(rows))
+        operands = (available(self._x), self._transposed(rows))
+        if self._scale == 1:
+            whole = self._call(aten.mm.default, *operands)
+        else:
+            # With a beta of 0 any addend will do, and this one takes no kernel to make.
+            unread = self._slice(self._call(aten.select.int, rows, 0, 0), 0, 0, 1)
+            whole = call(
+                self._graph, aten.addmm.default, unread, *operands, beta=0, alpha=self._scale
+            )
         if self._norms:
             whole = self._call(aten.div.Tensor, whole, self._norms)
         return self._apart(self._cast(whole, self._dtype))
@@ -204,12 +224,12 @@ class _Adapters:
         return self._cast(self._call(aten.mul.Tensor, rows, norms), self._dtype)
 
     def _scaled_rows(self, term: Term, weight: Weight) -> Node:
-        """The scale goes here, because `low` times it could overflow float16."""
+        """Any other scale goes here, because `low` times it could leave float16's range."""
         end = weight.first_row + weight.size_n
         rows = self._slice(self._stored(term.up), 0, weight.first_row, end)
         tensors = [self._available(each) for each in term.factors if isinstance(each, Node)]
         operands: list[Any] = [self._call(aten.reshape.default, each, []) for each in tensors]
-        if (number := math.prod(each for each in term.factors if not isinstance(each, Node))) != 1:
+        if (number := _number(term) / self._scale) != 1:
             operands.append(number)
         if tensors or self._norms:  # A product with a number is taken in float32 as it is.
             rows = self._cast(rows, torch.float32)
