@@ -237,7 +237,8 @@ def test_the_printed_report():
         f"  error:   {report.error:.2%}, at most {worst.error:.2%} ({worst.name})",
         "  skipped: 2, 3, 4, 5 and 2 more: filter_fn left it out",
     ]
-    assert str(fpx.quantize_(nn.ReLU())) == "Quantized 0 of 0 linear layers to fp6_e2m3"
+    assert str(fpx.quantize_(nn.ReLU())) == "Quantized 0 of 0 layers to fp6_e2m3"
+    assert "0 of 0 layers" in str(fpx.quantize_(nn.Linear(8, 8), include=["conv"]))
 
 
 def test_progress_is_shown_once_it_has_taken_a_while(capsys, monkeypatch):

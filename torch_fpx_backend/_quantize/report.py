@@ -70,7 +70,7 @@ class _Totals:
     def _text(self, heading: str, details: list[str]) -> str:
         """The heading has a place for the count of layers."""
         kinds = {layer.kind for layer in self.layers} | {layer.kind for layer in self.skipped}
-        noun = "linear layers" if kinds <= {"linear"} else "layers"
+        noun = "linear layers" if kinds == {"linear"} else "layers"
         count = f"{len(self.layers)} of {len(self.layers) + len(self.skipped)} {noun}"
         lines = [heading.format(count)]
         if self.layers:
