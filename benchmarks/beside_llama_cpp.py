@@ -8,6 +8,7 @@ import argparse
 import copy
 import ctypes
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--passages", type=int, default=8)
     parser.add_argument("--calibration-passages", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=256, help="in each passage")
+    parser.add_argument("--hadamard", action="store_true", help="rotate each layer's input first")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     return parser.parse_args()
@@ -63,6 +65,21 @@ def is_in_block(layer: nn.Module, name: str) -> bool:
 
 def block_linears(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if is_in_block(layer, name)}
+
+
+def rotate_inputs(model: nn.Module) -> None:
+    """By Hadamard blocks of 256 with random signs. The weights undo it, so no output changes."""
+    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5
+    signs = torch.randint(2, (256, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    block = reduce(torch.kron, [pair] * 8) * signs
+
+    def rotated(x: Tensor) -> Tensor:
+        return (x.unflatten(-1, (-1, len(block))) @ block.to(x)).flatten(-2)
+
+    for layer in block_linears(model).values():
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        weight.copy_(rotated(weight))
+        layer.register_forward_pre_hook(lambda _, args: rotated(args[0]))
 
 
 def importance_matrix(model: Any, passages: Tensor) -> dict[str, Tensor]:
@@ -110,6 +127,8 @@ def results(arguments: argparse.Namespace) -> Iterator[Result]:
     original: nn.Module = AutoModelForCausalLM.from_pretrained(arguments.model)
     original.to(arguments.device, torch.float32).eval()
     originals = [log_probabilities(original, passage) for passage in passages]
+    if arguments.hadamard:
+        rotate_inputs(original)
     importance = importance_matrix(original, calibration)
 
     def result(quantizer: str, format: str, bits: float, model: nn.Module) -> Result:
