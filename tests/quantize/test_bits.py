@@ -145,3 +145,26 @@ def test_the_choice_is_near_the_best_of_all(seed):
     assert sum(each.size for each in picked) <= budget
     least = min(t.loss for t in totals if t.size <= budget)
     assert sum(each.loss for each in picked) <= 1.1 * least
+
+
+def test_a_head_gets_no_feedback_between_rows():
+    model = llama(num_hidden_layers=1)
+    layers = [model.model.layers[0].mlp.down_proj, model.lm_head]
+    found = sensitivity.measure(Runner(model, read_batches([torch.randint(72, (2, 8))])), layers)
+    assert [found[layer]["weight"].outputs is None for layer in layers] == [False, True]
+
+
+@torch.no_grad()
+def test_the_sensitivity_allows_for_feedback():
+    """Both inputs have channels of one size, but only one has errors that others can cancel."""
+    layer, noise, format = nn.Linear(128, 64), torch.randn(2048, 128), find_format("int4_g32")
+    losses = []
+    for x in noise, (noise[:, :16].repeat(1, 8) * 3 + noise.flip(0)) / 10**0.5:
+        found = sensitivity.measure(Runner(layer, read_batches([x])), [layer])
+        losses += found[layer]["weight"].losses(layer.weight, [format])
+    assert losses[1] < 0.75 * losses[0]
+
+
+def test_the_measured_batches_are_as_many_as_allowed_and_spread_evenly():
+    runner = Runner(nn.ReLU(), read_batches([*torch.arange(9.0)[:, None]]))
+    assert [int(batch.args[0]) for batch in runner.each_batch("", 6)] == [0, 1, 3, 4, 6, 7]

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torch_fpx_backend as fpx
 from torch_fpx_backend._kinds.recognize import forms_of
-from torch_fpx_backend._quantize.calibration import stages
+from torch_fpx_backend._quantize.calibration import runner
 from torch_fpx_backend._quantize.calibration.products import matrices, products
 
 
@@ -46,7 +46,7 @@ def test_tensors_tuples_dicts_and_loaders_are_alike():
 
 @pytest.mark.parametrize("room", [1, 1 << 30])
 def test_a_model_gains_in_one_stage_or_many(room, device, monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_ROOM", room)
+    monkeypatch.setattr(runner, "_LEAST_ROOM", room)
     *seen, unseen = correlated(1536, 96, device).chunk(3)
     ratio, report = gain(mlp(96, 64, 64, 16).to(device), seen, [unseen])
     assert ratio < 0.7
@@ -54,7 +54,7 @@ def test_a_model_gains_in_one_stage_or_many(room, device, monkeypatch):
 
 
 def test_a_stage_ends_at_its_last_layer(monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(runner, "_LEAST_ROOM", 1)
     model, calls = mlp(32, 32, 32, 32), []
     for index in (1, 3):
         model[index].register_forward_pre_hook(lambda *_, index=index: calls.append(index))
@@ -202,7 +202,7 @@ def test_torchs_own_encoder_is_seen():
 
 
 def test_an_interrupt_takes_effect_after_the_last_layer(monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(runner, "_LEAST_ROOM", 1)
     model, x, interrupts = mlp(32, 32, 8), torch.randn(64, 32), [KeyboardInterrupt]
     fpx.quantize_(whole := copy.deepcopy(model), calibration=[x])
 
@@ -218,7 +218,7 @@ def test_an_interrupt_takes_effect_after_the_last_layer(monkeypatch):
 
 @pytest.mark.parametrize("options", [{"format": "q4_k"}, {"bits": 5}], ids=str)
 def test_a_model_on_the_cpu_visits_the_gpu_a_layer_at_a_time(options, gpu, monkeypatch):
-    monkeypatch.setattr(stages, "_LEAST_ROOM", 1)
+    monkeypatch.setattr(runner, "_LEAST_ROOM", 1)
     model, x = mlp(128, 128, 128, 16).append(nn.LayerNorm(16)), correlated(512, 128, gpu)
     fpx.quantize_(resident := copy.deepcopy(model).to(gpu), calibration=[x], **options)
     dense, seen = [*model[:5:2]], set()

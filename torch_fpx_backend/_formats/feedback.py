@@ -5,6 +5,7 @@ are left make up for the error so far. Groups go in the order of their importanc
 within each. A group's scale is chosen when its turn comes, for the values that it then has.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from .._native import core
 from .fitting import quotient
 from .group_scales import Stored, group_scales
 from .rounding import split_into_groups
+from .row_feedback import RowFeedback
 from .scale_rules import Scaling
 
 _BLOCK = 32  # columns whose feedback from the earlier ones is one matrix product
@@ -52,45 +54,84 @@ class Feedback:
         self._shares = factor.div_(roots[:, None])
         self._costs = roots.square() * (self._order < self._size_k)
 
-    def round(self, weights: Tensor, format: core.Format, peaks: Tensor) -> Fed:
-        """Of float32 [matrices, N, K]. `peaks` has the largest magnitude of each whole matrix."""
-        count, size_n, _ = weights.shape
-        groups = split_into_groups(weights.flatten(0, 1), self._size)
-        chooser = group_scales(groups, format, peaks.repeat_interleave(size_n)[:, None, None])
-        # From here on a row is a column of the weight, in the order of rounding.
-        columns = groups.view(count, size_n, -1).mT[self._stack, self._order].contiguous()
-        errors, codes = torch.zeros_like(columns), torch.empty_like(columns, dtype=torch.uint8)
-        chosen = Scaling(*(torch.empty_like(groups[..., :1]) for _ in range(2)))
+    def round(
+        self, weights: Tensor, format: core.Format, peaks: Tensor, rows: RowFeedback | None = None
+    ) -> Fed:
+        """Of float32 [matrices, N, K]. `peaks` has the largest magnitude of each whole matrix.
 
-        for turn, first in enumerate(range(0, columns.shape[1], self._size)):
-            own = slice(first, first + self._size)
-            shares = self._shares[:, own, own]
-            wanted = columns[:, own]
-            feed = self._shares[:, :first, own].mT @ errors[:, :first]
-            if first:  # The values that would leave no error, if they needed no rounding.
+        With `rows`, there must be only one matrix.
+        """
+        if rows is None:
+            return self._round(weights[:, None], format, peaks, None)
+        codes, values, stored = self._round(rows.in_waves(weights[0])[None], format, peaks, rows)
+        restored = partial(rows.restored, count=weights.shape[1])
+        scales, zeros = (None if each is None else restored(each) for each in stored[1:])
+        stored = (restored(stored[0]), scales, zeros)
+        return Fed(restored(codes[0])[None], restored(values[0])[None], stored)
+
+    def _round(
+        self, weights: Tensor, format: core.Format, peaks: Tensor, rows: RowFeedback | None
+    ) -> Fed:
+        """Of [matrices, waves, rows, K]."""
+        count, waves, size_n, _ = weights.shape
+        size, turns = self._size, self._groups.shape[1]
+        groups = split_into_groups(weights.flatten(0, 2), size)
+        peaks = peaks.repeat_interleave(waves * size_n)[:, None, None]
+        chooser = group_scales(groups, format, peaks)
+        chosen = Scaling(*(torch.empty_like(groups[..., :1]) for _ in range(2)))
+        # From here on a row is a column of the weight, in the order of rounding.
+        columns = groups.view(count, waves, size_n, -1).permute(0, 3, 1, 2)[
+            self._stack, self._order
+        ]
+        columns = columns.transpose(1, 2).contiguous().unflatten(2, (turns, size))
+        errors, codes = torch.zeros_like(columns), torch.empty_like(columns, dtype=torch.uint8)
+        by_turn = self._shares.unflatten(2, (turns, size))
+        own_shares = by_turn.unflatten(1, (turns, size)).diagonal(0, 1, 3).movedim(-1, 1)
+
+        for start in range(1 - waves, turns):  # Wave w is at turn start + w.
+            busy = slice(max(0, -start), min(waves, turns - start))
+            now = slice(busy.start + start, busy.stop + start)
+            own_rows = slice(busy.start * size_n, busy.stop * size_n * count)
+            if rows is not None:
+                _front(columns, start).sub_(rows.corrections(errors[0, :, now], busy))
+            targets, shares = _front(columns, start), own_shares[:, now].flatten(0, 1)
+            done = (now.stop - 1) * size
+            earlier = errors[:, busy].flatten(2, 3)[:, :, :done]
+            feed = (by_turn[:, :done, now].permute(0, 2, 3, 1) @ earlier).flatten(0, 1)
+            wanted = targets
+            if done:  # The values that would leave no error, if they needed no rounding.
                 wanted = wanted + torch.linalg.solve_triangular(shares.mT, feed, upper=False)
-            index = self._groups[:, turn].repeat_interleave(size_n)[:, None, None]
-            importance = self._costs[:, None, own].expand(-1, size_n, -1).flatten(0, 1)[:, None]
-            scaling = chooser.choose(
-                wanted.mT.flatten(0, 1)[:, None].contiguous(), importance, index
-            )
+
+            index = self._groups[:, now].flatten().repeat_interleave(size_n)[:, None, None]
+            costs = self._costs.view(count, turns, 1, size)[:, now].expand(-1, -1, size_n, -1)
+            values = wanted.mT.flatten(0, 1)[:, None].contiguous()
+            scaling = chooser.choose(values, costs.reshape(values.shape), index, own_rows)
             for kept, term in zip(chosen, scaling, strict=True):
-                kept.scatter_(1, index, term)
+                kept[own_rows].scatter_(1, index, term)
 
             is_point = format.zero_kind == "zero_point"
             offsets = -scaling.zeros * scaling.scales if is_point else scaling.zeros
             steps, bases = (
-                (each * chooser.row_scales).view(count, 1, size_n)
+                (each * chooser.row_scales[own_rows]).view(-1, 1, size_n)
                 for each in (scaling.scales, offsets)
             )
-            exact = quotient(columns[:, own] - bases, steps)
+            exact = quotient(targets - bases, steps)
             numbers = _round_in_turn(exact, exact + quotient(feed, steps), shares, format)
-            codes[:, own] = torch.ops.fpx.encode(numbers, format.name)
-            errors[:, own] = columns[:, own] - torch.addcmul(bases, numbers, steps)
+            _front(codes, start).copy_(torch.ops.fpx.encode(numbers, format.name))
+            _front(errors, start).copy_(targets - torch.addcmul(bases, numbers, steps))
 
         places = self._order.argsort(1)[:, : self._size_k]
-        values = columns.sub_(errors)[self._stack, places].mT
-        return Fed(codes[self._stack, places].mT, values, chooser.stored(chosen))
+        codes, values = (
+            each.flatten(2, 3).transpose(1, 2)[self._stack, places].flatten(2).mT
+            for each in (codes, columns.sub_(errors))
+        )
+        return Fed(codes, values, chooser.stored(chosen))
+
+
+def _front(tiles: Tensor, start: int) -> Tensor:
+    """A view of each wave's tile at its turn, of [matrices, waves, turns, columns, rows]."""
+    front = tiles.diagonal(start, 1, 2).movedim(-1, 1)
+    return front.view(-1, *front.shape[2:])
 
 
 def _round_in_turn(exact: Tensor, wanted: Tensor, shares: Tensor, format: core.Format) -> Tensor:

@@ -9,6 +9,7 @@ from .rounding import Rounder
 from .scale_rules import ScaleRule, Scaling
 
 _REACH = 4  # one more than without data, where time counts for more
+_HEADROOM = 1.1  # Feedback widens a group after its tile's super-scales are chosen.
 
 Stored = tuple[Tensor, Tensor | None, Tensor | None]  # as ScaleRule.stored gives them
 
@@ -21,10 +22,10 @@ class RuledScales:
         self._rule = ScaleRule(groups, format, peaks)
         self.row_scales = self._rule.row_scales
 
-    def choose(self, values: Tensor, importance: Tensor, index: Tensor) -> Scaling:
-        """For the [rows, 1, size] values of the group that `index` gives for each row."""
-        rule = ScaleRule(values, self.format, self._peaks, self.row_scales)
-        rounder = Rounder(values, values.shape[-1], torch.float32, rule, self._peaks)
+    def choose(self, values: Tensor, importance: Tensor, index: Tensor, rows: slice) -> Scaling:
+        """For the [rows, 1, size] values of the group that `index` gives for each of these rows."""
+        rule = ScaleRule(values, self.format, self._peaks[rows], self.row_scales[rows])
+        rounder = Rounder(values, values.shape[-1], torch.float32, rule, self._peaks[rows])
         return rounder.search_by(importance)
 
     def stored(self, scaling: Scaling) -> Stored:
@@ -37,18 +38,18 @@ class FittedScales:
     def __init__(self, groups: Tensor, format: core.Format) -> None:
         self.format, self.row_scales = format, fitted_row_scales(groups)
         if format.field_bits:
-            widths, lows = (each / self.row_scales for each in spans(groups, format))
+            widths, lows = (each / self.row_scales * _HEADROOM for each in spans(groups, format))
             if format.zero_kind is None:
                 widths = widths.abs()  # A scale may come out with either sign.
             self._supers = super_scales(Scaling(widths / format.largest, lows), format)
         else:
             self._dtype: torch.dtype = getattr(torch, str(format.scale_type))
 
-    def choose(self, values: Tensor, importance: Tensor, index: Tensor) -> Scaling:
-        fitter = Fitter(values / self.row_scales, importance, self.format)
+    def choose(self, values: Tensor, importance: Tensor, index: Tensor, rows: slice) -> Scaling:
+        fitter = Fitter(values / self.row_scales[rows], importance, self.format)
         free = fitter.free_scaling()
         if self.format.field_bits:
-            supers = [each.gather(1, index) for each in self._supers]
+            supers = [each[rows].gather(1, index) for each in self._supers]
             return fitter.in_two_levels(free, supers, _REACH)
         return Scaling(*(each.to(self._dtype).float() for each in free))
 
@@ -64,7 +65,8 @@ def nearest_by_importance(groups: Tensor, importance: Tensor, format: core.Forma
     peaks = groups.abs().amax().expand(len(groups), 1, 1)
     chooser = group_scales(groups, format, peaks)
     index = torch.arange(groups.shape[1], device=groups.device).expand(len(groups), -1)[..., None]
-    steps, bases = (each * chooser.row_scales for each in chooser.choose(groups, importance, index))
+    scaling = chooser.choose(groups, importance, index, slice(None))
+    steps, bases = (each * chooser.row_scales for each in scaling)
     codes = torch.ops.fpx.encode(quotient(groups - bases, steps), format.name)
     return torch.addcmul(bases, torch.ops.fpx.decode(codes, format.name), steps)
 

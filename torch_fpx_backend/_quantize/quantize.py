@@ -25,6 +25,7 @@ from .._layer.holder import Holder, as_parameters
 from .._native import DEFAULT_FORMAT, core
 from .calibration.allocation import allocate, check_bits
 from .calibration.batches import read_batches
+from .calibration.block_moments import BlockMoments
 from .calibration.runner import Runner
 from .calibration.stages import Calibration, Round
 from .include import DEFAULT_KINDS, formats_by_kind, kinds_with_own_format
@@ -109,10 +110,11 @@ def quantize_(
             runner = Runner(model, read_batches(calibration))
             stack.enter_context(runner.prepared(chosen))
             calibrated = Calibration(runner, chosen, search)
+            outputs: dict[nn.Module, BlockMoments] = {}
             if bits is not None:
                 fixed = kinds_with_own_format(include)
-                chosen = allocate(runner, chosen, calibrated.groups, bits, fixed)
-            steps = calibrated.steps
+                chosen, outputs = allocate(runner, chosen, calibrated.groups, bits, fixed)
+            steps = partial(calibrated.steps, outputs=outputs)
         quantized = _quantize_all(model, chosen, steps, f"quantizing to {target}")
     size = sum(each.nbytes for each in (*model.parameters(), *model.buffers())) if is_meta else None
     return Report(target, tuple(quantized), tuple(skipped), size)

@@ -14,6 +14,7 @@ from ..._kinds.recognize import kind_of
 from ..._native import core, find_format
 from ..include import FEWEST_EMBEDDING_BITS
 from ..layer_choice import Choice
+from .block_moments import BlockMoments
 from .runner import Runner
 from .sensitivity import measure
 
@@ -47,8 +48,11 @@ def allocate(
     groups: list[list[nn.Module]],
     bits: float,
     fixed: set[str],
-) -> list[Choice]:
-    """Each group gets one format, so that it can share a launch. The `fixed` kinds keep theirs."""
+) -> tuple[list[Choice], dict[nn.Module, BlockMoments]]:
+    """Each group gets one format, so that it can share a launch. The `fixed` kinds keep theirs.
+
+    It also returns what the measurement found out about the layers' outputs.
+    """
     weights = sum(math.prod(form.shape) for choice in chosen for form in choice.forms.values())
     budget, formats = math.floor(bits * weights / 8), [*map(find_format, _FORMATS)]
     # A layer that cannot be measured keeps the widest format that all could have.
@@ -76,7 +80,15 @@ def allocate(
     rest = size - sum(_size(plan[layer]) for group in groups for layer in group)
     for group, index in zip(groups, cheapest(options, budget - rest), strict=True):
         plan |= {layer: replace(plan[layer], format=formats[index]) for layer in group}
-    return [*plan.values()]
+    outputs = {
+        layer: each.outputs
+        for layer, own in found.items()
+        for each in own.values()
+        if each.outputs and each.is_known
+    }
+    for moments in outputs.values():
+        moments.to_cpu()  # The inputs' moments need the room now.
+    return [*plan.values()], outputs
 
 
 def _at_least(

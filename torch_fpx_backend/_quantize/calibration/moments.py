@@ -14,7 +14,8 @@ _MOST_TOKENS = 1 << 13  # in float32 at a time
 _BY_NORM = 0.25
 _FAINTEST = 0.02  # Below this part of the typical squared norm, a token counts for less.
 # Correlations in the batches hold only in part for other data, and less so for few tokens.
-_DIAGONAL_DAMPING, _DAMPING_OF_SCARCITY, _UNIFORM_DAMPING = 0.05, 0.4, 0.25
+_DAMPING, _DAMPING_OF_SCARCITY = 0.25, 1.3  # in units of a typical entry of the diagonal
+_OWN_DAMPING = 0.01  # of each entry itself
 _LEAST_TYPICAL = 0.125  # of the mean of the diagonal
 _FEWEST_TOKENS, _MOST_COLUMNS_A_TOKEN = 32, 16
 
@@ -63,13 +64,18 @@ class Moments:
         """[indices, K, K]: new, positive definite, and with a diagonal of about 1."""
         hessians = self._sums[indices].triu_()
         hessians += hessians.triu(1).mT
-        diagonals = hessians.diagonal(dim1=1, dim2=2)
-        hessians /= diagonals.mean(1)[:, None, None]
         tokens = hessians.new_tensor([self._tokens[index] for index in indices])[:, None]
-        # The median, as the mean may be that of a few outliers. Channels that were silent in the
-        # batches may speak later, so it has a floor. A GPU's median() is not deterministic.
-        middle = diagonals.sort(1).values[:, (hessians.shape[1] - 1) // 2, None]
-        typical = middle.clamp(min=_LEAST_TYPICAL)
-        diagonals *= 1 + _DIAGONAL_DAMPING + _DAMPING_OF_SCARCITY * hessians.shape[1] / tokens
-        diagonals += typical * (_UNIFORM_DAMPING + _FEWEST_TOKENS / tokens)
-        return hessians
+        scarcity = (_DAMPING_OF_SCARCITY * hessians.shape[1] + _FEWEST_TOKENS) / tokens
+        return damp_(hessians, _DAMPING + scarcity)
+
+
+def damp_(hessians: Tensor, strength: Tensor | float) -> Tensor:
+    """Makes a stack of moments positive definite, with a diagonal of about 1."""
+    diagonals = hessians.diagonal(dim1=1, dim2=2)
+    hessians /= diagonals.mean(1).clamp(min=torch.finfo(torch.float32).tiny)[:, None, None]
+    # The median, as the mean may be that of a few outliers. Channels that were silent in the
+    # batches may speak later, so it has a floor. A GPU's median() is not deterministic.
+    middle = diagonals.sort(1).values[:, (hessians.shape[1] - 1) // 2, None]
+    diagonals *= 1 + _OWN_DAMPING
+    diagonals += middle.clamp(min=_LEAST_TYPICAL) * strength
+    return hessians

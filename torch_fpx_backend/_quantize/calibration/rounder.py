@@ -10,6 +10,7 @@ from ..._formats.rounding import RoundedWeight, largest_magnitude, round_weight
 from ..._formats.scale_rules import SMALLEST_SCALE
 from ..._layout import order_tiles
 from ..._native import core
+from .block_moments import BlockMoments, row_steps
 from .moments import Moments
 from .products import matrices
 
@@ -22,7 +23,9 @@ class CalibratedRounder:
         self._moments, self._device, self._search = moments, moments.device, search
         self._last: tuple[object, Feedback, Tensor | None] | None = None
 
-    def round(self, weight: Tensor, form: Form, format: core.Format) -> tuple[RoundedWeight, str]:
+    def round(
+        self, weight: Tensor, form: Form, format: core.Format, outputs: BlockMoments | None
+    ) -> tuple[RoundedWeight, str]:
         """Also says why any of it was rounded plainly."""
         stack = matrices(weight, form)
         codes, scales, *_ = empty_weight(form, format.name, self._device)
@@ -32,7 +35,7 @@ class CalibratedRounder:
         sums: dict[int, list[float]] = {}
         with torch.autocast(self._device.type, enabled=False):
             for first in range(0, len(known), step):
-                sums |= self._round_some(stack, known[first : first + step], format, slots)
+                sums |= self._round_some(stack, known[first : first + step], format, slots, outputs)
         reasons = []
         if (scarce := len(stack) - len(known)) > 0:
             who = "it" if form.kind != "experts" else f"{scarce} of {len(stack)} experts"
@@ -67,6 +70,7 @@ class CalibratedRounder:
         indices: list[int],
         format: core.Format,
         slots: list[tuple[Tensor, Tensor]],
+        outputs: BlockMoments | None,
     ) -> dict[int, list[float]]:
         """Fills their slots, and returns the squared error and norm of those that stay finite."""
         feedback, order = self._feedback(indices, format)
@@ -75,11 +79,15 @@ class CalibratedRounder:
         peaks = peaks.to(self._device).clamp(min=SMALLEST_SCALE)
         sums = peaks.new_zeros(len(indices), 2, dtype=torch.float64)
         are_finite = torch.ones_like(peaks, dtype=torch.bool)
-        step = max(1, _BATCH_ELEMENTS // size_k // core.TILE_N) * core.TILE_N
+        unit = outputs.width if outputs else core.TILE_N
+        step = max(1, _BATCH_ELEMENTS // size_k // unit) * unit
         for first in range(0, size_n, step):
             rows = stack[indices, first : first + step].to(self._device).float()
             rows = rows if order is None else rows[..., order]
-            fed = feedback.round(rows, format, peaks)
+            across = None
+            if outputs:
+                across = outputs.feedback(first, row_steps(rows[0], format.group_size, peaks))
+            fed = feedback.round(rows, format, peaks, across)
             # A kernel may fuse an offset's multiply and add, and so round a little higher.
             reach = fed.values.abs().amax((1, 2)) * (1 + 2**-20)
             are_finite &= reach.to(stack.dtype).isfinite()

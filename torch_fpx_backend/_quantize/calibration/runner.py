@@ -16,6 +16,8 @@ from .batches import Batch
 # It gets the layer, its arguments in order, and its output, which it may replace.
 Watcher = Callable[[nn.Module, tuple[Any, ...], Any], Any]
 
+_LEAST_ROOM = 1 << 30
+
 
 class Enough(BaseException):
     """A watcher ends a batch with this. A model's own `except Exception` lets it pass."""
@@ -40,6 +42,10 @@ class Runner:
         finally:
             for layer in [*self._lent]:
                 self._put_back(layer)
+
+    def room(self, part: float) -> float:
+        """The bytes that statistics may take, given this part of the model's size."""
+        return max(_LEAST_ROOM, part * sum(each.nbytes for each in self.model.parameters()))
 
     def device_of(self, weight: Tensor) -> torch.device:
         return self.host or weight.device
@@ -115,8 +121,10 @@ class Runner:
 
     def each_batch(self, title: str, most: int | None = None) -> Iterable[Batch]:
         """With `most`, that many which are evenly spaced."""
-        step = -(-len(self.batches) // most) if most else 1
-        return tqdm(self.batches[::step], title, unit="batch", delay=1, leave=False)
+        total = len(self.batches)
+        count = min(total, most or total)
+        some = [self.batches[index * total // count] for index in range(count)]
+        return tqdm(some, title, unit="batch", delay=1, leave=False)
 
 
 def _normal_alias(tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Measures how much an error in each weight would change the model's output.
 
 A backward pass from random signs on the output gives the diagonal of each weight's Fisher
-information, which is kept as a product of a factor for each row and one for each column.
+information, which is kept as a product of a factor for each row and one for each column. The same
+gradients tell how the errors of different rows add up.
 """
 
 from collections.abc import Iterable, Mapping
@@ -20,25 +21,37 @@ from ..._formats.scale_rules import SMALLEST_SCALE
 from ..._kinds.recognize import forms_of
 from ..._native import core
 from ..._torch_private import tree_leaves
+from .block_moments import BlockMoments, row_steps, widest_block
 from .moments import matrix_count
 from .products import Product, matrices, products
 from .runner import Runner, refusing
 
-_MOST_BATCHES = 8
+_MOST_BATCHES = 32
+_PART_OF_MODEL = 1 / 4  # for the moments
+_NARROWER = 4  # are the blocks of the inputs, which serve only for an estimate
+_TYPICAL_GROUP = 32
 _SAMPLED_ROWS = 48
 _BATCH_ROWS = 4096
 
 
 class Sensitivity:
-    def __init__(self, form: Form, device: torch.device) -> None:
-        self._form = form
+    def __init__(self, form: Form, widest: int, device: torch.device) -> None:
+        self.form = form
         zeros = partial(torch.zeros, matrix_count(form), dtype=torch.float64, device=device)
         self._rows, self._columns = zeros(form.out_features), zeros(form.in_features)
+        self._inputs = BlockMoments(form.in_features, widest // _NARROWER, device)
+        # Experts have too many rows, and too few tokens for each.
+        is_whole = form.kind != "experts"
+        self.outputs = BlockMoments(form.out_features, widest, device) if is_whole else None
 
     def add(self, product: Product) -> None:
         assert product.gradient is not None
-        inputs = (product.tokens.float() * product.shares).square_().to(self._rows.device)
-        gradients = product.gradient.float().square().to(self._rows.device)
+        inputs = (product.tokens.float() * product.shares).to(self._rows.device)
+        gradients = product.gradient.to(self._rows.device, torch.float32)
+        self._inputs.add(inputs)
+        if self.outputs:
+            self.outputs.add(gradients)
+        inputs, gradients = inputs.square_(), gradients.square()
         for sums, own, other in (self._rows, gradients, inputs), (self._columns, inputs, gradients):
             sums[product.expert] += (own * other.sum(1, keepdim=True)).sum(0)
 
@@ -48,9 +61,9 @@ class Sensitivity:
 
     def losses(self, weight: Tensor, formats: Iterable[core.Format]) -> list[float]:
         """What each format would cost, from rows that are sampled in proportion to their part."""
-        stack, device = matrices(weight, self._form), self._rows.device
+        stack, device = matrices(weight, self.form), self._rows.device
         peak = largest_magnitude(stack).clamp(min=SMALLEST_SCALE).to(device)
-        columns = (self._columns / self._columns.sum(1, keepdim=True)).nan_to_num().float()
+        row_costs, columns = self._after_feedback(stack, peak)
         norms = torch.cat(
             [
                 (some.to(device).float() / peak).square_().mul_(own).sum(1)
@@ -58,7 +71,7 @@ class Sensitivity:
                 for some in matrix.split(_BATCH_ROWS)
             ]
         ).view(stack.shape[:2])
-        parts = (self._rows * norms).flatten().cumsum(0)
+        parts = (row_costs * norms).flatten().cumsum(0)
         points = (torch.arange(_SAMPLED_ROWS).to(parts) + 0.5) * (parts[-1] / _SAMPLED_ROWS)
         experts, rows = torch.unravel_index(torch.searchsorted(parts, points), norms.shape)
         sample = stack[experts.to(stack.device), rows.to(stack.device)].to(device).float() / peak
@@ -73,18 +86,33 @@ class Sensitivity:
         losses: list[float] = (torch.stack(errors) * unit).tolist()
         return losses
 
+    def _after_feedback(self, stack: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
+        """The factors of the rows and columns. Feedback helps some layers far more than others."""
+        rows = self._rows
+        if self.outputs:
+            batches = (some.to(peak) for some in stack[0].split(_BATCH_ROWS))
+            steps = torch.cat([row_steps(some, _TYPICAL_GROUP, peak) for some in batches])
+            rows = rows * self.outputs.parts_left(steps)
+        columns = (self._columns / self._columns.sum(1, keepdim=True)).nan_to_num().float()
+        return rows, columns * self._inputs.parts_left(peak.new_ones(stack.shape[2]))
+
 
 def measure(runner: Runner, layers: list[nn.Module]) -> dict[nn.Module, dict[str, Sensitivity]]:
     """By layer and attribute."""
+    forms = [form for layer in layers for form in forms_of(layer).values()]
+    channels = sum(form.in_features / _NARROWER for form in forms)
+    channels += sum(form.out_features for form in forms if form.kind != "experts")
+    widest = widest_block(channels, runner.room(_PART_OF_MODEL))
     found = {
         layer: {
-            attribute: Sensitivity(form, runner.device_of(getattr(layer, attribute)))
+            attribute: Sensitivity(form, widest, runner.device_of(getattr(layer, attribute)))
             for attribute, form in forms_of(layer).items()
         }
         for layer in layers
     }
     # Every layer's output depends on it, so its gradient passes them all, and touches no `.grad`.
     anchor = torch.zeros((), device="cpu", requires_grad=True)
+    last: nn.Module | None = None
 
     def add(layer: nn.Module, args: tuple[Any, ...], gradient: Tensor) -> None:
         with torch.autocast(gradient.device.type, enabled=False):
@@ -92,7 +120,9 @@ def measure(runner: Runner, layers: list[nn.Module]) -> dict[nn.Module, dict[str
                 found[layer][product.attribute].add(product)
 
     def watch(layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        nonlocal last
         if torch.is_grad_enabled():
+            last = layer
             output = output + anchor
             output.register_hook(partial(add, layer, tuple(map(_detached, args))))
         return output
@@ -102,7 +132,12 @@ def measure(runner: Runner, layers: list[nn.Module]) -> dict[nn.Module, dict[str
     with runner.differentiable(), runner.watching(layers, watch), torch.enable_grad(), saving:
         for seed, batch in enumerate(runner.each_batch("measuring sensitivity", _MOST_BATCHES)):
             with refusing(f"bits= needs the gradient of the model's output for {batch.name}"):
-                output, direction = _probe(runner.run(batch), seed)
+                output, are_logits = _output(runner.run(batch))
+                # A head's rows are independent but for noise, which feedback would only spread.
+                for each in found[last].values() if are_logits and last is not None else ():
+                    if each.form.out_features >= output.shape[-1]:
+                        each.outputs = None
+                direction = _direction(output, are_logits, seed)
                 torch.autograd.grad(output, anchor, direction)
     return found
 
@@ -111,22 +146,26 @@ def _detached(argument: object) -> object:
     return argument.detach() if isinstance(argument, Tensor) else argument
 
 
-def _probe(result: Any, seed: int) -> tuple[Tensor, Tensor]:
-    """An output, and a random direction whose covariance is the Hessian of the distance from it.
-
-    The distance is the KL divergence for `logits`, and the squared error for any other output.
-    """
+def _output(result: Any) -> tuple[Tensor, bool]:
+    """The one whose change counts, and whether it is `logits`."""
     fields = vars(result) if is_dataclass(result) and not isinstance(result, Mapping) else result
     logits = fields.get("logits") if isinstance(fields, Mapping) else None
     leaves = (each for each in tree_leaves((logits, fields)) if isinstance(each, Tensor))
     if (output := next((each for each in leaves if each.requires_grad), None)) is None:
         raise TypeError("it returns no tensor that has one")
-    are_logits = output is logits
+    return output, output is logits
+
+
+def _direction(output: Tensor, are_logits: bool, seed: int) -> Tensor:
+    """A random one, whose covariance is the Hessian of the distance from this output.
+
+    The distance is the KL divergence for logits, and the squared error for any other output.
+    """
     generator = torch.Generator(output.device).manual_seed(seed)
     signs = torch.empty_like(output).bernoulli_(0.5, generator=generator).mul_(2).sub_(1)
     if not are_logits or output.shape[-1] == 1:
-        return output, signs
+        return signs
     probabilities = output.detach().softmax(-1, dtype=torch.float32)
     direction = probabilities.sqrt().mul_(signs)
     direction.addcmul_(probabilities, direction.sum(-1, keepdim=True), value=-1)
-    return output, direction.to(output.dtype)
+    return direction.to(output.dtype)

@@ -18,6 +18,7 @@ from ..._formats.forms import round_in_form
 from ..._formats.rounding import RoundedWeight
 from ..._native import core
 from ..layer_choice import Choice
+from .block_moments import BlockMoments
 from .moments import Moments, moment_bytes
 from .products import obstacle_to_calibration, products
 from .rounder import CalibratedRounder
@@ -27,7 +28,6 @@ from .survey import survey
 # Rounds the weight of that attribute, and says why calibration did not.
 Round = Callable[[str, Tensor, Form, core.Format], tuple[RoundedWeight, str]]
 
-_LEAST_ROOM = 1 << 30
 _PART_OF_MODEL = 1 / 8
 
 
@@ -37,10 +37,11 @@ class Calibration:
         names = {c.layer: c.name for c in chosen if not obstacle_to_calibration(c.layer)}
         found = survey(runner, names)
         self.groups, self._calls = found.groups, found.calls
-        size = sum(each.nbytes for each in runner.model.parameters())
-        self._room = max(_LEAST_ROOM, size * _PART_OF_MODEL)
+        self._room = runner.room(_PART_OF_MODEL)
 
-    def steps(self, chosen: list[Choice]) -> Iterator[tuple[Choice, Round]]:
+    def steps(
+        self, chosen: list[Choice], outputs: dict[nn.Module, BlockMoments]
+    ) -> Iterator[tuple[Choice, Round]]:
         """The caller quantizes each layer before it asks for the next."""
         choices = {choice.layer: choice for choice in chosen}
         groups = [[choices.pop(each) for each in group if each in choices] for group in self.groups]
@@ -50,19 +51,24 @@ class Calibration:
         for stage in self._stages([group for group in groups if group]):
             rounders = self._collect([group[0] for group in stage])
             for group in stage:
-                round = partial(self._round, rounders.pop(group[0].layer))
-                yield from ((choice, round) for choice in group)
-                del round
+                shared = partial(self._round, rounders.pop(group[0].layer))
+                yield from ((each, partial(shared, outputs.get(each.layer))) for each in group)
+                del shared
 
     def _round(
-        self, rounders: dict[str, CalibratedRounder], attribute: str, weight: Tensor, *others: Any
+        self,
+        rounders: dict[str, CalibratedRounder],
+        outputs: BlockMoments | None,
+        attribute: str,
+        weight: Tensor,
+        form: Form,
+        format: core.Format,
     ) -> tuple[RoundedWeight, str]:
-        rounded, note = rounders[attribute].round(weight, *others)
+        rounded, note = rounders[attribute].round(weight, form, format, outputs)
         # Layers that share an input may be on different GPUs.
         device = self._runner.device_of(weight)
-        return replace(
-            rounded, codes=rounded.codes.to(device), scales=rounded.scales.to(device)
-        ), note
+        codes, scales = rounded.codes.to(device), rounded.scales.to(device)
+        return replace(rounded, codes=codes, scales=scales), note
 
     def _round_plainly(
         self, reason: str, _: str, weight: Tensor, form: Form, format: core.Format
