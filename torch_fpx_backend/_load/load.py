@@ -74,7 +74,7 @@ def _load_model(
     if config is not None and isinstance(checkpoint, Checkpoint):
         checkpoint.config = config
     with reading():
-        config = config or find_config(checkpoint, folder)
+        config = find_config(checkpoint, folder, config)
         model: Any = build_empty(config, dtype or _usual_dtype(config, checkpoint, device))
     take_generation_config(model, checkpoint, folder)
     with nullcontext() if device == torch.get_default_device() else device:

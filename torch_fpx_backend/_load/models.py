@@ -17,7 +17,7 @@ from .._checkpoint.names.diffusers_names import PREFIX
 from .._checkpoint.names.llama_cpp_names import has_llama_cpp_names
 from .._checkpoint.other_tensors import check_known_tool
 from .._checkpoint.readers.gguf import GgufFile
-from .gguf_config import gguf_config
+from .gguf_config import end_tokens, gguf_config, language_model_config
 from .sources import resolve
 
 _DENOISERS = ("transformer", "unet")
@@ -41,14 +41,17 @@ def given_config(config: object) -> Json:
     )
 
 
-def find_config(checkpoint: Checkpoint | GgufFile, folder: Path) -> Json:
-    beside = folder / "config.json"
-    if isinstance(checkpoint, GgufFile):
+def find_config(checkpoint: Checkpoint | GgufFile, folder: Path, given: Json | None) -> Json:
+    if isinstance(checkpoint, GgufFile) and has_llama_cpp_names(checkpoint):
+        if given:
+            return language_model_config(given, checkpoint)
         # The config.json of a GGUF repository is often a stub, or of another model in the folder.
-        if has_llama_cpp_names(checkpoint):
-            return gguf_config(checkpoint).to_dict()  # type: ignore[no-any-return]
-    elif saved := checkpoint.headers.objects(CONFIG_KEY):
+        return gguf_config(checkpoint).to_dict()  # type: ignore[no-any-return]
+    if given:
+        return given
+    if isinstance(checkpoint, Checkpoint) and (saved := checkpoint.headers.objects(CONFIG_KEY)):
         return saved[0]
+    beside = folder / "config.json"
     if beside.is_file() and (config := read_object(beside)).keys() & {"model_type", "_class_name"}:
         return config
     check_known_tool(checkpoint.tensors)
@@ -128,11 +131,13 @@ def take_generation_config(model: Any, checkpoint: Checkpoint | GgufFile, folder
     if getattr(model, "generation_config", None) is None:
         return
     if isinstance(checkpoint, GgufFile):
-        # A chat model ends its turn with another token than its text.
-        ends = (
-            checkpoint.metadata.get(f"tokenizer.ggml.{n}_token_id") for n in ("eos", "eot", "eom")
-        )
-        if len(tokens := [*dict.fromkeys(each for each in ends if each is not None)]) > 1:
+        stated = model.generation_config.eos_token_id
+        stated = stated if isinstance(stated, list) else [stated]
+        ends = (*stated, *end_tokens(checkpoint))
+        if (tokens := [*dict.fromkeys(each for each in ends if each is not None)]) not in (
+            [],
+            stated,
+        ):
             model.generation_config.eos_token_id = tokens
         return
     saved = checkpoint.headers.objects(f"{CONFIG_KEY}_generation")

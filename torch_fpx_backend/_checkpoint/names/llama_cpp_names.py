@@ -4,6 +4,7 @@ The gguf package knows the names. transformers knows, for the architectures that
 rows were moved and which values changed.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +21,12 @@ from ..readers.gguf import GgufFile
 from .transformers_names import convert, without_ignored
 
 ROPE_FACTORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+# A joined tensor's parts in order, by their names in a module and in other files.
+_FUSED = {
+    "attn_qkv": {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v"},
+    "attn_qkv_gate": {"in_proj_qkv": "attn_qkv", "in_proj_z": "attn_gate"},
+    "ssm_beta_alpha": {"in_proj_b": "ssm_beta", "in_proj_a": "ssm_alpha"},
+}
 
 
 def has_llama_cpp_names(file: GgufFile) -> bool:
@@ -42,6 +49,8 @@ def from_llama_cpp(file: GgufFile, places: Places) -> dict[str, Tensor]:
     check_architecture(file)
     tensors = dict(file.tensors)
     _take_rope_factors(tensors, model.config)
+    _split_fused(tensors, places)
+    _drop_shared_keys(tensors, model.config)
     mappings = need("transformers.integrations.gguf.gguf_conversion_mapping").GGUF_ARCHS
     if file.architecture in mappings:
         return convert(tensors, mappings[file.architecture](model.config), places)
@@ -49,7 +58,7 @@ def from_llama_cpp(file: GgufFile, places: Places) -> dict[str, Tensor]:
     legacy = need("transformers.modeling_gguf_pytorch_utils")
     config = model.config.to_dict() | {"hidden_size": model.config.hidden_size}
     processor = legacy.TENSOR_PROCESSORS.get(file.architecture, legacy.TensorProcessor)(config)
-    named = dict(_take_experts(tensors, places))
+    named = dict(_take_experts(tensors, places)) | dict(_take_router_scales(tensors, places))
     for name, stored in _stored_names(file, processor, places):
         if stored in tensors and name not in named:
             with in_one_line(f"{stored} does not fit the model's {name}", ValueError):
@@ -122,6 +131,38 @@ def _take_experts(tensors: dict[str, Tensor], places: Places) -> Iterator[tuple[
                         stack = stack[:, torch.arange(stack.shape[1]).view(2, -1).T.flatten()]
                     is_transposed = module.is_transposed and suffix == ".weight"
                     yield join(name, own), stack.transpose(1, 2) if is_transposed else stack
+
+
+def _take_router_scales(tensors: dict[str, Tensor], places: Places) -> Iterator[tuple[str, Tensor]]:
+    """The file has a router's own parameters as the scales of the matrices that they multiply."""
+    stems = {"scale": "ffn_gate_inp", "per_expert_scale": "ffn_down_exps"}
+    for name in places.tensors:
+        found = re.search(r"\.(\d+)\.router\.(scale|per_expert_scale)$", name)
+        if found and (key := f"blk.{found[1]}.{stems[found[2]]}.scale") in tensors:
+            yield name, tensors.pop(key)
+
+
+def _split_fused(tensors: dict[str, Tensor], places: Places) -> None:
+    """The converter may join the rows of projections that read the same input."""
+    for name, module in places.modules.items():
+        if not (block := re.search(r"\.(\d+)\.", f".{name}")):
+            continue
+        for (fused, parts), suffix in itertools.product(_FUSED.items(), (".weight", ".bias")):
+            key = f"blk.{block[1]}.{fused}{suffix}"
+            sizes = [getattr(getattr(module, own, None), "out_features", 0) for own in parts]
+            if key in tensors and all(sizes):
+                with in_one_line(f"{key} does not fit the model's {name}", ValueError):
+                    for stem, rows in zip(
+                        parts.values(), tensors.pop(key).split(sizes), strict=True
+                    ):
+                        tensors.setdefault(f"blk.{block[1]}.{stem}{suffix}", rows)
+
+
+def _drop_shared_keys(tensors: dict[str, Tensor], config: Any) -> None:
+    """Layers that reuse an earlier layer's keys and values may have unused weights for them."""
+    for back in range(getattr(config, "num_kv_shared_layers", None) or 0):
+        for stem in ("attn_k", "attn_v", "attn_k_norm"):
+            tensors.pop(f"blk.{config.num_hidden_layers - 1 - back}.{stem}.weight", None)
 
 
 def _take_rope_factors(tensors: dict[str, Tensor], config: Any) -> None:

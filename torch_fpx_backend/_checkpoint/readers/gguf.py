@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,23 @@ class GgufFile:
     metadata: dict[str, Any]  # a long list is replaced by its length
     fields: dict[str, Any]  # the gguf package's records of the same
     tensors: dict[str, Tensor]  # lazy, or views of the file
+    data: memoryview  # the first shard
 
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture", ""))
+
+    def tokens(self) -> Iterator[bytes]:
+        if (record := self.fields.get(key := "tokenizer.ggml.tokens")) is None:
+            return
+        start, types = record.offset + 8 + len(key), need("gguf").GGUFValueType
+        if self.data[start : start + 8] != struct.pack("<II", types.ARRAY, types.STRING):
+            return
+        end = start + 16
+        for _ in range(*struct.unpack_from("<Q", self.data, start + 8)):
+            start = end + 8
+            end = start + struct.unpack_from("<Q", self.data, end)[0]
+            yield bytes(self.data[start:end])
 
 
 def open_gguf(path: Path) -> GgufFile:
@@ -55,7 +69,7 @@ def open_gguf(path: Path) -> GgufFile:
             name = name[:-5] + "weight"
         with blaming(name):
             tensors[name] = _take_tensor(name, stored, metadata)
-    return GgufFile(metadata, fields, tensors)
+    return GgufFile(metadata, fields, tensors, memoryview(readers[0].data))
 
 
 def _shards(path: Path) -> list[Path]:
