@@ -96,9 +96,10 @@ def test_a_download_that_is_not_whole_is_not_replaced_by_an_older_save(tmp_path)
         fpx.load_(model, tmp_path)
 
 
-def test_a_git_lfs_pointer_is_named(tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(b"version 1\noid sha256:" + bytes(99))
-    with refused(model := make(), "is a Git LFS pointer, not safetensors"):
+@pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])
+def test_a_git_lfs_pointer_is_named(name, tmp_path):
+    (tmp_path / name).write_bytes(b"version 1\noid sha256:" + bytes(99))
+    with refused(model := make(), "is a Git LFS pointer, not the weights"):
         fpx.load_(model, tmp_path)
 
 

@@ -22,7 +22,10 @@ MOST_DIMENSIONS = 64
 MOST_ELEMENTS = 2**48
 
 DAMAGED = "the file is truncated, damaged or not safetensors"
-_OTHER_FILES = {b"GGUF": "GGUF", b"version ": "a Git LFS pointer"}
+_OTHER_FILES = {
+    b"GGUF": "GGUF, not safetensors",
+    b"version ": "a Git LFS pointer, not the weights. Fetch them with `git lfs pull`",
+}
 
 
 class Entry(NamedTuple):
@@ -120,7 +123,7 @@ def _header_size(start: bytes, file_size: int) -> int:
         return size
     for magic, kind in _OTHER_FILES.items():
         if start.startswith(magic):
-            raise ValueError(f"the file is {kind}, not safetensors")
+            raise ValueError(f"the file is {kind}")
     raise ValueError(DAMAGED)
 
 

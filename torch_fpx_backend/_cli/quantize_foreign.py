@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from .._base.messages import blaming, printable
 from .._base.optional import in_one_line, need
 from .._checkpoint.files import open_checkpoint
+from .._checkpoint.folders import GGUF_SHARD
 from .._foreign.lazy import LazyWeight
 from .._formats.forms import round_in_form
 from .._formats.packed_weight import PackedWeight
@@ -77,12 +78,14 @@ def quantize_loaded(model: Any, config: FpxConfig) -> Report:
 
 def write_tokenizer(file: Path, out: Path) -> None:
     """A GGUF file holds its tokenizer. The weights are of use without it, so it may fail."""
+    file = file.with_name(GGUF_SHARD.sub(r"-00001-of-\2.gguf", file.name))
     try:
         with in_one_line("No tokenizer is written, so use the original model's"):
             # In a folder of its own, where no other model's files can be taken for its own.
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, file.name).symlink_to(file.absolute())
-                tokenizers = need("transformers").AutoTokenizer
+                # AutoTokenizer would first make a config, which fails where ours does not.
+                tokenizers = need("transformers").PreTrainedTokenizerFast
                 tokenizer = tokenizers.from_pretrained(folder, gguf_file=file.name)
             tokenizer.init_kwargs.pop("gguf_file", None)
             tokenizer.save_pretrained(out)

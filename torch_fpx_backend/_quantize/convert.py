@@ -85,7 +85,7 @@ def _repack(layer: nn.Linear, obstacle: str | None) -> FpxLinear:
     hook = diffusers_hook(layer)
     is_cast = type(weight) is nn.Parameter and weight.dtype in BYTE_ELEMENTS
     if not (is_torchao_tensor(weight) or (hook and is_cast)):
-        raise Unsupported("its weight is neither torchao's nor cast to fp8 by diffusers")
+        raise Unsupported("its weight is not from bitsandbytes, GGUF, torchao or layerwise casting")
     if obstacle := _obstacle_in_weight(layer):
         raise Unsupported(obstacle)
     weight = layer.weight

@@ -3,8 +3,9 @@
 import json
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
-from support.gguf_files import llama_tensors, write_llama
+from support.gguf_files import LLAMA, llama_tensors, write_gguf, write_llama
 from support.hub_models import formats, llama
 from support.integer_files import gptq
 
@@ -33,6 +34,15 @@ def test_a_gguf_file_keeps_its_values_unless_a_format_is_named(command, tmp_path
     status, _, error = command(file, tmp_path / "refused", "--search")
     assert (status, "only with --format" in error) == (2, True)
     assert not (tmp_path / "refused").exists()
+
+
+def test_the_tokenizer_is_written_from_any_shard(command, tmp_path):
+    metadata = {f"llama.{key}": value for key, value in LLAMA.items()}
+    metadata |= {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["a b", "ab c"]}
+    metadata |= {"tokenizer.ggml.tokens": ["a", "b", "c", "ab", "abc"]}
+    write_gguf(tmp_path / "tiny.gguf", llama_tensors(), "llama", metadata, split_max_tensors=6)
+    assert command(tmp_path / "tiny-00002-of-00002.gguf", out := tmp_path / "out")[0] == 0
+    assert transformers.AutoTokenizer.from_pretrained(out)("abcba").input_ids == [4, 1, 0]
 
 
 def test_a_gptq_folder_keeps_its_other_files_but_not_its_tools_config(command, tmp_path):

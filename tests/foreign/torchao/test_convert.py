@@ -61,7 +61,7 @@ def test_the_report_and_what_is_left():
         "Converted 2 of 6 linear layers",
         "  weights: 133.12 kB -> 133.12 kB",
         "  converted: a, b: Float8Tensor -> fp8_e4m3",
-        "  skipped: dense: its weight is neither torchao's nor cast to fp8 by diffusers",
+        "  skipped: dense: its weight is not from bitsandbytes, GGUF, torchao or layerwise casting",
         "  skipped: activations: torchao quantizes its activations too",
         "  skipped: small: its groups of 8 are no multiple of 16",
         "  skipped: head: its weight is tied to embedding.weight",
