@@ -4,8 +4,8 @@ import os
 
 import pytest
 import torch
-from diffusers import AutoencoderKL
-from safetensors.torch import save_file
+from diffusers import AutoencoderKL, FluxTransformer2DModel
+from safetensors.torch import load_file, save_file
 from support import comfyui_models as models
 from support.comfyui_server import serving
 
@@ -26,7 +26,11 @@ def write_loras(flux, folder):
     dora = models.lora({qkv: (3 * W, W)}, 4) | {f"{qkv}.dora_scale": torch.rand(3 * W, 1) + 0.5}
     dora["diffusion_model.single_blocks.0.linear1.diff"] = torch.randn(7 * W, W) / 50
     parts = models.lora(shapes, 20, "lora_B", "lora_A")
-    for name, tensors in {"whole": whole, "parts": parts, "dora": dora}.items():
+    control = models.lora({"diffusion_model.img_in": (W, 128)}, 4)
+    control["diffusion_model.img_in.reshape_weight"] = torch.tensor([W, 128])
+    misfit = models.lora({qkv: (6 * W, 2 * W)}, 4)
+    files = {"whole": whole, "parts": parts, "dora": dora, "control": control, "misfit": misfit}
+    for name, tensors in files.items():
         save_file(tensors, folder / f"{name}.safetensors")
 
 
@@ -40,11 +44,15 @@ def write_models(root):
     gguf_values = models.write_gguf(folders[0] / "flux.gguf", "flux", flux)
     files = {"flux": flux, "twin": models.twin(flux), "fp8": fp8, "fp8_twin": fp8_values}
     files |= {"gguf_twin": gguf_values, "nvfp4_twin": models.twin(fp8_values, "nvfp4")}
+    sizes = {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 768}
+    named = FluxTransformer2DModel(num_attention_heads=W // 128, **sizes).state_dict()
+    files |= {"diffusers": named, "diffusers_twin": models.twin(named)}
+    files["diffusers_fp8"], files["diffusers_fp8_twin"] = models.scaled_fp8(named)
     for name, tensors in files.items():
         save_file(tensors, folders[0] / f"{name}.safetensors")
     t5, originals = models.t5(768, 3072, 12, 32128)
     t5 = models.write_gguf(folders[1] / "t5.gguf", "t5encoder", t5)
-    files = {"clip": clip, "twin": models.twin(clip)}
+    files = {"clip": clip, "twin": models.twin(clip), "flux": flux}
     for name, tensors in (files | {"t5_twin": {originals[k]: v for k, v in t5.items()}}).items():
         save_file(tensors, folders[1] / f"{name}.safetensors")
     blocks = {
@@ -189,6 +197,9 @@ def test_saving_and_loading(server, twins):
     nodes["a"][1]["model"] = ["whole", 0]
     with pytest.raises(RuntimeError, match="never rounded into the weights"):
         server.run(nodes)
+    nodes["whole"] = "LoraLoaderBypass", nodes["whole"][1]
+    with pytest.raises(RuntimeError, match="never rounded into the weights"):
+        server.run(nodes)
     nodes["a"] = "ModelSave", {"model": ["1", 0], "filename_prefix": "stock"}
     with pytest.raises(RuntimeError, match="quantized weight"):
         server.run(nodes)
@@ -206,6 +217,53 @@ def test_a_quantized_file(file, format, twin, server):
     ours = server.run(workflow(server, STACKS[1], file=file, format=format))
     assert_match(ours, theirs := server.run(workflow(server, STACKS[1], twin)))
     assert ours["sizes"][0] < 0.27 * theirs["sizes"][0]
+
+
+@pytest.mark.parametrize("name", ["diffusers", "diffusers_fp8"])
+def test_a_file_with_the_names_of_diffusers(name, server):
+    twin = server.run(workflow(server, STACKS[4], f"{name}_twin"))
+    nodes = workflow(server, STACKS[4], file=f"{name}.safetensors")
+    prefix = f"diffusion_models/{name}"
+    nodes["save"] = "FpxSaveDiffusionModel", {"model": ["1", 0], "filename_prefix": prefix}
+    for each in (nodes, workflow(server, STACKS[4], file=f"{name}_00001_.safetensors")):
+        assert_match(ours := server.run(each), twin)
+        assert ours["sizes"][0] < 0.27 * twin["sizes"][0]
+    saved = server.base / "output" / f"{prefix}_00001_.safetensors"
+    assert saved.stat().st_size < 0.27 * twin["sizes"][0]
+
+
+def test_a_control_lora_widens_the_first_layer(server):
+    ours = server.run(workflow(server, [("control", 1)], file="flux.gguf"))
+    assert_match(ours, server.run(workflow(server, [("control", 1)], "gguf_twin")))
+
+
+def test_a_lora_for_another_model_is_left_out(server, twins):
+    start = len(server.log())
+    assert_match(server.run(workflow(server, [("misfit", 1), ("whole", 1)])), twins[1])
+    log = server.log()[start:]
+    assert log.count("leave out a LoRA") == 1
+    assert not any(word in log for word in ("dequantize", "ERROR"))
+
+
+def test_a_difference_is_extracted(server):
+    def extracted(twin):
+        nodes = workflow(server, STACKS[4], twin)
+        nodes = {name: nodes[name] for name in ("1", "2", "parts")}
+        both = {"model1": ["parts", 0], "model2": ["1", 0]}
+        nodes["less"] = "ModelMergeSubtract", both | {"multiplier": 1}
+        options = {"rank": 8, "lora_type": "full_diff", "bias_diff": False}
+        nodes["save"] = "LoraSave", {"model_diff": ["less", 0], "filename_prefix": "d", **options}
+        server.run(nodes)
+        return load_file(max((server.base / "output").glob("d_*.safetensors")))
+
+    twin = extracted("twin")
+    assert twin["diffusion_model.single_blocks.0.linear1.diff"].any()
+    torch.testing.assert_close(extracted(None), twin)
+
+
+def test_a_file_that_has_no_text_encoder(server):
+    with pytest.raises(RuntimeError, match=r"finds no text encoder in flux\.safetensors"):
+        server.run(workflow(server, clip="flux.safetensors"))
 
 
 def test_a_gguf_text_encoder(server):

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import torch_fpx_backend as fpx
 from torch_fpx_backend._comfyui.files import read_weights
+from torch_fpx_backend._comfyui.joining import converted
 from torch_fpx_backend._comfyui.layer import PackedLayer
 from torch_fpx_backend._comfyui.packing import Packing
 from torch_fpx_backend._comfyui.patches import Patch
@@ -93,11 +94,70 @@ def test_code_that_takes_the_weight_gets_the_lora_too():
     assert_close(step(layer.weight), merged(patches, fpx.dequantize(layer.weight)))
 
 
+def test_a_state_dict_has_the_lora_while_comfyui_counts_it_as_merged():
+    layer, patches = Layer(fpx.pack(torch.randn(N, K))), [lora(N, K, 4)]
+    layer.set_patches(patches, merged, [], torch.float32)
+    base = fpx.dequantize(layer.weight)
+    assert torch.equal(layer.state_dict()["weight"], base)
+    layer.comfy_patched_weights = True
+    weight, expected = layer.state_dict()["weight"], merged(patches, base)
+    assert weight.nbytes == layer.weight.nbytes
+    for each in (weight, nn.Parameter(weight, requires_grad=False)):
+        assert_close(each.double(), expected.double())
+
+
+def test_a_lora_follows_the_dtype_that_the_model_computes_in():
+    layer, patches = Layer(fpx.pack(torch.randn(N, K) / 10)), [lora(N, K, 4)]
+    for dtype in (torch.bfloat16, torch.float32):
+        layer.set_patches(patches, merged, [], dtype)
+    assert error(layer, patches, torch.randn(3, K)) < 1e-6
+
+
+def test_a_lora_for_another_size_is_left_out():
+    layer, fitting = Layer(fpx.pack(torch.randn(N, K))), [lora(N, K, 4)]
+    layer.set_patches([lora(N, 2 * K, 4), *fitting], merged, [], torch.float32)
+    assert (layer.has_misfit, layer.slow_reason) == (True, None)
+    assert error(layer, fitting, torch.randn(3, K)) < 1e-6
+
+
 def test_a_layer_with_a_lora_compiles_to_one_launch(fresh_dynamo):
     layer, x = Layer(fpx.pack(torch.randn(N, K))), torch.randn(3, K)
     layer.set_patches([lora(N, K, 4)], None, [], torch.float32)
     with torch.no_grad():
         assert fpx.explain(layer, x).linears[0].fusions == ("bias", "low rank")
+
+
+def join_and_swap(tensors):
+    tensors["norm"][:] = torch.cat(tensors["norm"].chunk(2)[::-1])
+    return {"qk": torch.cat([tensors.pop("q"), tensors.pop("k")]), **tensors}
+
+
+@pytest.mark.parametrize(
+    ("size_n", "formats", "is_packed"),
+    [
+        (64, ("nvfp4", "nvfp4"), True),
+        (64, ("nvfp4", "int8"), False),
+        (64, ("int8", None), False),
+        (24, ("int8", "int8"), False),
+    ],
+)
+def test_rows_are_joined_and_swapped_with_their_values(size_n, formats, is_packed):
+    tensors = {"bias": torch.randn(size_n)}
+    for name, format in zip(("q", "k", "norm", "out"), formats * 2, strict=True):
+        weight = torch.randn(size_n, 2 * K)
+        tensors[name] = fpx.pack(weight, format) if format else weight
+    before = {name: each + 0 for name, each in tensors.items()}
+    results = converted(tensors, join_and_swap)
+    assert_close({name: each + 0 for name, each in tensors.items()}, before, rtol=0, atol=0)
+    expected = join_and_swap(before)
+    assert_close({name: each + 0 for name, each in results.items()}, expected, rtol=0, atol=0)
+    assert results["out"] is tensors["out"]
+    assert (results["qk"].nbytes < expected["qk"].nbytes / 3) == is_packed
+
+
+def test_a_joined_layer_that_lacks_a_part_is_named():
+    with pytest.raises(ValueError, match="lacks a part of qk"):
+        converted({"q": torch.ones(N, K)}, lambda x: {"qk": torch.cat([x["q"], x["q"] * 0])})
 
 
 def small_model():

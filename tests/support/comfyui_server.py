@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -74,7 +75,7 @@ class Server:
 @contextmanager
 def serving(comfyui, base):
     (nodes := base / "custom_nodes").mkdir()
-    (nodes / "fpx").symlink_to(PACK)
+    shutil.copytree(PACK, nodes / "fpx")
     (nodes / "probes.py").symlink_to(Path(__file__).with_name("comfyui_probes.py"))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .._functional import dequantize, linear
 from .._weight import FpxWeight
-from .patches import Patch, low_rank_term, obstacle
+from .patched_weight import PatchedWeight
+from .patches import Patch, is_for_another_size, low_rank_term, obstacle
 
 Step = Callable[[Tensor], Tensor]
 Merge = Callable[[Sequence[Patch], Tensor], Tensor]
@@ -35,7 +36,9 @@ class PackedLayer(nn.Module):
         self.weight_function, self.bias_function = [], []
         self.activations = activations
         self.slow_reason: str | None = None
+        self.has_misfit = False
         self._patches: list[Patch] = []
+        self._patched: Step | None = None
         self._needs_dense = False
 
     def set_patches(
@@ -44,19 +47,22 @@ class PackedLayer(nn.Module):
         """Returns whether they have changed. `wrappers` then get the dense, patched weight."""
         patches = [each for each in patches if each.strength != 0 or each.base_strength != 1]
         has_changed = [*map(Patch.identity, patches)] != [*map(Patch.identity, self._patches)]
-        if has_changed:
-            shape, device = self.weight.shape, self.weight.device
-            reason = next(filter(None, (obstacle(each, shape) for each in patches)), None)
+        shape, device = self.weight.shape, self.weight.device
+        fitting = [each for each in patches if not is_for_another_size(each, shape)]
+        if has_changed or (self.up is not None and self.up.dtype != dtype):
+            reason = next(filter(None, (obstacle(each, shape) for each in fitting)), None)
             self.down = self.up = None
-            if patches and not reason:
-                self.down, self.up = low_rank_term(patches, shape, device, dtype)
+            if fitting and not reason:
+                self.down, self.up = low_rank_term(fitting, shape, device, dtype)
             self._patches, self.slow_reason = patches, reason
+            self.has_misfit = len(fitting) < len(patches)
 
         def patched(weight: Tensor) -> Tensor:
-            return merge(patches, self.convert_weight(weight)).to(weight.dtype)
+            return merge(fitting, self.convert_weight(weight)).to(weight.dtype)
 
+        self._patched = patched if fitting else None
         # A model's code that takes the weight from its layer applies these too.
-        self.weight_function = [patched, *wrappers] if patches else [*wrappers]
+        self.weight_function = [patched, *wrappers] if fitting else [*wrappers]
         self._needs_dense = bool(self.slow_reason or wrappers)
         return has_changed
 
@@ -80,6 +86,12 @@ class PackedLayer(nn.Module):
         is_unrounded = torch.compiler.is_compiling() or (input.is_cuda and input.itemsize > 2)
         activations = None if is_unrounded else self.activations
         return linear(input, weight, bias, low_rank=low_rank, activations=activations)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        # With this flag, nodes such as the one that extracts a LoRA expect the merged weight.
+        if self._patched and getattr(self, "comfy_patched_weights", False):
+            state[f"{prefix}weight"] = PatchedWeight(self.weight, self._patched)
 
     def convert_weight(self, weight: Tensor, **_: Any) -> Tensor:
         is_packed = isinstance(weight, FpxWeight)

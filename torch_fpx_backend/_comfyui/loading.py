@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import comfy.lora
+import comfy.model_detection
 import comfy.model_management
 import comfy.ops
 import comfy.sd
+import comfy.utils
 import folder_paths
 from comfy.hooks import EnumHookMode
 from comfy.patcher_extension import PatcherInjection
@@ -18,6 +20,8 @@ from torch import Tensor
 
 from .._base.messages import printable
 from .._compile.fusion.eight_bits import activation_dtype
+from .files import Metadata
+from .joining import Tensors, converted
 from .layer import PackedLayer
 from .packing import ModelFile, Packing
 from .patches import Patch
@@ -34,7 +38,7 @@ def load_diffusion_model(path: Path, format: str, activations: str | None, **_: 
     device = comfy.model_management.get_torch_device()
     if activations:
         activation_dtype(activations, device)
-    packing = Packing([path], format, device)
+    packing = Packing([path], format, device, _with_native_names)
     patcher = comfy.sd.load_diffusion_model_state_dict(
         packing.state_dicts.pop(),
         {"custom_operations": _operations(packing, activations)},
@@ -61,16 +65,33 @@ def load_text_encoder(paths: Sequence[Path], kind: str, format: str) -> Any:
         options,
         disable_dynamic=True,
     )
+    if not packing.has_found_layer:  # ComfyUI takes any file that it does not know for CLIP-L.
+        names = ", ".join(path.name for path in paths)
+        raise ValueError(f"ComfyUI finds no text encoder in {printable(names)}")
     packing.state_dicts.clear()
+    clip.patcher.cached_patcher_init = _text_encoder_patcher, (paths, kind, format)
     _attach(clip.patcher, packing)
     return clip
+
+
+def _text_encoder_patcher(*arguments: Any, **_: Any) -> Any:
+    return load_text_encoder(*arguments).patcher
+
+
+def _with_native_names(tensors: Tensors, metadata: Metadata) -> Tensors:
+    detection = comfy.model_detection
+    prefixes = {detection.unet_prefix_from_state_dict(tensors): ""}
+    own = comfy.utils.state_dict_prefix_replace({**tensors}, prefixes, filter_keys=True) or tensors
+    if detection.model_config_from_unet(own, "", metadata=metadata) is not None:
+        return tensors
+    return converted(own, detection.convert_diffusers_mmdit) or tensors
 
 
 def files_of(patcher: Any) -> list[ModelFile]:
     files: list[ModelFile] | None = patcher.get_attachment(_KEY)
     if files is None:
         raise ValueError("only a model from an fpx loader can be saved here")
-    if patcher.patches or patcher.hook_patches:
+    if patcher.patches or patcher.hook_patches or patcher.injections.keys() - {_KEY}:
         raise ValueError(
             "the model has a LoRA or another patch, which is never rounded into the weights. "
             "Save the loader's output, and apply the patch after loading"
@@ -83,6 +104,7 @@ def _operations(packing: Packing, activations: str | None) -> type:
         def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
             stored, own, key = state.get(f"{prefix}weight"), self.weight, f"{prefix}weight"
             fits = isinstance(stored, Tensor) and stored.shape == own.shape
+            packing.has_found_layer |= fits
             packed = packing.packed(prefix.rstrip("."), state[key], own.dtype) if fits else None
             if packed is None:
                 super()._load_from_state_dict(state, prefix, *others)
@@ -120,12 +142,16 @@ def _hand_over_patches(patcher: Any) -> None:
     hooked = patcher.get_combined_hook_patches(patcher.current_hooks)
     dtype = getattr(patcher.model, "manual_cast_dtype", None)
     slow: Counter[str] = Counter()
+    misfits = 0
     for key, layer in _packed_layers(patcher):
         patches = [Patch(*each) for each in (*patcher.patches.get(key, ()), *hooked.get(key, ()))]
         merge, wrappers = partial(_merge, key, layer), patcher.weight_wrapper_patches.get(key, [])
         is_new = layer.set_patches(patches, merge, wrappers, dtype or layer.weight.dtype)
         if is_new and layer.slow_reason:
             slow[layer.slow_reason] += 1
+        misfits += is_new and layer.has_misfit
+    if misfits:
+        _log.warning("%d layers leave out a LoRA that was made for another size of layer", misfits)
     for reason, count in slow.items():
         _log.warning(
             "%d layers are dequantized and patched at every call, which is exact but slow. "

@@ -1,6 +1,6 @@
 """Decides which of a model's linear layers are packed, and remembers that for saving."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,14 +36,24 @@ class ModelFile:
 class Packing:
     """With AUTO, a quantized file keeps its values, and a dense one gets the default format."""
 
-    def __init__(self, paths: Sequence[Path], format: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        format: str,
+        device: torch.device,
+        convert: Callable[[dict[str, Tensor], Metadata], dict[str, Tensor]] | None = None,
+    ) -> None:
         self._device = device
         self._chosen = None if format == AUTO else find_format(format).name
         self.files: list[ModelFile] = []
         self.state_dicts: list[dict[str, Tensor]] = []
+        self.has_found_layer = False
         self._origins: dict[int, tuple[ModelFile, str]] = {}
         for path in paths:
             tensors, metadata = read_weights(path, device)
+            if convert:
+                with blaming(path):
+                    tensors = convert(tensors, metadata)
             is_dense = not any(isinstance(each, FpxWeight) for each in tensors.values())
             own = metadata.get(_FORMAT_KEY, DEFAULT_FORMAT if is_dense else "")
             self.files.append(file := ModelFile({**tensors}, metadata, self._chosen or own or None))
@@ -53,16 +63,17 @@ class Packing:
     def packed(self, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
         """None if a layer with this weight and dtype stays dense."""
         dtype = dtype if dtype in DTYPE_NAMES else torch.bfloat16
-        # Such a layer saves little, and is usually the model's first or last.
-        is_narrow = min(weight.shape) < core.TILE_K
+        # Such a layer saves little. It is usually the first, which a control LoRA makes wider.
+        if min(weight.shape) < core.TILE_K:
+            return None
         format: str | None
         if isinstance(weight, FpxWeight):
-            if is_narrow or self._chosen in (None, weight.format):
+            if self._chosen in (None, weight.format):
                 return weight.to(dtype, copy=True)
             format, weight = self._chosen, dequantize(weight.to(self._device), torch.float32)
         else:
             format = self._origin(weight)[0].format
-        if format is None or is_narrow or weight.dtype not in DTYPE_NAMES:
+        if format is None or weight.dtype not in DTYPE_NAMES:
             return None
         with blaming(name):
             return pack(weight.to(self._device), format).to("cpu", dtype)

@@ -1,5 +1,6 @@
 """Turns ComfyUI's patches of one weight into one low-rank term, if that is what they are."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,15 @@ class Patch(NamedTuple):
         return self._replace(change=id(self.change))
 
 
+def is_for_another_size(patch: Patch, shape: Sequence[int]) -> bool:
+    """ComfyUI leaves such a LoRA out, with an error in its log each time that it merges."""
+    if getattr(patch.change, "name", None) != "lora" or patch.base_strength != 1:
+        return False
+    up, down, _, middle, _, new_shape = patch.change.weights
+    count = len(up) * down[0].numel()
+    return middle is None and new_shape is None and count != math.prod(_sizes(patch, shape))
+
+
 def obstacle(patch: Patch, shape: Sequence[int]) -> str | None:
     """Why it cannot run beside the weight, if it cannot."""
     if patch.base_strength != 1:
@@ -33,13 +43,17 @@ def obstacle(patch: Patch, shape: Sequence[int]) -> str | None:
         return "it is a DoRA"
     if middle is not None or new_shape is not None or patch.function is not None:
         return "it rearranges or pads the weight"
+    up, down, sizes = up.flatten(1), down.flatten(1), _sizes(patch, shape)
+    fits = [*up.shape, *down.shape] == [sizes[0], len(down), len(down), sizes[1]]
+    return None if fits else "it has another shape"
+
+
+def _sizes(patch: Patch, shape: Sequence[int]) -> list[int]:
     sizes = [*shape]
     if patch.window:
         axis, start, length = patch.window
         sizes[axis] = min(length, sizes[axis] - start)
-    up, down = up.flatten(1), down.flatten(1)
-    fits = [*up.shape, *down.shape] == [sizes[0], len(down), len(down), sizes[1]]
-    return None if fits else "it has another shape"
+    return sizes
 
 
 def low_rank_term(
