@@ -150,6 +150,21 @@ def test_a_layers_own_weight_can_be_held_and_cast(caplog):
     assert layer.weight.dtype == torch.float32
 
 
+@pytest.mark.parametrize("packing", MODES)
+@pytest.mark.parametrize("reading", MODES)
+@pytest.mark.parametrize(
+    "view",
+    [lambda w: w[4:9], lambda w: w.chunk(2)[1], lambda w: w.view(-1)[3:], lambda w: w.T[1]],
+    ids=["slice", "chunk", "view", "transposed"],
+)
+def test_a_view_is_read_in_any_mode(view, reading, packing):
+    with packing():
+        weights = [host().weight, fpx.pack(torch.randn(32, 128), "fp6_e2m3")]
+    for weight in weights:
+        with reading():
+            assert torch.equal(view(weight) + 0, view(fpx.dequantize(weight)))
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_cast_is_a_copy_that_can_be_written(mode, warnings):
     layer = nn.Linear(128, 32)

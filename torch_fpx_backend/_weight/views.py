@@ -56,12 +56,14 @@ class Viewable(Dequantizing):
             and (result := first._run_packed(op, args[1:], kwargs)) is not None
         ):
             return result
-        args, kwargs = tree_map_only(Dequantizing, lambda x: x.dense(), (args, kwargs))
-        result = op(*args, **kwargs)
         if isinstance(first, Dequantizing) and (op.is_view or op in _UNDECLARED_VIEWS):
             with mode_for_view_of(first):
-                return tree_map_only(Tensor, lambda x: _view(x, first._whole()), result)
-        return result
+                args, kwargs = tree_map_only(Dequantizing, lambda x: x.dense(), (args, kwargs))
+                return tree_map_only(
+                    Tensor, lambda x: _view(x, first._whole()), op(*args, **kwargs)
+                )
+        args, kwargs = tree_map_only(Dequantizing, lambda x: x.dense(), (args, kwargs))
+        return op(*args, **kwargs)
 
 
 class WeightView(Viewable):
