@@ -153,6 +153,7 @@ int register_limit(const Problem& problem, const SmallMConfig& config, const Tar
   const bool is_light = config.block_m <= 2 && tiles * layout.tile_bytes() <= kMostHeldBytes &&
                         has_few_params && problem.size_k % 8 == 0 && !problem.storage.is_foreign();
   if (!is_light || !target.family->was_timed) return 0;
+  if (layout.zero_kind != ZeroKind::none || layout.is_nested()) return 80;
   return problem.norm ? 72 : 64;
 }
 

@@ -152,10 +152,10 @@ struct PairDecoder {
   FPX_INLINE static u32 look_up(u32 quad) {
     using Weight = typename Either<kWantsBFloat16, BFloat16, Float16>::Type;
     if constexpr (Spec::kHasPairTable) {
-      return PairTable<Spec>::template look_up<kHalf, kLowBit>(quad);
-    } else {
-      return table_pair<Weight, Spec::layout().element.table, kHalf, kLowBit>(quad);
+      if constexpr (PairTable<Spec>::serves(kLowBit))
+        return PairTable<Spec>::template look_up<kHalf, kLowBit>(quad);
     }
+    return table_pair<Weight, Spec::layout().element.table, kHalf, kLowBit>(quad);
   }
 
   // Half 0 of a quad is its bytes 0 and 2, and half 1 is the others. Integers start at kLowBit.

@@ -30,6 +30,11 @@ struct PairTable {
     }
   }
 
+  // With the fewest tokens and cheap scales, shared memory is the limit, so registers take half.
+  FPX_INLINE static constexpr bool serves(int low_bit) {
+    return low_bit != 0 || Spec::kBlockM > 2 || Spec::layout().has_records();
+  }
+
   // As table_pair. Each code lies in a high nibble, so it counts 16 times in the dot product.
   template <int kHalf, int kLowBit>
   FPX_INLINE static u32 look_up(u32 quad) {
