@@ -72,7 +72,7 @@ class Feedback:
     def _round(
         self, weights: Tensor, format: core.Format, peaks: Tensor, rows: RowFeedback | None
     ) -> Fed:
-        """Of [matrices, waves, rows, K]."""
+        """Of [matrices, waves, rows, K], with only one matrix or only one wave."""
         count, waves, size_n, _ = weights.shape
         size, turns = self._size, self._groups.shape[1]
         groups = split_into_groups(weights.flatten(0, 2), size)
@@ -80,10 +80,9 @@ class Feedback:
         chooser = group_scales(groups, format, peaks)
         chosen = Scaling(*(torch.empty_like(groups[..., :1]) for _ in range(2)))
         # From here on a row is a column of the weight, in the order of rounding.
-        columns = groups.view(count, waves, size_n, -1).permute(0, 3, 1, 2)[
-            self._stack, self._order
-        ]
-        columns = columns.transpose(1, 2).contiguous().unflatten(2, (turns, size))
+        columns = groups.view(count, waves, size_n, -1).permute(0, 3, 1, 2)
+        columns = columns[self._stack, self._order].transpose(1, 2).contiguous()
+        columns = columns.unflatten(2, (turns, size))
         errors, codes = torch.zeros_like(columns), torch.empty_like(columns, dtype=torch.uint8)
         by_turn = self._shares.unflatten(2, (turns, size))
         own_shares = by_turn.unflatten(1, (turns, size)).diagonal(0, 1, 3).movedim(-1, 1)
