@@ -71,10 +71,10 @@ def rotate_inputs(model: nn.Module) -> None:
     """By Hadamard blocks of 256 with random signs. The weights undo it, so no output changes."""
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]]) / 2**0.5
     signs = torch.randint(2, (256, 1), generator=torch.Generator().manual_seed(0)) * 2 - 1
-    block = reduce(torch.kron, [pair] * 8) * signs
+    block: Tensor = reduce(torch.kron, [pair] * 8) * signs
 
     def rotated(x: Tensor) -> Tensor:
-        return (x.unflatten(-1, (-1, len(block))) @ block.to(x)).flatten(-2)
+        return (x.reshape(-1, len(block)) @ block.to(x)).view(x.shape)
 
     for layer in block_linears(model).values():
         weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight

@@ -38,7 +38,7 @@ class RowFeedback:
     def in_waves(self, rows: Tensor) -> Tensor:
         """[WAVES, rows of a wave, K], with rows of zeros to fill the last block."""
         padded = pad(rows, (0, 0, 0, len(self._order) - len(rows)))
-        return padded[self._order].unflatten(0, (WAVES, -1))
+        return padded[self._order].view(WAVES, -1, rows.shape[1])
 
     def restored(self, rows: Tensor, count: int) -> Tensor:
         """The first `count` rows in their own order, from those of all waves."""

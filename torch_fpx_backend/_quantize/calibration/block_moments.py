@@ -58,7 +58,7 @@ class BlockMoments:
         diagonals, order = hessians.diagonal(dim1=1, dim2=2).sort(dim=1, stable=True)
         each = torch.arange(len(order), device=order.device)[:, None, None]
         factor = torch.linalg.cholesky(hessians[each, order[..., None], order[:, None]])
-        parts = factor.diagonal(dim1=1, dim2=2).square() / diagonals
+        parts: Tensor = factor.diagonal(dim1=1, dim2=2).square() / diagonals
         return parts.gather(1, order.argsort(1)).flatten()[: len(steps)]
 
     def _in_units(self, first: int, steps: Tensor) -> tuple[Tensor, Tensor]:
