@@ -119,7 +119,7 @@ def test_every_kernel_of_a_layer_fits(toolchain, dtype):
 def test_the_conversions_fit(toolchain):
     format = core.find_format("fp6_e3m2")
     sources = [core.emit_conversion(kind, format, toolchain.target) for kind in CONVERSIONS]
-    sources.append(core.emit_permute("bfloat16", toolchain.target))
+    sources += [core.emit_permute(dtype, toolchain.target) for dtype in ("bfloat16", "float32")]
     assert overflows(toolchain, sources) == {}
 
 

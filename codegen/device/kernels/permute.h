@@ -18,6 +18,7 @@ FPX_INLINE void permute_span(const PermuteArguments& args, u32 row, u32 span) {
   using Vector = Items<Value, kCount>;
   constexpr u32 kWindow = kPermuteWindowBytes / sizeof(Value);
   constexpr u32 kVectors = kPermutedSpan / kCount / Spec::kThreads;
+  constexpr u32 kLoads = kWindow / kCount / Spec::kThreads;
   const auto size_k = static_cast<u32>(args.size_k);
   const auto first_of = [&](u32 vector) FPX_LAMBDA {
     return span * kPermutedSpan + (vector * Spec::kThreads + thread_index()) * kCount;
@@ -35,20 +36,17 @@ FPX_INLINE void permute_span(const PermuteArguments& args, u32 row, u32 span) {
   const Value* const in = static_cast<const Value*>(args.in) + row * args.in_stride;
   Vector picked[kVectors] = {};
   for (u32 start = 0; start < size_k; start += kWindow) {
-    Vector loaded[kWindow / kCount / Spec::kThreads];
-    u32 index = thread_index();
+    Words<4> loaded[kLoads];
     FPX_UNROLL
-    for (Vector& vector : loaded) {
-      vector =
-          *reinterpret_cast<const Vector*>(in + smaller(start + index * kCount, size_k - kCount));
-      index += Spec::kThreads;
+    for (u32 i = 0; i < kLoads; ++i) {
+      const u32 first = start + (i * Spec::kThreads + thread_index()) * kCount;
+      loaded[i] = *reinterpret_cast<const Words<4>*>(in + smaller(first, size_k - kCount));
     }
     sync_block();
-    index = thread_index();
     FPX_UNROLL
-    for (const Vector& vector : loaded) {
-      reinterpret_cast<Vector*>(shared_memory())[index] = vector;
-      index += Spec::kThreads;
+    for (u32 i = 0; i < kLoads; ++i) {
+      reinterpret_cast<Words<4>*>(shared_memory())[i * Spec::kThreads + thread_index()] =
+          keep_whole(loaded[i]);
     }
     sync_block();
     FPX_UNROLL
