@@ -31,6 +31,19 @@ def test_dense_models_and_ours_in_folders_and_files(build, is_quantized, device,
     assert str(tmp_path).encode() not in (tmp_path / "file.safetensors").read_bytes()
 
 
+def test_no_code_is_fetched_for_a_local_model(tmp_path, monkeypatch):
+    (model := llama()).save_pretrained(tmp_path)
+    load, asked = type(model).from_pretrained, []
+
+    def record(*args, **options):
+        asked.append(options.get("use_kernels"))
+        return load(*args, **options)
+
+    monkeypatch.setattr(type(model), "from_pretrained", record)
+    fpx.load(tmp_path)
+    assert asked == [False]
+
+
 def test_dtypes_are_those_of_from_pretrained(tmp_path):
     (model := t5()).save_pretrained(tmp_path)
     expected = type(model).from_pretrained(tmp_path, dtype=torch.float16)

@@ -19,7 +19,7 @@ from .._formats.forms import empty_weight
 from .._formats.rounding import round_weight
 from .._kinds.recognize import forms_of, take_over
 from .._layer.holder import Holder
-from .._load.models import model_class
+from .._load.models import model_class, without_hub_kernels
 from .._native import core, find_format
 from .._ops import dtype_name
 from .._quantize.include import DEFAULT_KINDS
@@ -113,7 +113,13 @@ def _load(folder: Path, dtype: str | None) -> tuple[Any, list[str], torch.dtype]
         shards = [folder / shard for each in weights for shard in each.shards]
         chosen = getattr(torch, dtype) if dtype else usual_dtype(shards)
         variant = next(filter(None, (each.variant for each in weights)), None)
-        model = kind.from_pretrained(folder, dtype=chosen, variant=variant, local_files_only=True)
+        model = kind.from_pretrained(
+            folder,
+            dtype=chosen,
+            variant=variant,
+            local_files_only=True,
+            **without_hub_kernels(kind),
+        )
     return model, parts, chosen
 
 

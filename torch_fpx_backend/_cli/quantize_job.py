@@ -21,7 +21,7 @@ from .._base.staging import scratch_folder
 from .._formats.elements import FLOATS
 from .._integrations.config import FpxConfig
 from .._load.load import load
-from .._load.models import model_class
+from .._load.models import model_class, without_hub_kernels
 from .._quantize.layer_choice import quantized_weights
 from .._quantize.report import ConversionReport, Report
 from .model_files import Weights, is_saved_weight
@@ -86,6 +86,7 @@ class Job:
                     quantization_config=None if calibration else self.config,
                     dtype=dtype,
                     device_map={"": "cpu" if calibration else self.device},
+                    **without_hub_kernels(kind),
                     output_loading_info=True,
                 )
         if missing := info["missing_keys"]:

@@ -19,7 +19,14 @@ from .._checkpoint.readers.gguf import GgufFile
 from .._formats.casts import check_device
 from .._ops import DTYPE_NAMES
 from .._quantize.report import ConversionReport
-from .models import build_empty, find_config, given_config, model_class, take_generation_config
+from .models import (
+    build_empty,
+    find_config,
+    given_config,
+    model_class,
+    take_generation_config,
+    without_hub_kernels,
+)
 from .sources import resolve
 from .survey import is_dense_folder
 
@@ -122,7 +129,12 @@ def _from_pretrained(folder: Path, device: torch.device, dtype: torch.dtype | No
     need("accelerate")
     with in_one_line(f"{kind.__name__} cannot open it", ValueError):
         model, info = kind.from_pretrained(
-            folder, dtype=dtype, device_map={"": device}, output_loading_info=True, **options
+            folder,
+            dtype=dtype,
+            device_map={"": device},
+            output_loading_info=True,
+            **options,
+            **without_hub_kernels(kind),
         )
     if missing := info["missing_keys"]:
         raise ValueError(f"the file has no {some(missing)}")

@@ -91,6 +91,11 @@ def model_class(config: Json) -> Any:
     return found
 
 
+def without_hub_kernels(kind: Any) -> dict[str, bool]:
+    """Options for from_pretrained, which would download code and run it, even for a local model."""
+    return {"use_kernels": False} if hasattr(kind, "set_use_kernels") else {}
+
+
 def build_empty(config: Json, dtype: torch.dtype) -> nn.Module:
     """Its parameters are on the meta device, in the dtypes that from_pretrained would give them."""
     kind, config = model_class(config), _without_quantization(config)
