@@ -27,7 +27,12 @@ def cases(formats, toolchains, usual):
     cases(
         MOST_VECTOR_INSTRUCTIONS,
         [name for name in MAIN_TOOLCHAINS if not name.endswith("906")],
-        [("q4_k", "hiprtc-gfx942"), ("q6_k", "hiprtc7-gfx1201"), ("nf4_dq", "hiprtc-gfx1100")],
+        [
+            ("q4_k", "hiprtc-gfx942"),
+            ("q6_k", "hiprtc7-gfx1201"),
+            ("nf4_dq", "hiprtc-gfx1100"),
+            ("int4_g128_zp8", "hiprtc-gfx942"),
+        ],
     ),
     indirect=["toolchain"],
 )

@@ -60,15 +60,19 @@ struct GroupScales {
   static constexpr bool kSharesWord = kSharingRows > 1;
   static constexpr int kWords = larger(kRows * kRowBytes / 4, 1);
   static constexpr int kLoadWords = smaller(kWords, 4);
+  // AMD's compiler would wait for a lone byte at once, to extend it. So its whole word is loaded.
+  static constexpr bool kIsLoneByte = kRows * kRowBytes == 1 && !kSharesWord;
   u32 words[kWords];
+  u32 lone_bit;
 
   FPX_INLINE static int offset(int first_row) { return kRowBytes * (first_row & -kSharingRows); }
 
   template <Reuse kReuse>
   FPX_INLINE void load(TileAddress tile, int first_row, int start) {
     const u8* const from = tile.plus(offset(first_row)) + start;
-    if constexpr (kRows * kRowBytes == 1 && !kSharesWord) {
-      words[0] = *from;
+    if constexpr (kIsLoneByte) {
+      words[0] = *reinterpret_cast<const u32*>(tile.plus(first_row & -4) + start);
+      lone_bit = (first_row & 3) * 8;
     } else if constexpr (kRows * kRowBytes == 2 && !kSharesWord) {
       words[0] = *reinterpret_cast<const u16*>(from);
     } else if constexpr (kRowBytes != 0) {
@@ -84,7 +88,10 @@ struct GroupScales {
   FPX_INLINE static int bit(int row, int step) {
     return 8 * row * kRowBytes + step * kGroups / kSteps * bits_in_tile(kType);
   }
-  FPX_INLINE u32 word(int row, int step) const { return words[bit(row, step) / 32]; }
+  FPX_INLINE u32 word(int row, int step) const {
+    if constexpr (kIsLoneByte) return words[0] >> lone_bit;
+    return words[bit(row, step) / 32];
+  }
   FPX_INLINE u32 bits(int row, int step) const { return word(row, step) >> bit(row, step) % 32; }
   FPX_INLINE float value(int row, int step) const { return value_of(kType, bits(row, step)); }
 
