@@ -55,6 +55,7 @@ int tiles_of(const WarpgroupConfig& config, const Problem& problem) {
 }
 
 // Whether scaling each group's accumulator takes no more instructions than scaling its weights.
+// An offset costs a wgmma more, so it is taken only where the weights must stay exact.
 bool can_accumulate_groups(const Layout& layout, int block_m) {
   return block_m * std::max(layout.groups(), 2) <= 128 &&
          (layout.zero_kind != ZeroKind::offset || block_m <= kMaxExactM);
